@@ -1,0 +1,8 @@
+# Yu et al. 2025: a higher upper clip, a mean over tokens, resampling, and a penalty near the limit.
+defaults:
+  - grpo_schema
+
+clip_high: 0.28
+average: token
+resample_rounds: 2
+overlong_fraction: 0.2

@@ -1,0 +1,2 @@
+defaults:
+  - sft_schema

@@ -1,0 +1,29 @@
+# Defaults and types are in nemo_like/config/; docs/configuration.md explains every key.
+# `python train.py --cfg job KEY=VALUE ...` prints the composed config.
+defaults:
+  - schema
+  - algorithm: sft
+  - model: smollm2_135m
+  - parallel: single
+  - packing: packed
+  - partition: balanced
+  - data: default
+  - optim: adamw
+  - logger: wandb
+  - _self_
+  - experiment: null
+  - override hydra/job_logging: none
+  - override hydra/hydra_logging: none
+
+# The run directory is ours to manage, so Hydra writes nothing and stays where it was started.
+hydra:
+  output_subdir: null
+  run:
+    dir: .
+  sweep:
+    dir: ${either:${run_dir},outputs/sweep-${now:%Y-%m-%d_%H-%M-%S}}
+    subdir: ${hydra.job.num}
+  job:
+    chdir: false
+  help:
+    app_name: nemo-like

@@ -1,0 +1,1 @@
+train: ${bundled:demo_train.jsonl}

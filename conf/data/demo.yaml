@@ -1,0 +1,2 @@
+train: ${bundled:demo_train.jsonl}
+validation: ${bundled:demo_validation.jsonl}

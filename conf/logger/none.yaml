@@ -1,0 +1,2 @@
+# metrics.jsonl only.
+mode: disabled

@@ -1,0 +1,2 @@
+# Online when logged in, otherwise offline.
+mode: auto

@@ -1,0 +1,2 @@
+# A random 8-layer Llama with a byte tokenizer. It needs no download.
+name: tiny

@@ -1,0 +1,1 @@
+"""Objectives, on plain tensors and unaware of the parallel layout."""

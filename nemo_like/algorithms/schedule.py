@@ -1,0 +1,19 @@
+"""Learning-rate schedules, step for step those of transformers' `get_scheduler`."""
+
+import math
+
+from nemo_like.config import OptimConfig
+
+
+def learning_rate(config: OptimConfig, step: int, total_steps: int) -> float:
+    """`step` counts from 1."""
+    done = step - 1
+    if done < config.warmup_steps:
+        return config.lr * done / config.warmup_steps
+    progress = (done - config.warmup_steps) / max(1, total_steps - config.warmup_steps)
+    factors = {
+        "constant": 1.0,
+        "linear": 1 - progress,
+        "cosine": (1 + math.cos(math.pi * progress)) / 2,
+    }
+    return config.lr * factors[config.schedule]

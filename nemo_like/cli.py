@@ -1,0 +1,114 @@
+"""The Hydra entry point. Below it, the config is plain dataclasses."""
+
+import difflib
+import os
+import re
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
+from importlib import import_module
+from pathlib import Path
+
+import hydra
+from hydra.core.config_store import ConfigStore
+from hydra.core.hydra_config import HydraConfig
+from hydra.errors import HydraException
+from hydra.types import RunMode
+from omegaconf import DictConfig, OmegaConf
+from omegaconf.errors import OmegaConfBaseException
+
+from nemo_like import config as schema
+from nemo_like.config.checks import check
+from nemo_like.config.fields import settings
+from nemo_like.errors import RunError, UserError
+from nemo_like.runtime import console, signals
+
+_PACKAGE = Path(__file__).parent
+# A wheel carries conf/ inside the package; a checkout has it beside.
+CONF = _PACKAGE / "conf" if (_PACKAGE / "conf").is_dir() else _PACKAGE.parent / "conf"
+
+_store = ConfigStore.instance()
+_store.store(name="schema", node=schema.Config)
+_store.store(group="algorithm", name="sft_schema", node=schema.SftConfig)
+_store.store(group="algorithm", name="grpo_schema", node=schema.GrpoConfig)
+OmegaConf.register_new_resolver(
+    "bundled", lambda name: str(_PACKAGE / "data" / "bundled" / name), replace=True
+)
+OmegaConf.register_new_resolver("either", lambda first, second: first or second, replace=True)
+
+
+def typed(composed: DictConfig) -> schema.Config:
+    """Merging into the schema again also refuses the unknown keys that `+key=value` lets in."""
+    algorithm = OmegaConf.get_type(composed.algorithm)
+    assert algorithm is not None
+    values = OmegaConf.to_container(composed, resolve=False)
+    config = OmegaConf.to_object(OmegaConf.merge(schema.Config(algorithm=algorithm()), values))
+    assert isinstance(config, schema.Config)
+    check(config)
+    return config
+
+
+@contextmanager
+def _exit_on_failure() -> Iterator[None]:
+    try:
+        try:
+            yield
+        except (HydraException, OmegaConfBaseException) as error:
+            raise UserError(_explain(error)) from None
+    except RunError as error:
+        console.show_failure(error)
+        sys.exit(error.exit_status)
+    except KeyboardInterrupt:
+        print("Interrupted.", file=sys.stderr)
+        sys.exit(130)
+
+
+@hydra.main(config_path=str(CONF), config_name="config", version_base="1.3")
+def _run(composed: DictConfig) -> None:
+    with _exit_on_failure():
+        config = typed(composed)
+        sweeps = HydraConfig.get().mode == RunMode.MULTIRUN
+        with _as_job_of_sweep(config) if sweeps else nullcontext():
+            signals.exit_on_stop(config.trainer.stop_marker)
+            import_module(f"nemo_like.tasks.{config.task}").run(config)
+
+
+@contextmanager
+def _as_job_of_sweep(config: schema.Config) -> Iterator[None]:
+    """A job that a signal stops ends the sweep. Only the marker tells, as any rank may get it."""
+    config.run_dir = HydraConfig.get().runtime.output_dir
+    marker = Path(config.trainer.stop_marker or Path(config.run_dir, ".stopped"))
+    marker.unlink(missing_ok=True)
+    config.trainer.stop_marker = str(marker)
+    yield
+    if marker.exists():
+        sys.exit(0)
+
+
+def _explain(error: BaseException) -> str:
+    """Hydra's complaint, with the key that was probably meant."""
+    cause = error.__cause__ if isinstance(error.__cause__, OmegaConfBaseException) else error
+    key, text = getattr(cause, "full_key", None), str(cause)
+    if group := re.search(r"Could not override '([\w/]+)'\. No match", text):
+        key, text = group[1], "is not in struct"
+    if not key:
+        return re.sub(r"\s*\w+_schema\n", "\n", text.split("Config search path")[0]).strip()
+    if " not in " not in text:
+        return f"{key}: {text.splitlines()[0]}. See docs/configuration.md."
+    known = [name for name, *_ in settings(schema.Config(algorithm=schema.GrpoConfig()))]
+    if key in known:
+        return f"{key} is a GRPO setting. Add algorithm=grpo, or remove it."
+    close = difflib.get_close_matches(key, known)
+    close += [name for name in known if name.endswith(f".{key.split('.')[-1]}")]
+    hint = f"Did you mean {' or '.join(dict.fromkeys(close))}?" if close else "--help lists them."
+    return f"{key} is not a setting. {hint}"
+
+
+def main() -> None:
+    console.configure()
+    # Megatron overlaps TP's collectives by launch order. CUDA reads this once, as it starts.
+    os.environ.setdefault("CUDA_DEVICE_MAX_CONNECTIONS", "1")
+    os.environ.setdefault("TORCH_DISABLE_NATIVE_JIT", "1")  # Its Triton kernels need a compiler.
+    os.environ["HYDRA_FULL_ERROR"] = "1"  # Hydra then raises, and leaves the exit status to us.
+    with _exit_on_failure():
+        _run()

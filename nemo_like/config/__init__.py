@@ -1,0 +1,148 @@
+"""The typed schema of every setting, with its default. docs/configuration.md explains each key."""
+
+from dataclasses import dataclass, field
+
+from nemo_like.config.algorithm import AlgorithmConfig
+from nemo_like.config.algorithm import GrpoConfig as GrpoConfig
+from nemo_like.config.algorithm import SftConfig as SftConfig
+from nemo_like.config.data import DataConfig
+from nemo_like.config.fields import bounded, one_of
+from nemo_like.config.planning import PartitionConfig, PlanConfig
+
+
+@dataclass
+class ModelConfig:
+    name: str = "HuggingFaceTB/SmolLM2-135M-Instruct"
+    trust_remote_code: bool = False
+    router_aux_coef: float = bounded(0.0, 0)
+
+
+@dataclass
+class ParallelConfig:
+    tp: int = bounded(1, 1)
+    pp: int = bounded(1, 1)
+    cp: int = bounded(1, 1)
+    dp: int | None = bounded(None, 1)
+    ep: int = bounded(1, 1)
+    vpp: int = bounded(1, 1)
+    sp: bool = True
+    stage_layers: list[int] | None = None
+
+    @property
+    def replica_size(self) -> int:
+        """The ranks that work on one microbatch."""
+        return self.tp * self.pp * self.cp
+
+    @property
+    def sequence_parallel(self) -> bool:
+        return self.sp and self.tp > 1
+
+    @property
+    def pad_multiple(self) -> int:
+        """Each sample pads to this, so that CP's zigzag and SP split it evenly."""
+        return (2 * self.cp if self.cp > 1 else 1) * (self.tp if self.sequence_parallel else 1)
+
+
+@dataclass
+class PackingConfig:
+    name: str = one_of("packed", "padded")
+    max_tokens: int | None = bounded(None, 1)
+    rows: int | None = bounded(None, 1)
+    share_prompts: bool = True
+
+
+@dataclass
+class TrainerConfig:
+    batch_size: int = bounded(16, 1)
+    epochs: int = bounded(1, 1)
+    max_steps: int | None = bounded(None, 1)
+    validate_every: int = bounded(0, 0)
+    recompute: bool = False
+    profile_step: int | None = bounded(None, 1)
+    stop_after: int | None = bounded(None, 1)
+    stop_marker: str | None = None
+    max_skipped_updates: int = bounded(5, 1)
+    timeout_s: float = bounded(1800.0, 1, 1e7)
+
+
+@dataclass
+class OptimConfig:
+    lr: float = bounded(2e-5, 0)
+    betas: list[float] = field(default_factory=lambda: [0.9, 0.999])
+    eps: float = bounded(1e-8, 1e-30)
+    weight_decay: float = bounded(0.0, 0)
+    clip_grad: float = bounded(1.0, 0)
+    warmup_steps: int = bounded(0, 0)
+    schedule: str = one_of("constant", "linear", "cosine")
+
+
+@dataclass
+class LoraConfig:
+    rank: int = bounded(0, 0)
+    alpha: float | None = bounded(None, 1e-6)
+    targets: list[str] = field(default_factory=lambda: ["attention", "mlp"])
+
+    @property
+    def scale(self) -> float:
+        return self.alpha / self.rank if self.alpha else 2.0
+
+
+@dataclass
+class VerifyConfig:
+    steps: int = bounded(3, 1)
+    shrink: bool = False
+
+
+@dataclass
+class CheckpointConfig:
+    every: int = bounded(0, 0)
+    minutes: float = bounded(30.0, 0)
+    keep: int = bounded(2, 1)
+    best: str | None = None
+    load: str | None = None
+
+
+@dataclass
+class ExportConfig:
+    dir: str | None = None
+    dtype: str = one_of("source", "bf16", "fp16", "fp32")
+    shard_gb: float = bounded(2.0, 0)
+
+
+@dataclass
+class LoggerConfig:
+    mode: str = one_of("auto", "offline", "disabled")
+    project: str | None = None
+    entity: str | None = None
+    name: str | None = None
+    timeout_s: float = bounded(20.0, 1)
+    rollouts_every: int = bounded(10, 0)
+
+
+@dataclass
+class Config:
+    task: str = one_of("train", "eval", "plan", "preview", "prepare", "verify", "export")
+    run_dir: str | None = None
+    cache_dir: str | None = None
+    seed: int = bounded(0, 0, 2**32 - 1)
+    device: str = one_of("auto", "cuda", "cpu")
+    precision: str = one_of("auto", "bf16", "fp32")
+    algorithm: AlgorithmConfig = field(default_factory=AlgorithmConfig)
+    model: ModelConfig = field(default_factory=ModelConfig)
+    parallel: ParallelConfig = field(default_factory=ParallelConfig)
+    packing: PackingConfig = field(default_factory=PackingConfig)
+    partition: PartitionConfig = field(default_factory=PartitionConfig)
+    data: DataConfig = field(default_factory=DataConfig)
+    trainer: TrainerConfig = field(default_factory=TrainerConfig)
+    optim: OptimConfig = field(default_factory=OptimConfig)
+    lora: LoraConfig = field(default_factory=LoraConfig)
+    plan: PlanConfig = field(default_factory=PlanConfig)
+    verify: VerifyConfig = field(default_factory=VerifyConfig)
+    checkpoint: CheckpointConfig = field(default_factory=CheckpointConfig)
+    export: ExportConfig = field(default_factory=ExportConfig)
+    logger: LoggerConfig = field(default_factory=LoggerConfig)
+
+    @property
+    def new_tokens(self) -> int:
+        """The most that generation adds to a row."""
+        return self.algorithm.max_new_tokens if isinstance(self.algorithm, GrpoConfig) else 0

@@ -1,0 +1,81 @@
+"""The `algorithm` settings. Each choice of the group has a schema of its own."""
+
+import re
+from dataclasses import dataclass, field, replace
+
+from nemo_like.config.fields import bounded, one_of
+from nemo_like.errors import UserError
+
+
+@dataclass
+class AlgorithmConfig:
+    pass
+
+
+@dataclass
+class SftConfig(AlgorithmConfig):
+    name: str = one_of("sft")
+
+
+@dataclass
+class GrpoConfig(AlgorithmConfig):
+    """docs/grpo.md explains each key. DAPO, Dr. GRPO and GSPO are presets of these."""
+
+    name: str = one_of("grpo")
+
+    group_size: int = bounded(8, 2)
+    max_new_tokens: int = bounded(256, 1)
+    temperature: float = bounded(1.0, 1e-4)
+    top_p: float = bounded(1.0, 1e-6, 1)
+    top_k: int = bounded(0, 0)
+    stop: list[str] = field(default_factory=list)
+    kv_cache_gb: float = bounded(4.0, 0)
+    resample_rounds: int = bounded(0, 0)
+
+    rewards: list[str] = field(default_factory=lambda: ["exact_match"])
+    reward_weights: list[float] | None = None
+    format_regex: str | None = None
+    reward_timeout_s: float = bounded(60.0, 1e-3)
+    overlong_fraction: float = bounded(0.0, 0, 1)
+
+    scale_advantages: bool = True
+    average: str = one_of("sequence", "token", "constant")
+    ratio: str = one_of("token", "sequence")
+    clip_low: float = bounded(0.2, 0, 1)
+    clip_high: float = bounded(0.2, 0)
+    dual_clip: float | None = bounded(None, 1)
+    importance_cap: float | None = bounded(None, 1)
+    kl_coef: float = bounded(0.0, 0)
+    entropy_coef: float = bounded(0.0, 0)
+    mask_truncated: bool = False
+    minibatches: int = bounded(1, 1)
+    epochs: int = bounded(1, 1)
+
+    pass_at: int = bounded(0, 0)
+    pass_reward: float = 1.0
+
+    def rewarded_by(self, reward: str) -> "GrpoConfig":
+        return replace(self, rewards=[reward], reward_weights=None, format_regex=None)
+
+    def check(self, batch_size: int) -> None:
+        if not self.rewards:
+            raise UserError("algorithm.rewards is empty. Name a reward, such as [exact_match].")
+        if self.reward_weights is not None and len(self.reward_weights) != len(self.rewards):
+            raise UserError(
+                f"algorithm.reward_weights needs {len(self.rewards)} values, one for each reward."
+            )
+        if ("format" in self.rewards) != (self.format_regex is not None):
+            raise UserError(
+                "algorithm.format_regex and `format` in algorithm.rewards go together. Set both."
+            )
+        try:
+            re.compile(self.format_regex or "")
+        except re.error as error:
+            raise UserError(f"algorithm.format_regex is no regular expression: {error}.") from None
+        if "" in self.stop:
+            raise UserError("algorithm.stop holds an empty string. Remove it.")
+        if self.minibatches > batch_size:
+            raise UserError(
+                f"algorithm.minibatches={self.minibatches} is more than the prompts of a step. "
+                f"Use at most trainer.batch_size={batch_size}."
+            )

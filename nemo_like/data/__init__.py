@@ -1,0 +1,1 @@
+"""Data files to tokenised samples and prompts, memory-mapped from a cache."""

@@ -1,0 +1,73 @@
+"""An ordered `map` over forked processes, which end with their parent however it ends."""
+
+import multiprocessing
+import os
+import signal
+import sys
+import threading
+from collections import deque
+from collections.abc import Callable, Generator, Iterator
+from concurrent.futures import Future, ProcessPoolExecutor
+from concurrent.futures.process import BrokenProcessPool
+from itertools import chain, islice
+from typing import Any, TypeVar
+
+from nemo_like.errors import RunError
+
+Item = TypeVar("Item")
+Result = TypeVar("Result")
+
+_MOST_BY_DEFAULT = 16  # One process reads the files for all of them.
+_FEW_ITEMS = 4  # Done sooner than processes start.
+
+_function: Callable[[Any], Any]  # In a worker.
+
+
+def parallel_map(
+    function: Callable[[Item], Result], items: Iterator[Item], workers: int | None
+) -> Generator[Result, None, None]:
+    """Holds only a few items at a time. Close it to stop the workers early."""
+    if sys.platform != "linux":  # Elsewhere a fork is not safe.
+        workers = 1
+    workers = workers or min(len(os.sched_getaffinity(0)), _MOST_BY_DEFAULT)
+    first = list(islice(items, _FEW_ITEMS))
+    items = chain(first, items)
+    if workers == 1 or len(first) < _FEW_ITEMS:
+        yield from map(function, items)
+        return
+    # A fork hands over the tokenizer as it is, and spares each worker seconds of imports.
+    pool = ProcessPoolExecutor(workers, multiprocessing.get_context("fork"), _start, (function,))
+    pending: deque[Future[Result]] = deque()
+    try:
+        for item in items:
+            pending.append(pool.submit(_call, item))
+            if len(pending) > 2 * workers:
+                yield pending.popleft().result()
+        while pending:
+            yield pending.popleft().result()
+    except BrokenProcessPool:
+        raise RunError(
+            "A process that tokenises the data was killed. If memory ran out, lower data.workers."
+        ) from None
+    finally:
+        pool.shutdown(cancel_futures=True)
+
+
+def _start(function: Callable[[Any], Any]) -> None:
+    global _function
+    _function = function
+    for number in (signal.SIGINT, signal.SIGUSR1, signal.SIGUSR2):  # The parent handles these.
+        signal.signal(number, signal.SIG_IGN)
+    signal.signal(signal.SIGTERM, signal.SIG_DFL)
+    threading.Thread(target=_end_with_parent, daemon=True).start()
+
+
+def _end_with_parent() -> None:
+    parent = multiprocessing.parent_process()
+    assert parent is not None
+    parent.join()
+    os._exit(1)
+
+
+def _call(item: Any) -> Any:
+    return _function(item)

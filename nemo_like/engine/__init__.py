@@ -1,0 +1,1 @@
+"""The policy on megatron-core. No other package imports megatron."""

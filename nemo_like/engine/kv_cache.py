@@ -1,0 +1,104 @@
+"""Keys and values for decoding: one copy of each prompt, and a row for each open completion."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import pairwise
+
+import torch
+from torch import Tensor
+
+from nemo_like.engine.kernels import Kernel, Spans
+from nemo_like.planning.packing import round_up
+
+# Decoding reads the cache up to a multiple of this, so that kernels meet few distinct shapes.
+_LENGTH_STEP = 16
+
+
+@dataclass(frozen=True)
+class CacheShape:
+    layers: Sequence[int]
+    kv_heads: int
+    dim: int
+    dtype: torch.dtype
+    device: torch.device
+
+
+class KVCache:
+    """Allocated once. Open completions fill the first rows, so a step reads no finished one."""
+
+    def __init__(
+        self, shape: CacheShape, slots: int, group: int, prompt_tokens: int, new_tokens: int
+    ) -> None:
+        def zeros(rows: int, tokens: int) -> Tensor:
+            size = (len(shape.layers), 2, rows, shape.kv_heads, tokens, shape.dim)
+            return torch.zeros(size, dtype=shape.dtype, device=shape.device)
+
+        self.layer_index = {layer: index for index, layer in enumerate(shape.layers)}
+        self.group = group
+        self.prompts = zeros(slots, prompt_tokens)
+        self.completions = zeros(slots * group, new_tokens)
+
+    def move_row(self, source: int, destination: int, length: int) -> None:
+        rows = self.completions
+        rows[:, :, destination, :, :length] = rows[:, :, source, :, :length]
+
+
+class Prefill:
+    """Packed prompts attend as in training, and leave their keys and values in their slots."""
+
+    def __init__(self, cache: KVCache, slots: Sequence[int], offsets: list[int], rows: int) -> None:
+        self._cache, device = cache, cache.prompts.device
+        padded = offsets if rows == offsets[-1] else [*offsets, rows]
+        self._spans = Spans(padded, padded, device)
+        lengths = [stop - start for start, stop in pairwise(offsets)]
+        places = [(slot, at) for slot, n in zip(slots, lengths, strict=True) for at in range(n)]
+        self._slots, self._positions = (
+            torch.tensor(places, dtype=torch.int64, device=device).view(-1, 2).unbind(1)
+        )
+
+    def attend(self, layer: int, q: Tensor, k: Tensor, v: Tensor, kernel: Kernel) -> Tensor:
+        keys, values = self._cache.prompts[self._cache.layer_index[layer]]
+        keys[self._slots, :, self._positions] = k[: len(self._slots)]
+        values[self._slots, :, self._positions] = v[: len(self._slots)]
+        return kernel(q, k, v, self._spans)
+
+
+class Decode:
+    """One new token for each open completion, which sees its prompt and its own earlier tokens."""
+
+    def __init__(self, cache: KVCache, rows: Sequence[tuple[int, int, int, int]]) -> None:
+        """Each row is (prompt slot, index in its group, prompt length, tokens already cached)."""
+        self._cache, device = cache, cache.prompts.device
+        last_slot, _, self._prompt_width, most_cached = map(max, zip(*rows, strict=True))
+        self._slot_count = last_slot + 1
+        self._own_width = min(round_up(most_cached + 1, _LENGTH_STEP), cache.completions.size(4))
+        self._slots, self._members, prompt_lengths, self._cached = torch.tensor(rows).to(device).T
+        self._rows = torch.arange(len(rows), device=device)
+        unseen = [
+            torch.arange(self._prompt_width, device=device) >= prompt_lengths[:, None],
+            torch.arange(self._own_width, device=device) > self._cached[:, None],
+        ]
+        bias = torch.where(torch.cat(unseen, dim=1), -torch.inf, 0.0)
+        self._bias = bias.to(cache.prompts.dtype)[:, None, None]
+
+    def attend(self, layer: int, q: Tensor, k: Tensor, v: Tensor, kernel: Kernel) -> Tensor:
+        index, count = self._cache.layer_index[layer], len(self._rows)
+        prompt = self._cache.prompts[index, :, : self._slot_count, :, : self._prompt_width]
+        own = self._cache.completions[index, :, :count, :, : self._own_width]
+        own[0, self._rows, :, self._cached] = k[:count]
+        own[1, self._rows, :, self._cached] = v[:count]
+
+        queries = (q[:count] * q.size(2) ** -0.5).unflatten(1, (k.size(1), -1))
+        scores = torch.cat([self._by_prompt(queries, prompt[0].mT), queries @ own[0].mT], dim=-1)
+        weights = scores.add_(self._bias).softmax(-1)
+        on_prompt, on_own = weights.split([self._prompt_width, self._own_width], dim=-1)
+        output = (self._by_prompt(on_prompt, prompt[1]) + on_own @ own[1]).flatten(1, 2)
+        return output if count == len(q) else torch.cat([output, torch.zeros_like(q[count:])])
+
+    def _by_prompt(self, rows: Tensor, matrices: Tensor) -> Tensor:
+        """Multiply each row by its prompt's matrix, in one matmul for each prompt's whole group."""
+        _, kv_heads, heads, width = rows.shape
+        grid = rows.new_zeros(self._slot_count, kv_heads, self._cache.group, heads, width)
+        grid[self._slots, :, self._members] = rows
+        product = (grid.flatten(2, 3) @ matrices).unflatten(2, (self._cache.group, heads))
+        return product[self._slots, :, self._members]

@@ -1,0 +1,272 @@
+"""The policy that algorithms see, on megatron-core's pipeline schedules."""
+
+import time
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import cached_property, partial
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from megatron.core.distributed import finalize_model_grads
+from megatron.core.pipeline_parallel import get_forward_backward_func
+from megatron.core.tensor_parallel import reduce_from_tensor_model_parallel_region
+from torch import Tensor
+
+from nemo_like.collectives import from_all_ranks
+from nemo_like.config import Config
+from nemo_like.engine.broadcast import StageRole
+from nemo_like.engine.generation import generate
+from nemo_like.engine.lm_head import target_logprobs
+from nemo_like.engine.lora import adapters_off
+from nemo_like.engine.microbatches import (
+    ProcessedMicrobatch,
+    ProcessedTargets,
+    get_microbatch_iterator,
+    process_global_batch,
+)
+from nemo_like.engine.model import Stage, transformer_config
+from nemo_like.engine.optimizer import ShardedOptimizer
+from nemo_like.engine.router import balance_experts
+from nemo_like.engine.scheduling import Schedule, schedule_batch
+from nemo_like.engine.topology import create_topology
+from nemo_like.engine.weights import Placement, add_adapters, load_pieces, load_weights, place
+from nemo_like.models.adapters import InitialAdapters, adapter_shapes
+from nemo_like.models.source import ModelSource
+from nemo_like.planning.pipeline import interleave_group
+from nemo_like.planning.planner import Planner
+from nemo_like.policy import (
+    Completion,
+    Item,
+    Metrics,
+    Objective,
+    Request,
+    Result,
+    Sampling,
+    Targets,
+)
+from nemo_like.sample import Sample
+
+
+class MegatronPolicy:
+    """See nemo_like.policy.Policy."""
+
+    def __init__(
+        self, config: Config, source: ModelSource, planner: Planner, device: torch.device
+    ) -> None:
+        self._config, self._source, self._planner = config, source, planner
+        self._adapters = InitialAdapters(
+            adapter_shapes(source.architecture, config.lora), config.seed
+        )
+        self.topology = create_topology(config.parallel, device, config.trainer.timeout_s)
+        dtype = torch.bfloat16 if config.precision == "bf16" else torch.float32
+        self._megatron_config = transformer_config(
+            source.architecture, config.parallel, dtype, config.trainer.recompute
+        )
+        # A lambda, because megatron deep-copies its config and would copy a method's object.
+        self._megatron_config.finalize_model_grads_func = lambda models, _, **options: (
+            self._reduce_gradients(models, **options)
+        )
+        self.stages, placements = self._load_model()
+        self._computed_at = 0.0
+        if config.task == "eval":
+            return
+        self.optimizer = ShardedOptimizer(self.stages, placements, config.optim)
+        if dtype != torch.float32:  # The masters keep the digits that the model's copy rounds off.
+            masters = (piece for piece, _ in self.optimizer.pieces("weight"))
+            load_pieces(masters, source.weights(), self._adapters)
+
+    def generate(
+        self, requests: Sequence[Request], count: int, sampling: Sampling
+    ) -> list[list[Completion]]:
+        _set_training(self.stages, False)
+        return generate(self.stages, requests, count, sampling, self._planner.packing.max_tokens)
+
+    @torch.no_grad()
+    def logprobs(
+        self,
+        samples: Sequence[Sample],
+        temperature: float = 1.0,
+        *,
+        reference: bool = False,
+        needed: Sequence[int] | None = None,
+    ) -> Tensor:
+        batch = process_global_batch(samples)
+        result = torch.zeros(batch.global_valid_toks, device=self.topology.device)
+        if not batch.global_valid_toks:
+            return result.cpu()
+        stages = self._reference if reference and not self._config.lora.rank else self.stages
+        _set_training(stages, False)
+
+        def record(hidden: Tensor, targets: ProcessedTargets) -> dict[str, Tensor]:
+            logprobs = self._score(stages[-1], hidden, targets, temperature, False).logprobs
+            if self.topology.leads_loss:
+                result[targets.ids] = logprobs
+            return {}
+
+        plan = schedule_batch(batch, needed, self._planner, self._config, quick=True)
+        with adapters_off(stages if reference else []):
+            self._run_schedule(stages, plan, record, forward_only=True)
+        dist.all_reduce(result)
+        return result.cpu()
+
+    def train_step(
+        self,
+        samples: Sequence[Sample],
+        objective: Objective,
+        lr: float,
+        inputs: Mapping[str, Tensor] | None = None,
+        needed: Sequence[int] | None = None,
+    ) -> Metrics:
+        batch = process_global_batch(samples, inputs)
+        plan = schedule_batch(batch, needed, self._planner, self._config)
+        _set_training(self.stages, True)
+
+        def terms(hidden: Tensor, targets: ProcessedTargets) -> dict[str, Tensor]:
+            options = objective.temperature, objective.needs_entropy
+            return objective.terms(self._score(self.stages[-1], hidden, targets, *options))
+
+        started = self._computed_at = time.perf_counter()
+        reports, norm, extra = [], 0.0, {}
+        # Without targets there is no gradient, and Adam's momentum must not move the weights.
+        if batch.global_valid_toks:
+            if coefficient := self._config.model.router_aux_coef:
+                count = partial(self._run_schedule, self.stages, plan, lambda *_: {}, True)
+                with torch.no_grad():
+                    extra["train/router_aux_loss"] = balance_experts(
+                        self.stages, count, coefficient
+                    )
+            self.optimizer.zero_grad()
+            reports = self._run_schedule(self.optimizer.models, plan, terms)
+            norm = self.optimizer.step(lr)
+        metrics = plan.metrics | self._summarise(reports, self._computed_at - started)
+        return {"train/loss": 0.0, "train/grad_norm": norm, **metrics, **extra}
+
+    def map(
+        self, function: Callable[[Sequence[Item]], Result], items: Sequence[Item]
+    ) -> list[Result]:
+        rank, size = self.topology.replicas.rank(), self.topology.replicas.size()
+        share = items[len(items) * rank // size : len(items) * (rank + 1) // size]
+        own = {rank: function(share)} if self.topology.leads_weights and share else {}
+        results = {rank: result for found in from_all_ranks(own) for rank, result in found.items()}
+        return [results[rank] for rank in sorted(results)]
+
+    def _load_model(self) -> tuple[list[Stage], list[Placement]]:
+        parallel, stages, placements = self._config.parallel, [], []
+        assert parallel.stage_layers
+        for chunk in range(parallel.vpp):
+            stage = Stage(
+                self._megatron_config, self._source, self.topology, parallel.stage_layers, chunk
+            )
+            if self._config.lora.rank:
+                add_adapters(stage, self._config.lora, self._adapters.shapes)
+            stages.append(stage)
+            placements += place(stage, self._adapters.shapes)
+        load_weights(placements, self._source.weights(), self._adapters)
+        return stages, placements
+
+    @cached_property
+    def _reference(self) -> list[Stage]:
+        """Read from the source's files, so it is the starting model after a resume too."""
+        return self._load_model()[0]
+
+    def _run_schedule(
+        self,
+        models: Sequence[torch.nn.Module],
+        plan: Schedule,
+        on_last_stage: Callable[[Tensor, ProcessedTargets], dict[str, Tensor]],
+        forward_only: bool = False,
+    ) -> list[dict[str, Tensor]]:
+        def loss(
+            targets: ProcessedTargets, hidden: Tensor
+        ) -> tuple[Tensor, int, dict[str, Tensor]]:
+            terms = on_last_stage(hidden, targets)
+            report = {name: value.detach() for name, value in terms.items()}
+            return terms.get("train/loss", hidden), 0, report
+
+        def forward_step(
+            iterator: Iterator[ProcessedMicrobatch], model: torch.nn.Module
+        ) -> tuple[Tensor, Callable[..., Any] | None]:
+            microbatch = next(iterator)
+            inputs, targets = microbatch.inputs, microbatch.targets
+            output = model(inputs.input_ids, inputs.position_ids, inputs.visibility, inputs.padding)
+            return output, None if targets is None else partial(loss, targets)
+
+        feeds = [
+            get_microbatch_iterator(
+                plan.batch,
+                plan.ranks[self.topology.dp.rank()],
+                self._planner.packing,
+                StageRole(stage.pre_process, stage.post_process),
+                self.topology,
+            )
+            for stage in self.stages
+        ]
+        _, count, size, length = feeds[0]
+        group = interleave_group(count, self.topology.pp.size())
+        self._megatron_config.microbatch_group_size_per_vp_stage = group
+        return get_forward_backward_func()(
+            forward_step_func=forward_step,
+            data_iterator=[iterator for iterator, *_ in feeds],
+            model=list(models),
+            num_microbatches=count,
+            seq_length=length,
+            micro_batch_size=size,
+            forward_only=forward_only,
+        )
+
+    def _score(
+        self,
+        stage: Stage,
+        hidden: Tensor,
+        targets: ProcessedTargets,
+        temperature: float,
+        needs_entropy: bool,
+    ) -> Targets:
+        def whole(values: Tensor) -> Tensor:
+            """Every CP rank computes the whole loss, and differentiates only its own targets."""
+            if self.topology.cp.size() == 1 or not len(targets.ids):
+                return values
+            spread = values.new_zeros(len(targets.ids)).index_copy(0, targets.slots, values)
+            return reduce_from_tensor_model_parallel_region(spread, group=self.topology.cp)
+
+        logprobs, entropy = target_logprobs(
+            hidden.index_select(0, targets.rows),
+            stage.head_weight,
+            targets.tokens,
+            stage.architecture.vocab,
+            temperature,
+            needs_entropy,
+            self.topology.tp,
+        )
+        return Targets(
+            logprobs=whole(logprobs),
+            entropy=None if entropy is None else whole(entropy),
+            sample_ids=targets.sample_ids,
+            inputs=targets.loss_inputs,
+        )
+
+    def _reduce_gradients(self, models: list[torch.nn.Module], **options: Any) -> None:
+        if self.topology.device.type == "cuda":
+            torch.cuda.synchronize()
+        self._computed_at = time.perf_counter()  # From here on a rank waits for the other replicas.
+        # Given a token count, megatron would divide by it. The objective has already divided.
+        finalize_model_grads(models, None, **options)
+
+    def _summarise(self, reports: list[dict[str, Tensor]], compute_s: float) -> Metrics:
+        own: Counter[str] = Counter()
+        for report in reports if self.topology.leads_loss else []:
+            own.update({name: value.item() for name, value in report.items()})
+        terms: Counter[str] = Counter()
+        times: Metrics = {}
+        for found, dp_rank, seconds in from_all_ranks((own, self.topology.dp.rank(), compute_s)):
+            terms.update(found)
+            name = f"compute_s/dp_rank_{dp_rank}"
+            times[name] = max(times.get(name, 0.0), seconds)
+        return {**terms, **times}
+
+
+def _set_training(stages: Sequence[Stage], training: bool) -> None:
+    for stage in stages:
+        if stage.training != training:
+            stage.train(training)

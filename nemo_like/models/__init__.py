@@ -1,0 +1,1 @@
+"""Hugging Face model folders: finding, describing and writing them."""

@@ -1,0 +1,123 @@
+"""Which architectures are supported, and the sizes and tensors that a config implies."""
+
+from dataclasses import dataclass
+
+from transformers import PreTrainedConfig
+
+from nemo_like.errors import UserError
+
+# By model_type: how each family differs from Llama.
+FAMILIES: dict[str, set[str]] = {
+    "llama": set(),
+    "mistral": set(),
+    "qwen2": {"qkv_bias"},
+    "qwen3": {"qk_norm"},
+    "qwen3_moe": {"qk_norm", "experts"},
+}
+ROPE_TYPES = ("default", "linear", "llama3", "yarn")
+# Settings that the engine implements at one value only.
+_FIXED: dict[str, object] = {
+    "hidden_act": "silu",
+    "sliding_window": None,
+    "attention_bias": False,
+    "mlp_bias": False,
+    "attention_dropout": 0,
+    "decoder_sparse_step": 1,
+    "mlp_only_layers": [],
+    "quantization_config": None,
+}
+EMBEDDING = "model.embed_tokens.weight"
+LM_HEAD = "lm_head.weight"
+
+Shapes = dict[str, tuple[int, ...]]
+
+
+@dataclass(frozen=True)
+class Architecture:
+    layers: int
+    hidden: int
+    ffn: int  # Of the dense MLP, or of one expert.
+    heads: int
+    kv_heads: int
+    head_dim: int
+    vocab: int
+    context: int
+    norm_eps: float
+    tied: bool
+    qkv_bias: bool = False
+    qk_norm: bool = False
+    experts: int = 0
+    experts_per_token: int = 1
+    normalises_routing: bool = False
+
+    def layer_shapes(self) -> Shapes:
+        queries, keys = self.heads * self.head_dim, self.kv_heads * self.head_dim
+        shapes: Shapes = {"input_layernorm.weight": (self.hidden,)}
+        for name, rows in {"q": queries, "k": keys, "v": keys}.items():
+            shapes[f"self_attn.{name}_proj.weight"] = (rows, self.hidden)
+            if self.qkv_bias:
+                shapes[f"self_attn.{name}_proj.bias"] = (rows,)
+        if self.qk_norm:
+            shapes |= {f"self_attn.{name}_norm.weight": (self.head_dim,) for name in "qk"}
+        shapes["self_attn.o_proj.weight"] = (self.hidden, queries)
+        shapes["post_attention_layernorm.weight"] = (self.hidden,)
+        if self.experts:
+            shapes["mlp.gate.weight"] = (self.experts, self.hidden)
+        for mlp in [f"mlp.experts.{index}" for index in range(self.experts)] or ["mlp"]:
+            shapes[f"{mlp}.gate_proj.weight"] = (self.ffn, self.hidden)
+            shapes[f"{mlp}.up_proj.weight"] = (self.ffn, self.hidden)
+            shapes[f"{mlp}.down_proj.weight"] = (self.hidden, self.ffn)
+        return shapes
+
+    def tensor_shapes(self) -> Shapes:
+        """Every tensor of the model, by its Hugging Face name."""
+        layer = self.layer_shapes()
+        shapes: Shapes = {EMBEDDING: (self.vocab, self.hidden)}
+        for index in range(self.layers):
+            shapes |= {f"model.layers.{index}.{name}": shape for name, shape in layer.items()}
+        shapes["model.norm.weight"] = (self.hidden,)
+        if not self.tied:
+            shapes[LM_HEAD] = (self.vocab, self.hidden)
+        return shapes
+
+    @property
+    def layer_weights_per_token(self) -> int:
+        """The matmul weights of one layer that each token meets."""
+        attention = 2 * (self.heads + self.kv_heads) * self.head_dim
+        return self.hidden * (attention + 3 * self.ffn * self.experts_per_token + self.experts)
+
+
+def require_supported(setting: str, value: object, supported: tuple[object, ...]) -> None:
+    if value not in supported:
+        raise UserError(
+            f"model.name: config.json has {setting}={value}, which is not supported. "
+            f"Supported: {', '.join(map(str, supported))}."
+        )
+
+
+def describe(config: PreTrainedConfig) -> Architecture:
+    """Read a config, refusing whatever the engine could only approximate."""
+    rope = config.rope_parameters  # transformers folds rope_theta and rope_scaling into this.
+    require_supported("rope_type", rope["rope_type"], ROPE_TYPES)
+    require_supported("partial_rotary_factor", rope.get("partial_rotary_factor", 1), (1,))
+    for setting, supported in _FIXED.items():
+        require_supported(setting, getattr(config, setting, supported), (supported,))
+    traits, heads = FAMILIES[config.model_type], config.num_attention_heads
+    sparse = "experts" in traits
+    return Architecture(
+        layers=config.num_hidden_layers,
+        hidden=config.hidden_size,
+        ffn=config.moe_intermediate_size if sparse else config.intermediate_size,
+        heads=heads,
+        kv_heads=config.num_key_value_heads,
+        head_dim=getattr(config, "head_dim", None) or config.hidden_size // heads,
+        vocab=config.vocab_size,
+        context=config.max_position_embeddings,
+        norm_eps=config.rms_norm_eps,
+        tied=config.tie_word_embeddings,
+        qkv_bias="qkv_bias" in traits,
+        qk_norm="qk_norm" in traits,
+        experts=config.num_experts if sparse else 0,
+        experts_per_token=config.num_experts_per_tok if sparse else 1,
+        normalises_routing=sparse and config.norm_topk_prob,
+    )

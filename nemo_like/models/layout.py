@@ -1,0 +1,80 @@
+"""Whether a parallel layout suits a model, and which layers each stage then holds."""
+
+from nemo_like.config import ParallelConfig
+from nemo_like.errors import UserError
+from nemo_like.models.families import Architecture
+
+
+def tp_sizes(model: Architecture) -> list[int]:
+    """Above the KV-head count, ranks share a KV head. TP does not split experts."""
+    qkv_rows = (model.heads + 2 * model.kv_heads) * model.head_dim
+    return [
+        tp
+        for tp in range(1, model.heads + 1)
+        if model.heads % tp == qkv_rows % tp == 0
+        and (model.kv_heads % tp == 0 or tp % model.kv_heads == 0)
+        and (model.experts or model.ffn % tp == 0)
+    ]
+
+
+def check_layout(parallel: ParallelConfig, model: Architecture) -> None:
+    if parallel.tp not in tp_sizes(model):
+        raise UserError(
+            f"parallel.tp={parallel.tp} does not divide this model's {model.heads} attention "
+            f"heads, {model.kv_heads} KV heads and MLP width of {model.ffn}. "
+            f"Use one of: {', '.join(map(str, tp_sizes(model)))}."
+        )
+    if parallel.pp > model.layers:
+        raise UserError(
+            f"parallel.pp={parallel.pp} is more stages than this model's {model.layers} layers. "
+            f"Use a value from 1 to {model.layers}."
+        )
+    if parallel.vpp > 1 and parallel.pp == 1:
+        raise UserError("parallel.vpp interleaves a pipeline. Set parallel.pp to 2 or more.")
+    stages = parallel.pp * parallel.vpp
+    if stages > model.layers:
+        raise UserError(
+            f"parallel.vpp={parallel.vpp} makes {stages} stages of this model's {model.layers} "
+            f"layers. Use a value from 1 to {model.layers // parallel.pp}."
+        )
+    counts = parallel.stage_layers
+    if counts is not None and (len(counts), sum(counts), min(counts or [0]) > 0) != (
+        stages,
+        model.layers,
+        True,
+    ):
+        raise UserError(
+            f"parallel.stage_layers={counts} needs {stages} positive counts that add up to "
+            f"{model.layers}."
+        )
+    if model.experts and parallel.tp > 1 and not parallel.sp:
+        raise UserError("A mixture of experts needs parallel.sp=true when parallel.tp > 1.")
+    if parallel.ep > 1 and not model.experts:
+        raise UserError("parallel.ep splits experts, and this model has none. Use parallel.ep=1.")
+
+
+def check_expert_layout(parallel: ParallelConfig, model: Architecture) -> None:
+    """Call once DP is known."""
+    ranks = parallel.tp * parallel.cp * (parallel.dp or 1)
+    working = [ep for ep in range(1, ranks + 1) if ranks % ep == model.experts % ep == 0]
+    if parallel.ep not in working:
+        raise UserError(
+            f"parallel.ep={parallel.ep} must divide the {model.experts} experts, and the {ranks} "
+            f"rank(s) of tp x cp x dp. Raise parallel.dp, or use one of: "
+            f"{', '.join(map(str, working))}."
+        )
+
+
+def split_layers(parallel: ParallelConfig, model: Architecture, target_share: float) -> list[int]:
+    """The layer count of each (virtual) stage, so that the slowest one is as fast as it can be.
+
+    The last stage also runs the LM head, on the `target_share` of tokens that are trained.
+    """
+    if parallel.stage_layers:
+        return parallel.stage_layers
+    counts = [1] * (parallel.pp * parallel.vpp)
+    extra = [0.0] * len(counts)
+    extra[-1] = target_share * model.hidden * model.vocab / model.layer_weights_per_token
+    for _ in range(model.layers - len(counts)):
+        counts[min(range(len(counts)), key=lambda stage: counts[stage] + extra[stage])] += 1
+    return counts

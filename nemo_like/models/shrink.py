@@ -1,0 +1,30 @@
+"""A model with the same kind of layers and head counts, but small, and with random weights."""
+
+import json
+from pathlib import Path
+
+from transformers import AutoConfig
+
+from nemo_like.models.families import describe
+from nemo_like.models.source import ModelSource
+from nemo_like.models.tiny import write_random_weights
+
+VOCAB = 509  # A prime, so that every TP size pads it.
+
+
+def write_shrunk(source: ModelSource, layers: int, tp: int, folder: Path) -> None:
+    config = json.loads((source.folder / "config.json").read_text(encoding="utf-8"))
+    for key in ("layer_types", "max_window_layers", "bos_token_id", "pad_token_id", "auto_map"):
+        config.pop(key, None)
+    config.update(
+        num_hidden_layers=layers,
+        hidden_size=4 * source.architecture.heads,
+        head_dim=16,
+        intermediate_size=16 * tp,
+        vocab_size=VOCAB,
+        eos_token_id=0,
+    )
+    if source.architecture.experts:
+        config["moe_intermediate_size"] = 16
+    (folder / "config.json").write_text(json.dumps(config))
+    write_random_weights(describe(AutoConfig.from_pretrained(folder)).tensor_shapes(), folder)

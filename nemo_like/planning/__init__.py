@@ -1,0 +1,1 @@
+"""From sample lengths to who runs which microbatch when. Pure and deterministic."""

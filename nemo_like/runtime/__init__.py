@@ -1,0 +1,1 @@
+"""Processes, the run directory and what a run reports."""

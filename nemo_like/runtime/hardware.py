@@ -1,0 +1,100 @@
+"""What this machine offers: devices, cores and number formats."""
+
+import ctypes
+import logging
+import os
+import resource
+import shutil
+import sys
+
+import torch
+
+from nemo_like.config import ParallelConfig
+from nemo_like.errors import UserError
+from nemo_like.runtime import cpu_matmul
+from nemo_like.runtime.world import World
+
+logger = logging.getLogger(__name__)
+
+
+def choose_device(requested: str, parallel: ParallelConfig, world: World | None) -> tuple[str, int]:
+    """The device type and the DP size."""
+    replica, gpus = parallel.replica_size, torch.cuda.device_count()
+    if world is not None:
+        _check_world(parallel, world.size)
+    local_ranks = world.local_size if world else replica * (parallel.dp or 1)
+    device = requested
+    if requested != "cpu" and gpus < local_ranks:
+        shortage = f"{local_ranks} local rank(s) need a GPU each, and torch sees {gpus}"
+        if requested == "cuda":
+            raise UserError(f"device=cuda: {shortage}. Use fewer ranks, or device=cpu.")
+        logger.info("Running on CPU: %s.", shortage)
+        device = "cpu"
+    elif requested == "auto":
+        device = "cuda"
+    if world is not None:
+        return device, world.size // replica
+    return device, parallel.dp or (gpus // replica if device == "cuda" else 1)
+
+
+def _check_world(parallel: ParallelConfig, size: int) -> None:
+    replica = parallel.replica_size
+    if size % replica:
+        fitting = ", ".join(str(n) for n in range(1, size + 1) if size % n == 0)
+        raise UserError(
+            f"parallel.tp x parallel.pp x parallel.cp = {replica} does not divide the job's {size} "
+            f"rank(s). Start a multiple of {replica}, or make the product one of: {fitting}."
+        )
+    if parallel.dp is not None and parallel.dp != size // replica:
+        raise UserError(
+            f"parallel.dp={parallel.dp} needs {replica * parallel.dp} ranks, and the job has "
+            f"{size}. Use parallel.dp={size // replica}, or parallel.dp=null to have it derived."
+        )
+
+
+def choose_precision(requested: str, device: str) -> str:
+    if requested != "auto":
+        return requested
+    if device == "cuda":
+        native = torch.cuda.get_device_capability()[0] >= 8
+    else:
+        native = cpu_matmul.has_bf16()
+    return "bf16" if native else "fp32"
+
+
+def check_shared_memory(path: str = "/dev/shm") -> None:
+    if os.path.isdir(path) and (size := shutil.disk_usage(path).total) <= 2**26:
+        logger.warning(
+            "%s has only %d MB, too little for NCCL. Give `docker run` --shm-size=8g.",
+            path,
+            size // 2**20,
+        )
+
+
+def peak_memory_gb(device_type: str) -> float:
+    """This rank's highest so far: tensors on a GPU, the whole process on CPU."""
+    if device_type == "cuda":
+        return torch.cuda.max_memory_allocated() / 2**30
+    unit = 1 if sys.platform == "darwin" else 1024
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit / 2**30
+
+
+def claim_share(device_type: str, local_rank: int, local_size: int) -> torch.device:
+    """Take this rank's GPU, and its share of the cores."""
+    if "OMP_NUM_THREADS" not in os.environ:
+        # torch's default is the physical cores that this process may use.
+        torch.set_num_threads(max(1, torch.get_num_threads() // local_size))
+    if device_type == "cuda":
+        torch.cuda.set_device(local_rank)
+        return torch.device("cuda", local_rank)
+    _keep_freed_memory()
+    return torch.device("cpu")
+
+
+def _keep_freed_memory() -> None:
+    """By default glibc maps each large tensor afresh, and pays a page fault for every 4 kB."""
+    mallopt = getattr(ctypes.CDLL(None), "mallopt", None) if sys.platform == "linux" else None
+    if mallopt:
+        trim_threshold, mmap_max = -1, -4
+        mallopt(mmap_max, 0)
+        mallopt(trim_threshold, -1)

@@ -1,0 +1,157 @@
+"""Starting local ranks and watching over them."""
+
+import multiprocessing
+import os
+import pickle
+import signal
+import sys
+import tempfile
+import threading
+from contextlib import suppress
+from multiprocessing import resource_tracker
+from multiprocessing.connection import Connection, wait
+from multiprocessing.process import BaseProcess
+from pathlib import Path
+
+import psutil
+import torch
+import torch.distributed as dist
+from rich.console import Console
+
+from nemo_like.errors import RunError
+from nemo_like.runtime import console, signals
+from nemo_like.runtime.rank import Work, abort, join, work_in_group
+from nemo_like.runtime.world import World, find_world
+
+_HANDLED = {signal.SIGINT, *signals.STOP_SIGNALS}
+_GRACE_S = 4  # For rank 0 to close its wandb run after a failure.
+
+
+def run_ranks(work: Work, size: int) -> None:
+    """Do `work` on every rank: on those that are there already, or on `size` new ones."""
+    if world := find_world():
+        join(work, world)
+        return
+    start = multiprocessing.get_context(_start_method()).Process  # type: ignore[attr-defined]
+    # Ranks live for as long as this pipe is open, so they cannot outlive a killed launcher.
+    lifeline, held_end = multiprocessing.Pipe(duplex=False)
+    ranks: dict[Connection, BaseProcess] = {}
+    with tempfile.TemporaryDirectory(prefix="nemo-like-") as folder:
+        try:
+            # A rank inherits this mask, so that no signal can reach it before it has its handlers.
+            signal.pthread_sigmask(signal.SIG_BLOCK, _HANDLED)
+            for rank in range(size):
+                reader, writer = multiprocessing.Pipe(duplex=False)
+                world = World(rank, size, rank, size)
+                arguments = pickle.dumps(work), work.device_type, world, Path(folder) / "store"
+                process = start(
+                    target=_local_rank,
+                    args=(*arguments, writer, lifeline, held_end),
+                    name=f"rank {rank}",
+                )
+                process.start()
+                ranks[reader] = process
+                writer.close()
+            first = next(iter(ranks.values()))  # It tells the others.
+            signals.handle(lambda number: _forward(number, first))
+            signal.pthread_sigmask(signal.SIG_UNBLOCK, _HANDLED)
+            _watch(ranks)
+        finally:
+            _end(list(ranks.values()), held_end)
+
+
+def _start_method() -> str:
+    """Forked ranks share the seconds of imports, but CUDA and macOS do not survive a fork."""
+    if sys.platform == "linux" and not torch.cuda.device_count():
+        return "fork"
+    resource_tracker.ensure_running()  # Started later, it would undo the ranks' signal mask.
+    return "spawn"
+
+
+def _forward(number: int, rank: BaseProcess) -> None:
+    if rank.pid and rank.is_alive():
+        os.kill(rank.pid, number)
+
+
+def _local_rank(
+    pickled_work: bytes,
+    device_type: str,
+    world: World,
+    store_file: Path,
+    failures: Connection,
+    lifeline: Connection,
+    held_end: Connection,
+) -> None:
+    held_end.close()
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # The launcher handles Ctrl-C.
+    signals.note_stops()
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, _HANDLED)
+    console.configure()  # Before unpickling imports the libraries.
+    if device_type == "cpu":  # Otherwise torch's optimizer and checkpoints open a CUDA context.
+        os.environ["CUDA_VISIBLE_DEVICES"] = ""
+    loopback = "lo0" if sys.platform == "darwin" else "lo"
+    os.environ.update(GLOO_SOCKET_IFNAME=loopback, NCCL_SOCKET_IFNAME=loopback)
+
+    def end_with_launcher() -> None:
+        lifeline.poll(None)
+        abort(1)
+
+    def fail(error: RunError) -> None:
+        with suppress(OSError):
+            failures.send(error)
+        watcher.join()  # Staying connected keeps the other ranks from failing in turn.
+
+    watcher = threading.Thread(target=end_with_launcher, daemon=True)
+    watcher.start()
+    store = dist.FileStore(str(store_file), world.size)
+    work_in_group(pickle.loads(pickled_work), world, store, fail)
+    abort(0)
+
+
+def _watch(ranks: dict[Connection, BaseProcess]) -> None:
+    """Return when all ranks have finished, or raise the first failure."""
+    running = dict(ranks)
+    while running:
+        ready = wait([*running, *(process.sentinel for process in running.values())])
+        failures = []
+        for reader, process in list(running.items()):
+            if reader not in ready and process.sentinel not in ready:
+                continue
+            with suppress(EOFError):
+                if reader.poll():
+                    failures.append(reader.recv())
+                    continue
+            process.join()
+            del running[reader]
+            if status := process.exitcode:  # A death explains the failures that come with it.
+                raise RunError(_describe_death(process.name, status))
+        if failures:
+            raise failures[0]
+
+
+def _describe_death(name: str, status: int) -> str:
+    if status > 0:
+        return f"{name} exited with status {status}."
+    hint = " If memory ran out, lower packing.max_tokens or set trainer.recompute=true."
+    return f"{name} was killed by {signal.Signals(-status).name}." + hint * (status == -9)
+
+
+def _end(ranks: list[BaseProcess], held_end: Connection) -> None:
+    family = []
+    for rank in ranks:
+        with suppress(psutil.NoSuchProcess):
+            if rank.is_alive():
+                process = psutil.Process(rank.pid)
+                family += [process, *process.children(recursive=True)]
+    held_end.close()
+    try:
+        for rank in ranks[:1]:
+            rank.join(_GRACE_S)
+    finally:
+        for process in family:
+            with suppress(psutil.NoSuchProcess):
+                process.kill()
+        for rank in ranks:
+            rank.join()
+        if sys.stdout.isatty():  # A killed progress bar leaves the cursor hidden.
+            Console().show_cursor()

@@ -1,0 +1,93 @@
+"""The life of one rank: join the others, do the work, and leave no one waiting on failure."""
+
+import os
+import sys
+import traceback
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass
+from datetime import timedelta
+from typing import NoReturn
+
+import torch
+import torch.distributed as dist
+
+from nemo_like.collectives import wait_for_all
+from nemo_like.errors import RunError
+from nemo_like.runtime import console, signals, watchdog
+from nemo_like.runtime.hardware import claim_share
+from nemo_like.runtime.world import World, set_meeting_point
+
+
+@dataclass(frozen=True)
+class Work:
+    """What every rank does."""
+
+    function: Callable[[torch.device], None]
+    device_type: str
+    timeout_s: float
+
+
+_on_abort: list[Callable[[], None]] = []
+
+
+def on_abort(action: Callable[[], None]) -> None:
+    """Run `action`, maybe from another thread, if this rank is ended before its work is."""
+    _on_abort.append(action)
+
+
+def abort(status: int) -> NoReturn:
+    """Exit without Python's shutdown, which would wait on collectives that can never finish."""
+    for action in (*reversed(_on_abort), sys.stdout.flush, sys.stderr.flush):
+        with suppress(Exception):
+            action()
+    os._exit(status)
+
+
+def work_in_group(
+    work: Work, world: World, store: dist.Store, fail: Callable[[RunError], None]
+) -> None:
+    """`fail` reports an error and does not return. Any thread may call it."""
+    try:
+        console.configure(speaks=world.rank == 0)
+        device = claim_share(work.device_type, world.local_rank, world.local_size)
+        dist.init_process_group(
+            "cpu:gloo,cuda:nccl" if work.device_type == "cuda" else "gloo",
+            store=store,
+            rank=world.rank,
+            world_size=world.size,
+            timeout=timedelta(seconds=work.timeout_s + 60),  # The watchdog comes first.
+        )
+        watchdog.watch(work.timeout_s, world.rank, fail)
+        work.function(device)
+        wait_for_all()
+        _on_abort.clear()
+    except RunError as error:
+        fail(error)
+    except KeyboardInterrupt:
+        abort(130)
+    except BaseException:
+        fail(RunError(f"rank {world.rank} failed.\n{traceback.format_exc().rstrip()}"))
+
+
+def join(work: Work, world: World) -> None:
+    """Be one of the ranks that torchrun or srun started. They end the rest when one exits."""
+    set_meeting_point()
+    try:
+        store, _, _ = next(dist.rendezvous("env://", world.rank, world.size))
+    except (RuntimeError, ValueError) as error:
+        raise RunError(f"The ranks could not meet at MASTER_ADDR:MASTER_PORT: {error}") from None
+    # torchrun keeps its store when it restarts the ranks.
+    store = dist.PrefixStore(f"attempt{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}", store)
+    signals.note_stops()
+
+    def fail(error: RunError) -> None:
+        first = True
+        with suppress(RuntimeError):  # The store may have gone with its rank.
+            first = store.add("failures", 1) == 1
+        if first:  # Later failures only echo the first one's broken connections.
+            print(f"Error: {error}", file=sys.stderr, flush=True)
+        abort(error.exit_status)
+
+    work_in_group(work, world, store, fail)
+    dist.destroy_process_group()

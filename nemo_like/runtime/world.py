@@ -1,0 +1,47 @@
+"""The ranks that torchrun or srun has already started."""
+
+import os
+import re
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class World:
+    rank: int
+    size: int
+    local_rank: int
+    local_size: int
+
+
+def find_world() -> World | None:
+    """None if this process was started plainly, and should start its own ranks."""
+    env = os.environ
+    if "RANK" in env and "WORLD_SIZE" in env:
+        local = int(env.get("LOCAL_RANK", 0)), int(env.get("LOCAL_WORLD_SIZE", 1))
+        return World(int(env["RANK"]), int(env["WORLD_SIZE"]), *local)
+    # A batch script has no step, and an interactive shell is a step of one task.
+    size = int(env.get("SLURM_STEP_NUM_TASKS", 1))
+    if size == 1:
+        return None
+    local_size = _tasks_per_node(env["SLURM_STEP_TASKS_PER_NODE"])[int(env["SLURM_NODEID"])]
+    return World(int(env["SLURM_PROCID"]), size, int(env["SLURM_LOCALID"]), local_size)
+
+
+def set_meeting_point() -> None:
+    """torchrun names the address where the ranks meet; srun leaves that to us."""
+    env = os.environ
+    if "SLURM_STEP_NODELIST" in env:
+        env.setdefault("MASTER_ADDR", _first_node(env["SLURM_STEP_NODELIST"]))
+        number = int(env["SLURM_JOB_ID"]) * 7 + int(env["SLURM_STEP_ID"])
+        env.setdefault("MASTER_PORT", str(20000 + number % 10000))
+
+
+def _tasks_per_node(text: str) -> list[int]:
+    """'4(x2),3' is 4, 4 and 3."""
+    runs = re.findall(r"(\d+)(?:\(x(\d+)\))?", text)
+    return [int(tasks) for tasks, nodes in runs for _ in range(int(nodes or 1))]
+
+
+def _first_node(nodes: str) -> str:
+    """'gpu[07-09,12],cpu1' starts with gpu07."""
+    return re.sub(r"\[(\w+)[^\]]*\]", r"\1", nodes).split(",")[0]

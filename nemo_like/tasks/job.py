@@ -1,0 +1,118 @@
+"""Everything that can be settled and checked before a rank starts or a weight is read."""
+
+import copy
+import logging
+import os
+from dataclasses import dataclass
+from pathlib import Path
+
+from nemo_like.config import Config
+from nemo_like.data.corpus import Corpus, prepare_corpus
+from nemo_like.data.order import BatchOrder
+from nemo_like.errors import UserError
+from nemo_like.models.adapters import adapter_shapes
+from nemo_like.models.families import Architecture
+from nemo_like.models.layout import check_expert_layout, check_layout, split_layers
+from nemo_like.models.source import ModelSource, open_model
+from nemo_like.planning.planner import Planner
+from nemo_like.runtime import console
+from nemo_like.runtime.hardware import check_shared_memory, choose_device, choose_precision
+from nemo_like.runtime.world import find_world
+from nemo_like.tasks.planner_setup import make_planner
+
+logger = logging.getLogger(__name__)
+
+_DEFAULT_MAX_LENGTH = 2048
+
+
+@dataclass(frozen=True)
+class Job:
+    config: Config  # With every automatic value filled in.
+    source: ModelSource
+    corpus: Corpus
+    planner: Planner
+
+    @property
+    def world_size(self) -> int:
+        return self.config.parallel.replica_size * self.planner.dp
+
+    @property
+    def order(self) -> BatchOrder:
+        config = self.config
+        size = len(self.corpus.train)
+        return BatchOrder(size, config.trainer.batch_size, config.data.shuffle, config.seed)
+
+    def total_steps(self, step: int = 0, position: int = 0) -> int:
+        """Counted on from where the run stands, since the batch size may have changed."""
+        trainer, size = self.config.trainer, len(self.corpus.train)
+        if trainer.max_steps:
+            return trainer.max_steps
+        epochs, rows = divmod(max(0, trainer.epochs * size - position), size)
+        return step + epochs * self.order.steps_per_epoch + -(-rows // trainer.batch_size)
+
+
+def prepare_job(config: Config) -> Job:
+    config, world = copy.deepcopy(config), find_world()
+    console.configure(speaks=world is None or world.rank == 0)
+    architecture = load_source(config, weights=False).architecture
+    check_layout(config.parallel, architecture)
+    config.device, config.parallel.dp = choose_device(config.device, config.parallel, world)
+    check_expert_layout(config.parallel, architecture)
+    _check_trained_weights(config, architecture)
+    config.precision = choose_precision(config.precision, config.device)
+    if world is None or world.rank == 0:
+        check_shared_memory()
+    source = load_source(config, weights=True)
+    corpus = load_corpus(config, source)
+    datasets = [data for data in (corpus.train, corpus.validation) if data is not None]
+    longest = max(int(data.lengths.max()) for data in datasets) + config.new_tokens
+    tokens = corpus.train.lengths.mean() + config.new_tokens
+    target_share = (config.new_tokens or corpus.train.target_counts.mean()) / tokens
+    config.parallel.stage_layers = split_layers(config.parallel, architecture, target_share)
+    return Job(config, source, corpus, make_planner(config, architecture, longest))
+
+
+def _check_trained_weights(config: Config, architecture: Architecture) -> None:
+    if config.model.router_aux_coef and not architecture.experts:
+        raise UserError("model.router_aux_coef needs a mixture of experts. Set it to 0.")
+    if config.lora.rank and not adapter_shapes(architecture, config.lora):
+        raise UserError("lora.targets=[mlp] finds no dense MLP in this model. Add attention.")
+
+
+def cache_dir(config: Config) -> Path:
+    default = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "nemo-like"
+    return Path(config.cache_dir or default).expanduser().absolute()
+
+
+def load_source(config: Config, *, weights: bool) -> ModelSource:
+    try:
+        cache_dir(config).mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise UserError(f"cache_dir cannot be created ({error}). Choose another.") from None
+    hub_cache = cache_dir(config) / "hub" if config.cache_dir else None
+    return open_model(config.model, cache_dir(config), weights=weights, hub_cache=hub_cache)
+
+
+def load_corpus(config: Config, source: ModelSource) -> Corpus:
+    """Also fills in data.max_length."""
+    new_tokens, context = config.new_tokens, source.architecture.context
+    max_length = config.data.max_length or min(context, _DEFAULT_MAX_LENGTH + new_tokens)
+    config.data.max_length = max_length
+    if max_length <= new_tokens:
+        raise UserError(
+            f"data.max_length={max_length} bounds prompt and completion together, and leaves no "
+            f"room beside algorithm.max_new_tokens={new_tokens}. Raise the one or lower the other."
+        )
+    corpus = prepare_corpus(
+        config.data,
+        source,
+        cache_dir(config),
+        max_length=max_length - new_tokens,
+        prompts=new_tokens > 0,
+        trains=config.task != "eval",
+    )
+    for note in corpus.notes:
+        logger.info(note)
+    if (longest := int(corpus.train.lengths.max()) + new_tokens) > context:
+        logger.info("Samples reach %d tokens, beyond the model's context of %d.", longest, context)
+    return corpus

@@ -1,0 +1,103 @@
+"""Ranking the parallel layouts of a number of GPUs by estimated step time."""
+
+import copy
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from itertools import product
+
+from nemo_like.config import Config, ParallelConfig
+from nemo_like.errors import UserError
+from nemo_like.models.families import Architecture
+from nemo_like.models.layout import check_expert_layout, check_layout, split_layers, tp_sizes
+from nemo_like.planning.planner import Planner
+from nemo_like.tasks.plan_memory import estimate_memory, stage_parameters
+from nemo_like.tasks.plan_steps import Step, Steps
+from nemo_like.tasks.planner_setup import make_planner
+
+# Sending a byte takes as long as this many FLOPs: 400 TFLOP/s against 200 GB/s and 40 GB/s.
+_IN_NODE, _BETWEEN_NODES, _NODE_GPUS = 2_000, 10_000, 8
+_BUDGET = 0.05  # Of the search: there are many layouts.
+
+
+@dataclass(frozen=True)
+class Layout:
+    tp: int
+    pp: int
+    cp: int
+    dp: int
+    ep: int
+    recompute: bool
+    memory_gb: float  # Of the fullest stage.
+    time_over_ideal: float
+
+    @property
+    def overrides(self) -> str:
+        sizes = {name: getattr(self, name) for name in ("tp", "pp", "cp", "dp", "ep")}
+        words = [f"parallel.{name}={size}" for name, size in sizes.items()]
+        return " ".join([*words, f"trainer.recompute={str(self.recompute).lower()}"])
+
+
+def settle(config: Config, model: Architecture, steps: Steps) -> Planner:
+    """Check the layout, and fill in what training would."""
+    check_layout(config.parallel, model)
+    check_expert_layout(config.parallel, model)
+    config.parallel.stage_layers = split_layers(config.parallel, model, steps.target_share)
+    return make_planner(config, model, steps.longest)
+
+
+def rank_layouts(config: Config, model: Architecture, steps: Steps, gpus: int) -> list[Layout]:
+    """Every layout, with and without recomputation, the fastest first."""
+    # The step with the longest sample sets the memory; the first stands for the others.
+    heaviest = max(steps.planned[1:] or steps.planned, key=lambda step: max(step.lengths))
+    sampled, layouts = [steps.planned[0], heaviest], []
+    for parallel in _candidates(model, gpus):
+        trial = copy.deepcopy(config)
+        trial.parallel = parallel
+        try:
+            planner = settle(trial, model, steps)
+        except UserError:  # The model does not split this way, or its padding breaks the cap.
+            continue
+        planner = replace(planner, budget=min(planner.budget, _BUDGET))
+        plans = [planner.plan(*step) for step in sampled]
+        works = [planner.workload(*step) for step in sampled]
+        ideal = sum(work.ideal_time(sum(work.costs), planner.dp) for work in works)
+        compute = sum(work.step_time(plan) for work, plan in zip(works, plans, strict=True))
+        split = parallel.tp * parallel.cp  # The planner's times are those of unsplit layers.
+        sending = split * sum(_sending(trial, model, step) for step in sampled)
+        for recompute in (False, True):
+            trial.trainer.recompute = recompute
+            memory = max(s.total for s in estimate_memory(trial, model, planner, sampled, plans))
+            time = (compute * (4 / 3 if recompute else 1) + sending) / ideal
+            sizes = parallel.tp, parallel.pp, parallel.cp, planner.dp, parallel.ep
+            layouts.append(Layout(*sizes, recompute, memory, time))
+    return sorted(layouts, key=lambda layout: layout.time_over_ideal)
+
+
+def _candidates(model: Architecture, gpus: int) -> Iterator[ParallelConfig]:
+    divisors = [size for size in range(1, gpus + 1) if gpus % size == 0]
+    in_node = [size for size in divisors if size <= _NODE_GPUS]
+    stages = [size for size in divisors if size <= model.layers]
+    experts = [size for size in divisors if (model.experts or 1) % size == 0]
+    for tp, pp, cp, ep in product(in_node, stages, in_node, experts):
+        if tp in tp_sizes(model) and gpus % (tp * pp * cp) == 0:
+            yield ParallelConfig(tp=tp, pp=pp, cp=cp, dp=gpus // (tp * pp * cp), ep=ep)
+
+
+def _sending(config: Config, model: Architecture, step: Step) -> float:
+    """One rank's communication in a step, in FLOPs of the same duration. None is overlapped."""
+    parallel, size = config.parallel, 4 if config.precision == "fp32" else 2
+    tp, pp, cp, dp, ep = parallel.tp, parallel.pp, parallel.cp, parallel.dp or 1, parallel.ep
+
+    def gather(amount: float, ranks: int, span: int) -> float:
+        """`span` is the number of neighbouring GPUs over which the group is spread."""
+        return amount * (ranks - 1) / ranks * (_IN_NODE if span <= _NODE_GPUS else _BETWEEN_NODES)
+
+    tokens = sum(step.lengths) / dp
+    hidden = size * tokens * model.hidden / cp
+    keys = size * tokens * model.head_dim * max(1, model.kv_heads // tp)
+    layer = gather(8 * hidden, tp, tp) + gather(4 * keys, cp, tp * cp)
+    layer += gather(4 * model.experts_per_token * hidden / tp, ep, ep)
+    trained = max(stage_parameters(config, model, device).trained for device in (0, pp - 1))
+    between_stages = gather(2 * hidden / tp, pp, tp * cp * dp * pp)
+    update = gather((4 + size) * trained, cp * dp, tp * cp * dp)
+    return layer * model.layers / pp + between_stages + update

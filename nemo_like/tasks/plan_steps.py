@@ -1,0 +1,89 @@
+"""The sample lengths of the steps that `task=plan` looks at."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from nemo_like.config import Config, GrpoConfig
+from nemo_like.data.order import BatchOrder, Lookahead
+from nemo_like.errors import UserError
+from nemo_like.models.source import ModelSource
+from nemo_like.tasks.job import load_corpus
+
+
+class Step(NamedTuple):
+    lengths: list[int]
+    targets: list[int]
+
+
+@dataclass(frozen=True)
+class Steps:
+    planned: list[Step]
+    in_run: int
+    longest: int  # In all the data.
+    target_share: float
+
+
+def load_steps(config: Config, source: ModelSource) -> Steps:
+    """As training would draw them. In GRPO, every completion is taken to be as long as allowed."""
+    new_tokens, trainer = config.new_tokens, config.trainer
+    if config.plan.lengths is None:
+        corpus = load_corpus(config, source)
+        lengths, targets = corpus.train.lengths, corpus.train.target_counts
+        longest = max(int(data.lengths.max()) for data in (corpus.train, corpus.validation) if data)
+    else:
+        lengths, targets = _read_lengths(config.plan.lengths)
+        longest = int(lengths.max())
+        if longest + new_tokens > (config.data.max_length or longest + new_tokens):
+            raise UserError(
+                f"plan.lengths={config.plan.lengths} makes a sample of {longest + new_tokens} "
+                f"tokens, beyond data.max_length={config.data.max_length}. Give the lengths as "
+                "they will be trained, or set data.max_length=null."
+            )
+    copies = 1
+    if isinstance(config.algorithm, GrpoConfig):
+        lengths, targets = lengths + new_tokens, np.full_like(lengths, new_tokens)
+        copies = config.algorithm.group_size
+    order = BatchOrder(len(lengths), trainer.batch_size, config.data.shuffle, config.seed)
+    batches = Lookahead(order, lengths, config.partition.lookahead)
+    in_run = trainer.max_steps or trainer.epochs * order.steps_per_epoch
+    planned, position = [], 0
+    pending: list[int] = []
+    for _ in range(min(in_run, config.plan.steps)):
+        rows, pending = batches.batch(position, pending)
+        position += len(rows)
+        samples = np.repeat(rows, copies)
+        planned.append(Step(lengths[samples].tolist(), targets[samples].tolist()))
+    return Steps(planned, in_run, longest + new_tokens, float(targets.sum() / lengths.sum()))
+
+
+def _read_lengths(name: str) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
+    try:
+        text = Path(name).expanduser().read_text(encoding="utf-8-sig", errors="replace")
+    except OSError as error:
+        raise UserError(
+            f"plan.lengths={name} cannot be read ({error.strerror}). Give a text file with one "
+            "sample length a line."
+        ) from None
+    rows = []
+    for number, line in enumerate(text.splitlines(), 1):
+        if not (words := line.split()):
+            continue
+        values = [int(word) for word in words if word.isdecimal() and len(word) < 10]
+        if len(words) == len(values) == 1:
+            values.append(values[0] - 1)  # Nothing predicts the first token.
+        elif len(words) != len(values):
+            values = []
+        if len(values) != 2 or not 0 <= values[1] <= values[0] or not values[0]:
+            raise UserError(
+                f"plan.lengths: {name}, line {number}, is {line[:40]!r}. Write a positive whole "
+                "length, and optionally after it how many of those tokens are trained."
+            )
+        rows.append(values)
+    if not rows:
+        raise UserError(f"plan.lengths={name} is empty. Write one sample length a line.")
+    table = np.array(rows, np.int64)
+    return table[:, 0], table[:, 1]

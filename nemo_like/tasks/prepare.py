@@ -1,0 +1,19 @@
+"""`task=prepare`: download the model and tokenise the data, for a job that has no network."""
+
+import logging
+
+from nemo_like.config import Config
+from nemo_like.tasks.job import cache_dir, load_corpus, load_source
+
+logger = logging.getLogger(__name__)
+
+
+def run(config: Config) -> None:
+    source = load_source(config, weights=True)
+    corpus = load_corpus(config, source)
+    logger.info(
+        "Prepared %s rows in %s, and the model in %s. The same overrides now run offline.",
+        f"{len(corpus.train):,}",
+        cache_dir(config),
+        source.folder,
+    )
