@@ -1,0 +1,32 @@
+PYTHON ?= python3
+BIN := .venv/bin
+INSTALLED := .venv/.installed
+
+.PHONY: run test test-cluster lint bench setup
+
+run: $(INSTALLED)
+	$(BIN)/python train.py experiment=demo
+
+test: $(INSTALLED)
+	$(BIN)/python -m pytest -n 2
+
+# Needs root, and the programs that .ci/install installs.
+test-cluster: $(INSTALLED)
+	$(BIN)/python -m pytest -n 2 --dist loadfile -m 'cluster and not gpu' tests/cluster
+
+# DATA=rows.jsonl replaces GSM8K from the hub with a file of question/answer rows.
+bench: $(INSTALLED)
+	$(BIN)/python benchmarks/compare_trl.py $(if $(DATA),--data="$(DATA)")
+
+lint: $(INSTALLED)
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+setup: $(INSTALLED)
+
+$(INSTALLED): pyproject.toml constraints.txt
+	test -x $(BIN)/python || $(PYTHON) -m venv .venv
+	$(BIN)/python -m pip install --quiet -c constraints.txt -e '.[dev,bench]'
+	touch $@

@@ -1,0 +1,67 @@
+import os
+
+import pytest
+import torch
+
+from tests import harness, reference
+
+os.environ.update(WANDB_MODE="offline", WANDB_ERROR_REPORTING="false", OMP_NUM_THREADS="1")
+torch.set_num_threads(1)  # Tests run side by side.
+
+# Three steps of six, the last one short.
+LENGTHS = [7, 3, 5, 41, 18, 2, 30, 29, 4, 11, 60, 9, 13, 2, 47, 22]
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _private_cache(tmp_path_factory):
+    os.environ["XDG_CACHE_HOME"] = str(tmp_path_factory.mktemp("cache"))
+
+
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def device(request):
+    if request.param == "cuda" and not torch.cuda.is_available():
+        pytest.skip("needs a GPU")
+    return request.param
+
+
+@pytest.fixture(scope="session")
+def model_dir(tmp_path_factory):
+    return reference.make_model(tmp_path_factory.mktemp("model"))
+
+
+@pytest.fixture(scope="session")
+def rows():
+    return reference.make_rows(LENGTHS)
+
+
+@pytest.fixture(scope="session")
+def base(model_dir, rows, tmp_path_factory):
+    """Overrides for three fp32 steps of the test model, in several microbatches each."""
+    data = harness.write_jsonl(tmp_path_factory.mktemp("data") / "rows.jsonl", rows)
+    return [
+        f"model.name={model_dir}",
+        f"data.train={data}",
+        "data.shuffle=false",
+        "precision=fp32",
+        "trainer.batch_size=6",
+        "packing.max_tokens=64",
+        "optim.lr=1e-3",
+        "logger=none",
+        "run_dir=run",
+    ]
+
+
+@pytest.fixture
+def start(base, tmp_path):
+    def start(*overrides, **options):
+        return harness.start(tmp_path, *base, *overrides, **options)
+
+    return start
+
+
+@pytest.fixture
+def train(start):
+    def train(*overrides, status=0, **options):
+        return start(*overrides, **options).finish(status)
+
+    return train

@@ -1,0 +1,246 @@
+"""Files as people save them give the tokens of clean ones, or a message that names the cause."""
+
+import bz2
+import csv
+import gzip
+import io
+import json
+import lzma
+
+import datasets
+import pyarrow as pa
+import pytest
+from pyarrow import feather, parquet
+
+from nemo_like.data.formats import json_text
+from nemo_like.data.rows import MAX_CHARACTERS
+from nemo_like.errors import UserError
+from tests.data.samples import REPLY, ROWS, USER, jsonl, numbered
+
+
+def table(rows=ROWS, header=None, **dialect):
+    text = io.StringIO()
+    lines = [header or list(rows[0]), *(row.values() for row in rows)]
+    csv.writer(text, **{"lineterminator": "\n", **dialect}).writerows(lines)
+    return text.getvalue()
+
+
+def binary(write, rows=ROWS):
+    sink = io.BytesIO()
+    write(pa.Table.from_pylist(rows), sink)
+    return sink.getvalue()
+
+
+SAVED = {
+    "bom.jsonl": jsonl(ROWS).encode("utf-8-sig"),
+    "utf-16.jsonl": jsonl(ROWS).encode("utf-16"),
+    "utf-16-without-bom.jsonl": jsonl(ROWS).encode("utf-16-be"),
+    "blank-lines.jsonl": jsonl(ROWS).replace("\n", "\r\n \r\n"),
+    "empty-rows.jsonl": jsonl([{}, *ROWS, {"question": None, "answer": ""}]),
+    "no-last-newline.jsonl": jsonl(ROWS).rstrip("\n"),
+    "joined.jsonl": b"".join(jsonl([row]).encode("utf-8-sig") for row in ROWS),
+    "key-case.jsonl": jsonl(ROWS).replace('"question"', '"Question "'),
+    "array.jsonl": json.dumps(ROWS),
+    "lines.json": jsonl(ROWS),
+    "lines.txt": jsonl(ROWS),
+    "indented.json": json.dumps(ROWS, indent=2),
+    "bom.json": json.dumps(ROWS).encode("utf-8-sig"),
+    "objects.json": "\n".join(json.dumps(row, indent=2) for row in ROWS),
+    "wrapped.json": json.dumps({"version": 1, "data": ROWS}),
+    "wrapped-indented.json": json.dumps({"data": ROWS}, indent=2),
+    "plain.csv": table(),
+    "bom.CSV": table().encode("utf-8-sig"),
+    "crlf.csv": table().replace("\n", "\r\n"),
+    "quoted.csv": table(quoting=csv.QUOTE_ALL),
+    "semicolons.csv": table(delimiter=";"),
+    "sep-line.csv": "sep=;\n" + table(delimiter=";"),
+    "tabs.tsv": table(delimiter="\t"),
+    "excel-unicode.txt": table(delimiter="\t").encode("utf-16"),
+    "header-case.csv": table(header=[" QUESTION", "Answer "]),
+    "title.csv": "Question, with its reply\n\n" + table(),
+    "empty-rows.csv": table() + ",\n\n , \n",
+    "empty-columns.csv": table([{"": "", **row, " ": ""} for row in ROWS]),
+    "joined.csv": table(ROWS[:1]) + table(ROWS[1:]),
+    "spaces.csv": "question, answer\n"
+    + table(quoting=csv.QUOTE_ALL).partition("\n")[2].replace('","', '", "'),
+    "rows.parquet": binary(parquet.write_table),
+    "rows.arrow": binary(feather.write_feather),
+    "rows.jsonl.gz": gzip.compress(jsonl(ROWS).encode()),
+    "rows.json.xz": lzma.compress(json.dumps(ROWS).encode()),
+    "rows.tsv.bz2": bz2.compress(table(delimiter="\t").encode()),
+    "rows.csv.zst": pa.compress(table().encode("utf-8-sig"), "zstd", asbytes=True),
+}
+
+
+@pytest.mark.parametrize("name", SAVED)
+def test_the_way_a_file_is_saved_does_not_change_its_tokens(prepare, name):
+    assert prepare(SAVED[name], name).train.fingerprint == prepare(ROWS).train.fingerprint
+
+
+def test_cells_stay_text_and_a_blank_one_is_never_a_word(prepare, shown):
+    corpus = prepare("instruction,input,output\nNA,,007\nnull,1.50,nan\n", "rows.csv")
+    assert shown(corpus.train) == [
+        "<user NA> <assistant [007>]",
+        "<user null  1.50> <assistant [nan>]",
+    ]
+    with pytest.raises(UserError, match=r"rows\.csv, line 2: the row has no reply"):
+        prepare("question,answer\nWhy?,\n", "rows.csv")
+
+
+def test_a_legacy_encoding_is_asked_for_and_not_guessed(prepare):
+    data = "question,answer\nCafé?,Oui\n".encode("cp1252")
+    with pytest.raises(UserError, match=r"line 2: .*data\.encoding"):
+        prepare(data, "rows.csv")
+    clean = prepare([{"question": "Café?", "answer": "Oui"}])
+    assert prepare(data, "rows.csv", encoding="cp1252").train.fingerprint == clean.train.fingerprint
+
+
+@pytest.mark.parametrize("spell", [json.dumps, repr])
+@pytest.mark.parametrize(
+    "row",
+    [{"messages": [USER, REPLY]}, {"prompt": [USER], "completion": [REPLY]}, {"input_ids": [1, 2]}],
+)
+def test_a_cell_can_spell_a_list(prepare, row, spell):
+    cells = {key: spell(value) for key, value in row.items()}
+    assert prepare(table([cells]), "rows.csv").train.fingerprint == prepare([row]).train.fingerprint
+
+
+def test_what_datasets_and_pandas_write_by_default(prepare, tmp_path):
+    from datasets import Dataset
+
+    rows = [{"prompt": [USER, REPLY, USER | {"content": "it's } {"}], "completion": [REPLY]}] * 2
+    Dataset.from_list(rows).to_csv(tmp_path / "rows.csv")
+    Dataset.from_list(rows).to_pandas().to_json(tmp_path / "rows.json")
+    for name in ("rows.csv", "rows.json"):
+        assert prepare(tmp_path / name).train.fingerprint == prepare(rows).train.fingerprint
+    with pytest.raises(UserError, match="line 2: `prompt` starts as messages"):
+        prepare(table([{"prompt": repr([USER])[:-3], "completion": "Hi"}]), "rows.csv")
+
+
+def test_a_table_inside_a_cell_is_not_the_header(prepare):
+    rows = [{"id": "1", "text": "Examples\n| Input | Output |\n| 1 | 2 |"}]
+    assert prepare(table(rows), "rows.csv").train.fingerprint == prepare(rows).train.fingerprint
+
+
+def test_arrow_adds_no_null_keys_to_a_tool_schema(prepare, tmp_path):
+    rows = [
+        {"messages": [USER], "tools": [{"name": name, "properties": {name: {"type": "string"}}}]}
+        for name in ("city", "date")
+    ]
+    features = datasets.Features(
+        messages=datasets.List(datasets.Json()), tools=datasets.List(datasets.Json())
+    )
+    datasets.Dataset.from_list(rows, features).save_to_disk(tmp_path / "saved")
+    for data in (binary(parquet.write_table, rows), tmp_path / "saved"):
+        train = prepare(data, "rows.parquet", prompts=True).train
+        assert [train.prompt(i).columns["tools"] for i in (0, 1)] == [row["tools"] for row in rows]
+
+
+def test_a_saved_data_set_gives_each_key_its_split(prepare, tmp_path):
+    splits = {"train": ROWS, "test": ROWS[:1], "extra": ROWS[1:]}
+    saved = datasets.DatasetDict({k: datasets.Dataset.from_list(v) for k, v in splits.items()})
+    saved.save_to_disk(path := tmp_path / "saved", num_shards={"train": 2})
+    corpus = prepare(path, validation=str(path))
+    assert corpus.train.fingerprint == prepare(ROWS).train.fingerprint
+    assert len(corpus.validation) == 1 and "split `test`" in corpus.notes[1]
+    assert len(prepare(train={"path": str(path), "split": "extra"}).train) == 2
+    with pytest.raises(UserError, match=r"no split named dev.*extra"):
+        prepare(train={"path": str(path), "split": "dev"})
+
+
+def test_a_folder_and_a_glob_are_read_in_name_order(prepare, save, tmp_path):
+    (folder := tmp_path / "parts").mkdir()
+    save(table(ROWS[1:]), "parts/b.csv"), save(ROWS[:1], "parts/a.jsonl"), save("-", "parts/c.md")
+    corpus = prepare(folder, validation=str(folder / "[ab].*"))
+    whole = prepare(ROWS, "rows[1].jsonl").train
+    assert corpus.train.fingerprint == corpus.validation.fingerprint == whole.fingerprint
+    assert "a.jsonl, b.csv" in corpus.notes[0] and "c.md" in corpus.notes[1]
+
+
+def test_what_is_passed_over_is_reported(prepare):
+    notes = prepare("Export of May\nid,question,answer\n1,a,b\n", "rows.csv").notes
+    assert "'Export of May'" in notes[0] and "not trained on: id" in notes[1]
+
+
+def test_a_json_array_is_read_across_blocks(prepare, monkeypatch):
+    monkeypatch.setattr(json_text, "_BLOCK", 7)
+    rows = numbered(20)
+    assert prepare(json.dumps(rows), "a.json").train.fingerprint == prepare(rows).train.fingerprint
+    with pytest.raises(UserError, match="line 82, item 21: the row has no known shape"):
+        prepare(json.dumps([*rows, {"a": 1}], indent=1), "b.json")
+
+
+BAD_LINES = {
+    "not valid JSON": b'{"question": ',
+    "same key twice": b'{"question": "q", "answer": "a", "answer": "b"}',
+    "not a JSON object": b"[1]",
+    "limit of 100 levels": b'{"text": "a", "b": ' + b"[" * 100 + b"]" * 100 + b"}",
+    "nested deeper": b"[" * 100_000,
+    "data.encoding": b'{"question": "caf\xe9", "answer": "a"}',
+    "escaped emoji": b'{"question": "\\ud83d", "answer": "a"}',
+    "keys are .'body'.": b'{"body": "a"}',
+    "asks nothing": b'{"instruction": null, "input": "", "output": "a"}',
+    "no reply": b'{"question": "q", "answer": null}',
+    "no reply to": b'{"question": "q", "answer": NaN}',
+    "list of messages": b'{"messages": []}',
+    "role of .* is 'narrator'": b'{"conversations": [{"from": "narrator", "value": "a"}]}',
+    "content` is None": b'{"messages": [{"role": "user", "content": null}]}',
+    "not text": b'{"messages": [{"role": "user", "content": [{"type": "image"}]}]}',
+    "id 258": b'{"input_ids": [1, 258]}',
+    "list of integers": b'{"input_ids": [1, 2.5]}',
+    "id -1": b'{"input_ids": [1, 2], "labels": [-1, 2]}',
+    "has 1 entries": b'{"input_ids": [1, 2], "labels": [2]}',
+    "no token": b'{"input_ids": []}',
+}
+
+
+@pytest.mark.parametrize("message", BAD_LINES)
+def test_a_bad_row_is_named_by_file_and_line(prepare, tmp_path, message):
+    with pytest.raises(UserError, match=f"rows.jsonl, line 5: .*{message}"):
+        prepare(jsonl(ROWS).encode() + b"\n" + BAD_LINES[message])
+    assert not any(path.is_dir() for path in (tmp_path / "cache" / "data").iterdir())
+
+
+def test_bad_rows_can_be_skipped_and_are_then_counted(prepare):
+    bad = b"\n".join(BAD_LINES.values())
+    corpus = prepare(jsonl(ROWS).encode() + bad, bad_rows="skip")
+    assert corpus.train.fingerprint == prepare(ROWS).train.fingerprint
+    assert f"{len(BAD_LINES)} of {len(BAD_LINES) + 3} rows skipped" in corpus.notes[0]
+    assert "line 5: the row is not valid JSON (an object has the same key" in corpus.notes[2]
+    with pytest.raises(UserError, match=r"no row is left.*not valid JSON"):
+        prepare(bad, bad_rows="skip")
+
+
+BROKEN = {
+    "comma.csv": ("question,answer\na,b\n1,000,c\n", "line 3: the row has 3 cells"),
+    "break.csv": ('question,answer\n"a\nb",c\nd\ne,f\n', "line 4: the row has 1 cells"),
+    "quote.csv": ('question,answer\n"a,b\nc,d\n', "line 2: the row cannot be read"),
+    "twice.csv": ("question,answer,Answer\na,b,c\n", "line 1: two columns"),
+    "no-header.csv": ("Why?,Because.\n", r"no header.*data\.columns\.question"),
+    "header-only.csv": ("question,answer\n", "has no rows"),
+    "empty.jsonl": ("\n", "has no rows"),
+    "cut.json": (json.dumps(ROWS)[:-1], "no closing"),
+    "syntax.json": ('[\n{"text": "a"},\n{"text":\n oops}]', "line 4: .*not valid JSON"),
+    "cut.jsonl.gz": (SAVED["rows.jsonl.gz"][:-12], "cut short"),
+    "cut.csv.zst": (SAVED["rows.csv.zst"][:-12], "cut short"),
+    "cut.parquet": (SAVED["rows.parquet"][:-12], "cut short"),
+    "book.xlsx": (b"PK\x03\x04...", "Save it as CSV"),
+}
+
+
+@pytest.mark.parametrize("name", BROKEN)
+def test_a_broken_or_ambiguous_file_is_refused_with_its_cause(prepare, name):
+    data, message = BROKEN[name]
+    with pytest.raises(UserError, match=f"{name}.*{message}"):
+        prepare(data, name)
+
+
+@pytest.mark.parametrize("form", ['{"text": "%s"}', '[{"text": "%s"}]', "text\n%s"])
+def test_a_row_past_the_size_limit_is_refused(prepare, form):
+    with pytest.raises(UserError, match="longer than the limit of 32,000,000 characters"):
+        prepare(form % ("a" * MAX_CHARACTERS + "a"), "rows.txt")
+
+
+def test_a_missing_file_names_its_key(prepare):
+    with pytest.raises(UserError, match=r"data\.validation=absent/rows\.jsonl: no file matches"):
+        prepare(ROWS, validation="absent/rows.jsonl")

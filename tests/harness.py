@@ -1,0 +1,183 @@
+"""Running the real command line, and functions on real ranks, without paying for imports each time.
+
+Each launch is a fresh process forked from a server that has only imported the libraries.
+"""
+
+import json
+import multiprocessing
+import os
+import pickle
+import signal
+import sys
+import tempfile
+import time
+from functools import partial
+from pathlib import Path
+
+import psutil
+import pytest
+import torch
+
+ROOT = Path(__file__).parent.parent
+TIMEOUT_S = 300
+
+_context = multiprocessing.get_context("forkserver")
+_context.set_forkserver_preload(["tests.preload"])
+
+
+def _enter(log, cwd, env, target):
+    os.setsid()
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # A shell's & has it ignored.
+    os.chdir(cwd)
+    os.environ.update(env)
+    file = os.open(log, os.O_WRONLY | os.O_APPEND)
+    os.dup2(file, 1)
+    os.dup2(file, 2)
+    target()
+
+
+def _command_line(overrides, prepare):
+    from nemo_like.cli import main
+
+    if prepare:
+        prepare()
+    sys.argv = ["train.py", *overrides]
+    main()
+
+
+def world_size(overrides):
+    sizes = dict(item.split("=", 1) for item in overrides if item.startswith("parallel."))
+    size = 1
+    for name in ("tp", "pp", "cp", "dp"):
+        size *= int(sizes.get(f"parallel.{name}", 1))
+    return size
+
+
+class Launch:
+    def __init__(self, target, overrides, cwd, env=None):
+        env = dict(env or {})
+        if "device=cuda" not in overrides:
+            env["CUDA_VISIBLE_DEVICES"] = ""
+        elif world_size(overrides) > torch.cuda.device_count():
+            pytest.skip(f"needs {world_size(overrides)} GPU(s)")
+        named = [item[8:] for item in overrides if item.startswith("run_dir=")]
+        self.run_dir = Path(cwd, named[-1]) if named else None
+        file, self._log = tempfile.mkstemp(suffix=".log")
+        os.close(file)
+        self.process = _context.Process(target=_enter, args=(self._log, cwd, env, target))
+        self.process.start()
+
+    @property
+    def output(self):
+        return Path(self._log).read_text()
+
+    @property
+    def metrics(self):
+        return read_jsonl(self.run_dir / "metrics.jsonl")
+
+    @property
+    def steps(self):
+        return [row for row in self.metrics if row["step"]]
+
+    def family(self):
+        """The ranks, in order, and whatever they started."""
+        launcher = psutil.Process(self.process.pid)
+        ranks = sorted(launcher.children(), key=lambda child: (child.create_time(), child.pid))
+        return ranks + [child for child in launcher.children(recursive=True) if child not in ranks]
+
+    def wait_for(self, text):
+        wait_until(lambda: text in self.output or not self.process.is_alive())
+        assert text in self.output, self.output
+        return self
+
+    def finish(self, status=0):
+        self.process.join(TIMEOUT_S)
+        self.process.kill()
+        assert self.process.exitcode == status, self.output
+        return self
+
+
+def start(cwd, *overrides, prepare=None, env=None):
+    """`prepare` runs in the launcher first, and CPU ranks inherit what it changes."""
+    return Launch(partial(_command_line, overrides, prepare), overrides, cwd, env)
+
+
+def compose(*overrides):
+    import hydra
+
+    from nemo_like import cli
+
+    with hydra.initialize_config_dir(str(cli.CONF), version_base="1.3"):
+        return cli.typed(hydra.compose("config", list(overrides)))
+
+
+def _on_rank(function, job, folder, device):
+    from nemo_like.tasks.ranks import make_policy
+
+    result = function(make_policy(job, device))
+    (folder / f"{torch.distributed.get_rank():03}").write_bytes(pickle.dumps(result))
+
+
+def _launch_function(function, overrides, folder):
+    from nemo_like.tasks.job import prepare_job
+    from nemo_like.tasks.ranks import on_all_ranks
+
+    job = prepare_job(compose(*overrides))
+    on_all_ranks(job, partial(_on_rank, function, job, folder))
+
+
+def on_ranks(function, *overrides):
+    """What `function(policy)` returns on each rank."""
+    with tempfile.TemporaryDirectory() as name:
+        folder = Path(name)
+        Launch(partial(_launch_function, function, overrides, folder), overrides, folder).finish()
+        return [pickle.loads(path.read_bytes()) for path in sorted(folder.iterdir())]
+
+
+def own_pieces(policy, kind):
+    return [
+        (piece.name, piece.shape, piece.region, piece.data.cpu().clone().numpy())
+        for piece, _ in policy.optimizer.pieces(kind)
+    ]
+
+
+def assemble(pieces_by_rank):
+    """Whole tensors from every rank's `own_pieces`. Copies must agree, and none may have a gap."""
+    tensors = {}
+    for name, shape, region, data in (piece for rank in pieces_by_rank for piece in rank):
+        part = tensors.setdefault(name, torch.full(shape, torch.nan))[region]
+        data = torch.from_numpy(data)
+        torch.testing.assert_close(torch.where(part.isnan(), data, part), data, rtol=0, atol=0)
+        part.copy_(data)
+    assert not any(tensor.isnan().any() for tensor in tensors.values())
+    return tensors
+
+
+def layout(text):
+    """'tp=2 pp=2 packing=padded' as overrides."""
+    short = ("tp", "pp", "cp", "dp", "sp", "ep", "vpp")
+    items = [f"parallel.{x}" if x.split("=")[0] in short else x for x in text.split()]
+    return items if "parallel.dp=" in " ".join(items) else ["parallel.dp=1", *items]
+
+
+def wait_until(condition):
+    deadline = time.monotonic() + TIMEOUT_S
+    while not condition():
+        assert time.monotonic() < deadline, "timed out"
+        time.sleep(0.01)
+
+
+def is_gone(process):
+    try:
+        return not process.is_running() or process.status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
+
+
+def read_jsonl(path):
+    return [json.loads(line) for line in path.read_text().splitlines()]
+
+
+def write_jsonl(path, rows):
+    path.write_text("".join(json.dumps(row) + "\n" for row in rows))
+    return path

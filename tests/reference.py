@@ -1,0 +1,116 @@
+"""The independent reference: transformers and plain torch, one sample at a time."""
+
+import json
+
+import numpy as np
+import torch
+from transformers import AutoConfig, AutoModelForCausalLM
+
+VOCAB = 101  # TP does not divide it.
+EOS = 2
+
+
+def make_model(folder, model_type="llama", dtype=torch.float32, **changes):
+    settings = {
+        "vocab_size": VOCAB,
+        "hidden_size": 32,
+        "intermediate_size": 48,
+        "num_hidden_layers": 5,  # PP does not divide it.
+        "num_attention_heads": 4,
+        "num_key_value_heads": 2,
+        "head_dim": 8,
+        "max_position_embeddings": 1024,
+        "initializer_range": 0.15,
+        "tie_word_embeddings": True,
+        "bos_token_id": 1,
+        "eos_token_id": EOS,
+    }
+    torch.manual_seed(0)
+    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(model_type, **settings | changes))
+    with torch.no_grad():
+        for parameter in model.parameters():
+            if parameter.dim() == 1:  # Norms and biases start at values that would hide mistakes.
+                parameter += 0.2 * torch.randn_like(parameter)
+    model.to(dtype).save_pretrained(folder)
+    return folder
+
+
+def edit_config(folder, **changes):
+    config = json.loads((folder / "config.json").read_text()) | changes
+    (folder / "config.json").write_text(
+        json.dumps({k: v for k, v in config.items() if v is not None})
+    )
+
+
+def load(folder):
+    return AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+
+
+def make_rows(lengths, seed=0):
+    """Pre-tokenised rows with an untrained prompt, and gaps among the targets."""
+    rng = np.random.default_rng(seed)
+    rows = []
+    for length in lengths:
+        ids = rng.integers(0, VOCAB, length)
+        trained = (np.arange(length) >= length // 3) & (rng.random(length) < 0.8)
+        trained[-1] = True
+        rows.append({"input_ids": ids.tolist(), "labels": np.where(trained, ids, -100).tolist()})
+    return rows
+
+
+def distributions(model, row, temperature=1.0):
+    """The log-distribution at each target's position, and the target tokens."""
+    logits = model(torch.tensor([row["input_ids"]])).logits[0, :-1]
+    labels = torch.tensor(row["labels"][1:])
+    return (logits / temperature).log_softmax(-1)[labels != -100], labels[labels != -100]
+
+
+def logprobs(model, row, temperature=1.0):
+    table, tokens = distributions(model, row, temperature)
+    return table.gather(1, tokens[:, None])[:, 0]
+
+
+def sft_loss(model, rows):
+    return -torch.cat([logprobs(model, row) for row in rows]).mean()
+
+
+def gradients(model, loss):
+    model.zero_grad()
+    loss.backward()
+    return {name: parameter.grad.clone() for name, parameter in model.named_parameters()}
+
+
+def train(model, batches, lr, loss=sft_loss, weight_decay=0.0, clip=1.0, schedule=None):
+    """(loss, gradient norm) of each step."""
+    trained = [p for p in model.parameters() if p.requires_grad]
+    groups = [
+        {"params": [p for p in trained if p.dim() > 1], "weight_decay": weight_decay},
+        {"params": [p for p in trained if p.dim() == 1], "weight_decay": 0.0},
+    ]
+    optimizer = torch.optim.AdamW(groups, lr=lr)
+    scheduler = schedule(optimizer) if schedule else None
+    history = []
+    for batch in batches:
+        optimizer.zero_grad()
+        value = loss(model, batch)
+        value.backward()
+        history.append((value.item(), torch.nn.utils.clip_grad_norm_(trained, clip).item()))
+        optimizer.step()
+        if scheduler:
+            scheduler.step()
+    return history
+
+
+def in_batches(rows, size):
+    return [rows[start : start + size] for start in range(0, len(rows), size)]
+
+
+def assert_same_history(steps, history, tolerance=1e-4):
+    got = [(row["train/loss"], row["train/grad_norm"]) for row in steps]
+    np.testing.assert_allclose(got, history, rtol=tolerance)
+
+
+def assert_same_tensors(got, expected, tolerance=1e-4):
+    assert got.keys() == expected.keys()
+    for name, tensor in expected.items():
+        assert (got[name] - tensor).norm() <= tolerance * tensor.norm() + 1e-7, name

@@ -1,0 +1,84 @@
+"""What each rank receives at TP=2, PP=4, on the real path of a training step."""
+
+from functools import partial
+from unittest.mock import MagicMock, patch
+
+import torch.distributed as dist
+
+from nemo_like.algorithms.sft import cross_entropy
+from nemo_like.engine import broadcast, microbatches
+from nemo_like.planning.packing import Packing
+from tests import reference
+from tests.harness import layout, on_ranks
+from tests.test_packing_and_loss import as_samples
+
+METADATA = {"cu_seqlens", "cu_seqlens_padded", "parents", "position_ids"}
+TARGETS = {
+    "target_rows",
+    "target_tokens",
+    "target_slots",
+    "target_ids",
+    "sample_ids",
+    "loss_inputs",
+}
+
+
+def _received(rows, policy):
+    seen = []
+
+    def spy(*arguments):
+        with patch.object(dist, "broadcast", wraps=dist.broadcast) as collective:
+            fields = broadcast.broadcast_microbatch(*arguments)
+        values = {name: tensor.tolist() for name, tensor in fields.items()}
+        seen.append((arguments[0] is not None, collective.call_count, values))
+        return fields
+
+    with patch.object(microbatches, "broadcast_microbatch", spy):
+        policy.train_step(as_samples(rows), cross_entropy(as_samples(rows)), lr=0.0)
+    return policy.topology.pp.rank(), policy.topology.tp.rank(), seen
+
+
+def test_every_stage_gets_the_metadata_and_only_the_ends_get_more(base, device):
+    function = partial(_received, reference.make_rows([7, 5, 3]))
+    overrides = [f"device={device}", "partition=round_robin", *layout("tp=2 pp=4")]
+    ranks = on_ranks(function, *base, *overrides)
+    needs = [METADATA | {"input_ids"}, METADATA, METADATA, METADATA | TARGETS]
+    by_place = {}
+    for stage, tp_rank, [(built_here, collectives, fields)] in ranks:
+        assert (built_here, collectives) == (tp_rank == 0, 2)
+        assert set(fields) == needs[stage]
+        assert fields["cu_seqlens"] == [0, 7, 12, 15]
+        assert fields["cu_seqlens_padded"] == [0, 8, 14, 18]
+        by_place[stage, tp_rank] = fields
+    assert all(by_place[stage, 0] == by_place[stage, 1] for stage in range(4))
+
+
+def _withhold_from_middle_stages():
+    needs = broadcast.StageRole.needs
+    broadcast.StageRole.needs = lambda role: (
+        needs(role) if role.first or role.last else ["position_ids"]
+    )
+
+
+def test_withholding_the_middle_stages_metadata_fails(train):
+    run = train(*layout("tp=2 pp=4"), prepare=_withhold_from_middle_stages, status=1)
+    assert "KeyError: 'cu_seqlens'" in run.output
+
+
+def _timed_microbatches(policy):
+    timer = MagicMock()
+    batch = microbatches.process_global_batch(as_samples(reference.make_rows([7, 5, 3])))
+    results = []
+    for packing in (Packing(64), Packing(64, padded=True)):
+        role = broadcast.StageRole(first=True, last=True)
+        iterator, *sizes = microbatches.get_microbatch_iterator(
+            batch, [[(0,), (1,)], [(2,)]], packing, role, policy.topology, timer
+        )
+        results.append((*sizes, [len(one.inputs.input_ids) for one in iterator]))
+    return results, timer.return_value.__exit__.call_count
+
+
+def test_the_iterator_gives_the_schedule_its_sizes(base):
+    [(results, timed)] = on_ranks(_timed_microbatches, *base)
+    assert results == [(2, 1, 12, [12, 3]), (2, 2, 7, [14, 3])]
+    assert timed == 4

@@ -1,0 +1,102 @@
+"""Decoding from the policy's own sharded weights."""
+
+from dataclasses import replace
+from functools import partial
+
+import numpy as np
+import pytest
+import torch
+from transformers import TopKLogitsWarper, TopPLogitsWarper
+
+from nemo_like.engine.sampling import sample_tokens
+from nemo_like.policy import Request, Sampling
+from tests import reference
+from tests.harness import layout, on_ranks
+
+PROMPTS = [row["input_ids"] for row in reference.make_rows([5, 40, 1, 17, 33, 9, 2], seed=3)]
+STOP_IDS = frozenset(range(0, 101, 9))  # Many, so that completions end at different times.
+SAMPLING = Sampling(max_new_tokens=20, temperature=0.7, stop_ids=STOP_IDS, kv_cache_bytes=10**8)
+GREEDY = replace(SAMPLING, temperature=0.0)
+LAYOUTS = ["dp=1", "tp=2", "tp=2 sp=false", "pp=3", "cp=2", "dp=2", "tp=2 pp=2 dp=2"]
+
+
+def generate_each(cases, policy):
+    requests = [Request(np.int32(prompt), (0, row)) for row, prompt in enumerate(PROMPTS)]
+    return [policy.generate(requests, count, sampling) for count, sampling in cases]
+
+
+def tokens_of(groups):
+    return [[completion.tokens for completion in group] for group in groups]
+
+
+def greedy_reference(model):
+    options = {"do_sample": False, "max_new_tokens": 20, "eos_token_id": sorted(STOP_IDS)}
+    outputs = []
+    for prompt in PROMPTS:
+        ids = torch.tensor([prompt])
+        output = model.generate(ids, attention_mask=torch.ones_like(ids), **options)
+        outputs.append([output[0, len(prompt) :].tolist()])
+    return outputs
+
+
+@pytest.fixture(scope="module")
+def on_one_rank(base):
+    return on_ranks(partial(generate_each, [(4, SAMPLING)]), *base, "device=cpu")[0][0]
+
+
+@pytest.mark.parametrize("settings", LAYOUTS)
+def test_generation_in_every_layout(base, model_dir, on_one_rank, device, settings):
+    two_groups = replace(SAMPLING, kv_cache_bytes=2 * 120 * 640)
+    cases = [(1, GREEDY), (4, SAMPLING), (4, two_groups), (4, replace(SAMPLING, kv_cache_bytes=0))]
+    ranks = on_ranks(partial(generate_each, cases), *base, f"device={device}", *layout(settings))
+    assert all(rank == ranks[0] for rank in ranks)
+    greedy, *sampled = ranks[0]
+    assert tokens_of(greedy) == greedy_reference(reference.load(model_dir))
+    assert all(tokens_of(groups) == tokens_of(on_one_rank) for groups in sampled)
+
+
+def test_sampled_completions_and_their_logprobs(model_dir, on_one_rank):
+    model = reference.load(model_dir)
+    for prompt, group in zip(PROMPTS, on_one_rank, strict=True):
+        assert len({tuple(completion.tokens) for completion in group}) > 1
+        for one in group:
+            assert not STOP_IDS & set(one.tokens[:-1])
+            assert one.truncated == (one.tokens[-1] not in STOP_IDS)
+            assert len(one.tokens) == 20 or not one.truncated
+            row = {"input_ids": prompt + one.tokens, "labels": [-100] * len(prompt) + one.tokens}
+            expected = reference.logprobs(model, row, 0.7).tolist()
+            assert one.logprobs == pytest.approx(expected, abs=1e-4)
+
+
+def test_tokens_follow_the_tempered_distribution():
+    logits = torch.tensor([1.0, -torch.inf, 0.0, 2.0])
+    draws = (torch.arange(10000, dtype=torch.float64) + 0.5) / 10000
+    tokens, *_ = sample_tokens(logits.expand(10000, 4), draws, SAMPLING)
+    torch.testing.assert_close(
+        tokens.bincount() / 1e4, (logits / 0.7).softmax(0), atol=2e-4, rtol=0
+    )
+
+
+@pytest.mark.parametrize(("top_k", "top_p"), [(5, 1.0), (0, 0.8), (9, 0.6), (1000, 1e-6)])
+def test_top_k_and_top_p_keep_the_tokens_that_transformers_keeps(top_k, top_p):
+    logits = torch.randn(1, 30, generator=torch.Generator().manual_seed(0))
+    kept = TopPLogitsWarper(top_p)(None, TopKLogitsWarper(top_k or 30)(None, logits / 0.7))
+    draws = (torch.arange(10000, dtype=torch.float64) + 0.5) / 10000
+    sampling = replace(SAMPLING, top_k=top_k, top_p=top_p)
+    tokens, _, entropy = sample_tokens(logits.expand(10000, 30), draws, sampling)
+    torch.testing.assert_close(
+        tokens.bincount(minlength=30) / 1e4, kept[0].softmax(0), atol=2e-4, rtol=0
+    )
+    assert entropy[0] == pytest.approx(
+        torch.distributions.Categorical(logits=logits / 0.7).entropy().item()
+    )
+
+
+def test_a_stop_token_in_the_last_allowed_place_is_not_truncation(base):
+    cases = [
+        (2, replace(SAMPLING, max_new_tokens=1, stop_ids=frozenset(ids)))
+        for ids in (range(101), [])
+    ]
+    stopped, cut_off = on_ranks(partial(generate_each, cases), *base)[0]
+    assert not any(one.truncated for group in stopped for one in group)
+    assert all(one.truncated for group in cut_off for one in group)

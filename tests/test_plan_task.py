@@ -1,0 +1,123 @@
+"""`task=plan` needs only lengths and config.json, and plans what training then runs."""
+
+import json
+import math
+import shutil
+
+import grimp
+import pytest
+from matplotlib.image import imread
+
+from nemo_like.errors import UserError
+from nemo_like.tasks import plan
+from nemo_like.tasks.job import load_source
+from tests.conftest import LENGTHS
+from tests.harness import compose, layout
+
+
+@pytest.fixture
+def estimate(model_dir, tmp_path, monkeypatch):
+    """Runs the task in this process, without its picture, and returns estimates.json."""
+    monkeypatch.setattr(plan, "draw_timelines", lambda *_: None)
+    (tmp_path / "model").mkdir()
+    shutil.copy(model_dir / "config.json", tmp_path / "model")
+
+    def estimate(text="", lengths=None):
+        (tmp_path / "lengths.txt").write_text(lengths or "\n".join(map(str, LENGTHS)))
+        run_dir = tmp_path / f"run{len(list(tmp_path.iterdir()))}"
+        files = f"model.name={tmp_path / 'model'}", f"plan.lengths={tmp_path / 'lengths.txt'}"
+        plan.run(compose("task=plan", *files, f"run_dir={run_dir}", *layout(text)))
+        names = "estimates.json", "plan.json"
+        return {k: v for name in names for k, v in json.loads((run_dir / name).read_text()).items()}
+
+    return estimate
+
+
+def samples(rank):
+    return [length for microbatch in rank for length in microbatch]
+
+
+def test_the_plan_is_what_training_runs(train):
+    settings = *layout("dp=2"), "data.shuffle=true", "partition.lookahead=2"
+    settings += ("trainer.batch_size=10",)
+    planned = train(*settings, "task=plan")
+    assert "estimates" in planned.output
+    assert imread(planned.run_dir / "timeline.png").std() > 0.1
+    steps = json.loads((planned.run_dir / "plan.json").read_text())["steps"]
+    for step, row in zip(steps, train(*settings).steps, strict=True):
+        for number, rank in enumerate(step):
+            assert row[f"tokens/dp_rank_{number}"] == sum(samples(rank))
+            assert row[f"max_seq_in_batch/dp_rank_{number}"] == max(samples(rank))
+
+
+def test_planning_does_not_import_megatron():
+    imports = grimp.build_graph("nemo_like", include_external_packages=True, cache_dir=None)
+    assert not imports.chain_exists("nemo_like.tasks.plan", "megatron")
+
+
+def test_a_large_world_from_lengths_alone(estimate):
+    found = estimate("dp=64 pp=2 tp=2 cp=2 vpp=2 trainer.batch_size=6 data.shuffle=false")
+    assert [len(step) for step in found["steps"]] == [64] * 3
+    used = [sorted(n for rank in step for n in samples(rank)) for step in found["steps"]]
+    assert used == [sorted(LENGTHS[start : start + 6]) for start in (0, 6, 12)]
+    times = {name: one["time_over_ideal"] for name, one in found["partitions"].items()}
+    assert len(times) == 3 and times["balanced"] == min(times.values())
+    assert len(estimate("trainer.max_steps=9 plan.steps=2")["steps"]) == 2
+
+
+def test_grpo_plans_whole_groups_at_full_length(estimate):
+    found = estimate("algorithm=grpo algorithm.group_size=3 algorithm.max_new_tokens=5", "7\n9")
+    assert sorted(samples(found["steps"][0][0])) == [12] * 3 + [14] * 3
+
+
+def test_the_state_takes_18_bytes_a_parameter_and_shards(estimate, model_dir):
+    model = load_source(compose(f"model.name={model_dir}"), weights=False).architecture
+    count = sum(map(math.prod, model.tensor_shapes().values())) / 2**30
+    for dp in (1, 4):
+        (stage,) = estimate(f"dp={dp}")["memory_gb"]
+        state = stage["weights"], stage["gradients"], stage["optimizer"]
+        assert state == pytest.approx((2 * count, 4 * count, 12 * count / dp), rel=0.002)
+    assert estimate("lora.rank=1")["memory_gb"][0]["gradients"] < 0.2 * stage["gradients"]
+
+
+def test_early_stages_hold_more_activations_unless_they_recompute(estimate):
+    even = "pp=4 parallel.stage_layers=[2,1,1,1] packing.max_tokens=8"
+    kept, recomputed = (
+        [stage["activations"] for stage in estimate(f"{even} {more}", "8\n" * 16)["memory_gb"]]
+        for more in ("", "trainer.recompute=true")
+    )
+    assert [amount / kept[-1] for amount in kept] == pytest.approx([8, 3, 2, 1])
+    assert recomputed[0] < kept[0] / 5
+
+
+def test_layouts_are_ranked_and_fit(estimate, capsys):
+    long = "4096\n2048\n512\n512"
+    roomy = estimate("plan.gpus=4 plan.memory_gb=80", long)["layouts"]
+    assert all(one["tp"] * one["pp"] * one["cp"] * one["dp"] == 4 for one in roomy)
+    assert roomy == sorted(roomy, key=lambda one: one["time_over_ideal"])
+    assert not any(one["recompute"] for one in roomy)
+    limit = min(one["memory_gb"] for one in roomy)
+    tight = estimate(f"plan.gpus=4 plan.memory_gb={limit}", long)["layouts"]
+    assert tight and all(one["recompute"] and one["memory_gb"] < limit for one in tight)
+    assert estimate("plan.gpus=1 plan.memory_gb=0.001", long)["layouts"] == []
+    assert "No layout is estimated to fit" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
+    ("overrides", "lengths", "message"),
+    [
+        ("", "5\n\nten\n", "lengths.txt, line 3, is 'ten'"),
+        ("", "0", "line 1"),
+        ("", "5 6", "line 1"),
+        ("", "5 x", "line 1"),
+        ("", "\n", "is empty"),
+        ("plan.lengths=nowhere.txt", "", "plan.lengths=nowhere.txt cannot be read"),
+        ("data.max_length=8", "9", "set data.max_length=null"),
+        ("packing.max_tokens=8", "9", "Use packing.max_tokens=9"),
+        ("pp=6", "9", "Use a value from 1 to 5"),
+        ("plan.gpus=8", "9", "plan.gpus and plan.memory_gb"),
+    ],
+)
+def test_refusals(estimate, overrides, lengths, message):
+    with pytest.raises(UserError, match=message):
+        estimate(overrides, lengths)

@@ -1,0 +1,55 @@
+"""task=verify passes what is right and catches what is not."""
+
+import pytest
+
+from nemo_like.engine import layers
+from tests import harness
+from tests.harness import layout
+from tests.reference import edit_config
+from tests.test_families import make
+from tests.test_grpo import grpo  # noqa: F401
+
+
+@pytest.mark.parametrize(
+    "settings",
+    ["tp=2 pp=2 optim.weight_decay=0.1", "cp=2 precision=bf16", "tp=2 lora.rank=2"],
+)
+def test_a_right_layout_passes(train, device, settings):
+    run = train("task=verify", f"device={device}", *layout(settings))
+    assert run.output.count(" in model.") == 3 and "Verified" in run.output
+    assert not run.run_dir.exists()
+
+
+def test_grpo_is_verified_on_its_own_rollouts(train, grpo):  # noqa: F811
+    assert (
+        "Verified" in train("task=verify", *grpo, "algorithm.kl_coef=0.1", "parallel.pp=2").output
+    )
+
+
+def _forget_to_sum_the_norms_gradients():
+    build = layers.RMSNorm.__init__
+
+    def faulty(self, *args, **kwargs):
+        build(self, *args, **kwargs)
+        self.weight.sequence_parallel = False
+
+    layers.RMSNorm.__init__ = faulty
+
+
+def test_a_planted_gradient_fault_fails(train):
+    options = ["task=verify", "verify.steps=1", "parallel.tp=2"]
+    output = train(*options, prepare=_forget_to_sum_the_norms_gradients, status=1).output
+    [line] = [line for line in output.splitlines() if "MISMATCH" in line]
+    _, loss, plain_loss, *_ = line.split()
+    assert "norm.weight" in line
+    assert float(loss) == pytest.approx(float(plain_loss), rel=1e-5)  # The loss alone looks right.
+
+
+def test_a_large_model_is_shrunk_from_its_config_alone(tmp_path):
+    folder = make("moe", tmp_path)
+    (folder / "model.safetensors").unlink()
+    sizes = {"num_hidden_layers": 48, "hidden_size": 2048, "vocab_size": 151936, "head_dim": 128}
+    edit_config(folder, **sizes, num_attention_heads=32, num_key_value_heads=4)
+    options = ["task=verify", "verify.shrink=true", "model.router_aux_coef=0.1"]
+    run = harness.start(tmp_path, *options, f"model.name={folder}", *layout("tp=2 pp=2 dp=64 ep=4"))
+    assert "Shrunk to 3 layers and dp=2" in run.finish().output and "Verified" in run.output
