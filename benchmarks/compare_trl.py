@@ -1,0 +1,143 @@
+"""nemo-like and TRL in turn on the same question/answer rows. docs/speed.md gives the method."""
+
+import argparse
+import time
+from dataclasses import dataclass
+from statistics import median
+
+import torch
+from harness import HAS_BF16, HERE, MODEL, ON_GPU, question_rows, run_ours, run_trl
+from transformers import AutoTokenizer
+
+SFT_BATCH, PROMPTS, GROUP, LONG_PROMPT = 32, 4, 8, 600
+PRECISION, DTYPE = ("bf16", "bfloat16") if HAS_BF16 else ("fp32", "float32")
+GROUPED_ROWS = 50 * SFT_BATCH  # How many transformers' group_by_length sorts at a time.
+
+
+@dataclass(frozen=True)
+class Workload:
+    rows: list[dict]
+    ours: list[str]
+    trl: dict
+
+
+def trl_batch(samples, at_once):
+    return {
+        "per_device_train_batch_size": at_once,
+        "gradient_accumulation_steps": samples // at_once,
+        "num_train_epochs": 1,
+        "learning_rate": 1e-6,
+        "model_init_kwargs": {"dtype": DTYPE},
+    }
+
+
+def sft(rows, args):
+    """Typical batches of group_by_length, which a run this short would not get from it."""
+    tokenizer = AutoTokenizer.from_pretrained(args.model)
+    rows = sorted(
+        rows[:GROUPED_ROWS], key=lambda row: -len(tokenizer.encode(row["question"] + row["answer"]))
+    )
+    room = len(rows) - SFT_BATCH
+    starts = [room * (2 * step + 1) // (2 * args.steps) for step in range(args.steps)]
+    starts = starts[:1] * args.warmup + starts
+    trl = trl_batch(SFT_BATCH, args.trl_rows or (SFT_BATCH if ON_GPU else 4 if HAS_BF16 else 8))
+    return Workload(
+        [row for start in starts for row in rows[start : start + SFT_BATCH]],
+        [f"trainer.batch_size={SFT_BATCH}"],
+        trl | {"train_sampling_strategy": "sequential"},
+    )
+
+
+def grpo(rows, args, new_tokens=128):
+    ours = ["algorithm=grpo", f"trainer.batch_size={PROMPTS}", f"algorithm.group_size={GROUP}"]
+    ours += [f"algorithm.max_new_tokens={new_tokens}", "algorithm.average=token"]
+    ours += [f"algorithm.rewards=['{HERE / 'rewards.py'}:dense']"]
+    trl = trl_batch(PROMPTS * GROUP, args.trl_rows or (PROMPTS * GROUP if ON_GPU else 1))
+    trl |= {"reward": "dense", "num_generations": GROUP, "max_completion_length": new_tokens}
+    count = (args.warmup + args.steps) * PROMPTS
+    return Workload(rows[:count], ours, trl | {"shuffle_dataset": False})
+
+
+def grpo_long(rows, args):
+    """Each question follows worked examples of its own, cut so that the prompt has 600 tokens."""
+    tokenizer, long_rows = AutoTokenizer.from_pretrained(args.model), []
+    count = (args.warmup + args.steps) * PROMPTS
+    for number, row in enumerate(rows[:count]):
+        chat = [{"role": "user", "content": "\n\n" + row["question"]}]
+        used = len(tokenizer.apply_chat_template(chat, add_generation_prompt=True)["input_ids"])
+        others = rows[count + number :: count][:16]
+        examples = "\n\n".join(f"{other['question']}\n{other['answer']}" for other in others)
+        context = tokenizer.decode(tokenizer.encode(examples)[: LONG_PROMPT - used])
+        long_rows.append(row | {"question": context + chat[0]["content"]})
+    return grpo(long_rows, args, new_tokens=32)
+
+
+WORKLOADS = {"sft": sft, "grpo": grpo, "grpo_long": grpo_long}
+
+
+def matmul_peak():
+    """The best FLOP/s of a large matmul."""
+    size = 8192 if ON_GPU else 2048
+    matrix = torch.randn(
+        size, size, dtype=getattr(torch, DTYPE), device="cuda" if ON_GPU else "cpu"
+    )
+    seconds = []
+    for _ in range(12):
+        started = time.perf_counter()
+        (matrix @ matrix.T)[0, 0].item()
+        seconds.append(time.perf_counter() - started)
+    return 2 * size**3 / min(seconds)
+
+
+def total(steps, name):
+    return sum(row[name] for row in steps)
+
+
+def compare(name, workload, args):
+    overrides = [f"precision={PRECISION}", "optim.lr=1e-6", "data.shuffle=false", *workload.ours]
+    if ON_GPU:  # A whole step in a microbatch or two, as TRL has it.
+        overrides.append("packing.max_tokens=16384")
+    runs, peaks = {"nemo-like": [], "TRL": []}, []
+    for _ in range(args.repeats):
+        peaks.append(matmul_peak())
+        ours = run_ours(workload.rows, overrides + args.set, args.model)
+        runs["nemo-like"].append(ours[args.warmup :])
+        runs["TRL"].append(run_trl(workload.rows, workload.trl, args.model)[args.warmup :])
+    print(name)
+    medians = []
+    for trainer, repeats in runs.items():
+        speeds = [total(steps, "train/tokens") / total(steps, "time/step_s") for steps in repeats]
+        tokens = median(total(steps, "train/tokens") for steps in repeats) / args.steps
+        memory = median(steps[-1]["memory/peak_gb"] for steps in repeats)
+        medians.append(median(speeds))
+        print(
+            f"  {trainer:<10}{medians[-1]:,.0f} tokens/s, from {[round(x) for x in speeds]}; "
+            f"{tokens:,.0f} tokens a step; peak {memory:.2f} GB"
+        )
+    print(f"  ratio     {medians[0] / medians[1]:.2f}")
+    steps = [row for repeat in runs["nemo-like"] for row in repeat]
+    phases = {key: total(steps, key) for key in steps[0] if key.startswith("time/")}
+    print("  seconds  ", *(f"{key} {value / len(steps):.3f}" for key, value in phases.items()))
+    flops = total(steps, "train/flops") / phases.get("time/train_s", phases["time/step_s"])
+    peak = max(peaks)
+    print(f"  nemo-like trains at {flops / peak:.0%} of {peak / 1e9:,.0f} GFLOP/s", flush=True)
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--only", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
+    parser.add_argument("--data", help="JSONL of question/answer rows; default: GSM8K from the hub")
+    parser.add_argument("--model", default=MODEL)
+    parser.add_argument("--steps", type=int, default=2, help="timed steps in a run")
+    parser.add_argument("--warmup", type=int, default=1, help="steps before those")
+    parser.add_argument("--repeats", type=int, default=3)
+    parser.add_argument("--trl-rows", type=int, help="TRL's micro-batch size")
+    parser.add_argument("--set", nargs="+", default=[], help="overrides for nemo-like")
+    args = parser.parse_args()
+    rows = question_rows(args.data)
+    for name in args.only:
+        compare(name, WORKLOADS[name](rows, args), args)
+
+
+if __name__ == "__main__":
+    main()

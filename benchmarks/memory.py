@@ -1,0 +1,55 @@
+"""SFT's peak memory in bf16: beside TRL's, over many steps, and over sample lengths."""
+
+import argparse
+import random
+
+from harness import question_rows, run_ours, run_trl
+
+BF16 = "precision=bf16"
+TRL_ROWS = 4
+
+
+def beside_trl(rows):
+    """TRL keeps fp32 weights under autocast. Both may fill a microbatch with the longest row."""
+    rows, ours = rows[:64], [BF16, "trainer.batch_size=32"]
+    default = run_ours(rows, ours)
+    tokens = TRL_ROWS * max(row["max_seq_in_batch/dp_rank_0"] for row in default)
+    settings = {
+        "per_device_train_batch_size": TRL_ROWS,
+        "gradient_accumulation_steps": 32 // TRL_ROWS,
+        "train_sampling_strategy": "group_by_length",
+        "num_train_epochs": 1,
+        "bf16": True,
+        "model_init_kwargs": {"dtype": "float32"},
+    }
+    runs = {
+        "nemo-like, by default": default,
+        f"nemo-like, {tokens} tokens": run_ours(rows, [*ours, f"packing.max_tokens={tokens}"]),
+        f"TRL, up to {tokens} tokens": run_trl(rows, settings),
+    }
+    for name, steps in runs.items():
+        print(f"{name}: {steps[-1]['memory/peak_gb']:.2f} GB")
+
+
+def over_steps(rows):
+    options = ["trainer.batch_size=3", "trainer.max_steps=100", "packing.max_tokens=512"]
+    steps = run_ours(rows[:300], [BF16, *options, "data.max_length=512"])
+    for step in (1, 10, 25, 50, 75, 100):
+        print(f"step {step}: {steps[step - 1]['memory/peak_gb']:.2f} GB")
+
+
+def over_lengths(_):
+    for length in (800, 2000, 4000, 8000):
+        ids = random.Random(0).choices(range(100, 40000), k=length)
+        options = [BF16, "trainer.recompute=true", f"data.max_length={length}"]
+        (step,) = run_ours([{"input_ids": ids, "labels": ids}], options)
+        print(f"{length} tokens: {step['memory/peak_gb']:.2f} GB, {step['time/step_s']:.0f} s")
+
+
+if __name__ == "__main__":
+    parts = {"trl": beside_trl, "steps": over_steps, "lengths": over_lengths}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("part", choices=parts)
+    parser.add_argument("--data", help="JSONL of question/answer rows; default: GSM8K from the hub")
+    args = parser.parse_args()
+    parts[args.part](args.part != "lengths" and question_rows(args.data))

@@ -1,0 +1,185 @@
+"""The figures of docs/planning.md.
+
+python benchmarks/partitions.py search   how long a plan takes
+python benchmarks/partitions.py steps    real DP=2 and PP=2 runs of each partition
+python benchmarks/partitions.py memory   the memory estimate beside a measured peak
+
+Further arguments are overrides for the runs, such as device=cuda.
+"""
+
+import json
+import multiprocessing
+import os
+import sys
+import tempfile
+import time
+from functools import partial
+from pathlib import Path
+from statistics import fmean
+
+import hydra
+import numpy as np
+import psutil
+import torch
+from transformers import AutoModelForCausalLM, LlamaConfig
+
+from nemo_like import cli
+from nemo_like.models.families import describe
+from nemo_like.runtime import console
+from nemo_like.tasks import train
+from nemo_like.tasks.job import prepare_job
+from nemo_like.tasks.plan_memory import GB, estimate_memory
+from nemo_like.tasks.plan_steps import load_steps
+from nemo_like.tasks.planner_setup import make_planner
+from nemo_like.tasks.ranks import make_algorithm, make_policy, on_all_ranks
+
+SEEDS, STEPS, BATCH, WARMUP, VOCAB = 3, 36, 16, 4, 256
+VARIANTS = ["round_robin", "longest_first", "balanced", "balanced partition.lookahead=4"]
+
+
+def compose(text):
+    with hydra.initialize_config_dir(str(cli.CONF), version_base="1.3"):
+        return cli.typed(hydra.compose("config", text.split()))
+
+
+def long_tailed(rng, count, median, cap):
+    return np.clip(rng.lognormal(np.log(median), 1, count).astype(int), 8, cap).tolist()
+
+
+def llama(hidden, layers, vocab, head_dim=64):
+    return LlamaConfig(
+        hidden_size=hidden,
+        intermediate_size=hidden * 7 // 2,
+        num_hidden_layers=layers,
+        num_attention_heads=hidden // head_dim,
+        num_key_value_heads=max(2, hidden // head_dim // 4),
+        vocab_size=vocab,
+    )
+
+
+def make_inputs(folder, model):
+    """Rows from two Markov chains. Long rows have their own, so that regrouping can do harm."""
+    torch.manual_seed(0)
+    AutoModelForCausalLM.from_config(model).save_pretrained(folder / "model")
+    rng = np.random.default_rng(0)
+    successors = rng.integers(0, VOCAB, (2, VOCAB, 4))
+    for name, count in {"train": STEPS * BATCH, "validation": 64}.items():
+        with (folder / f"{name}.jsonl").open("w") as file:
+            for length in long_tailed(rng, count, 96, 1024):
+                ids = [int(rng.integers(VOCAB))]
+                for choice in rng.integers(0, 4, length - 1):
+                    ids.append(int(successors[int(length > 300), ids[-1], choice]))
+                print(json.dumps({"input_ids": ids, "labels": ids}), file=file)
+    return (
+        f"model.name={folder}/model data.train={folder}/train.jsonl cache_dir={folder}/cache "
+        f"trainer.batch_size={BATCH} packing.max_tokens=1024 device=cpu precision=fp32 logger=none"
+    )
+
+
+def apart(function, *arguments):
+    """In a silent child, which shares our imports."""
+
+    def quietly():
+        os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
+        function(*arguments)
+
+    process = multiprocessing.get_context("fork").Process(target=quietly)
+    process.start()
+    process.join()
+    if process.exitcode:
+        sys.exit("A run failed.")
+
+
+def search(folder, overrides):
+    model = describe(llama(4096, 32, 128256, 128))
+    print("| Samples | DP | PP | Algorithm | Slowest of 3 plans, s |")
+    cases = [(128, 8, 1), (256, 4, 4), (512, 4, 8), (8192, 128, 4)]
+    for algorithm in ("sft", "grpo"):
+        for count, dp, pp in cases:
+            text = f"algorithm={algorithm} parallel.dp={dp} parallel.pp={pp} {overrides}"
+            planner, seconds = make_planner(compose(text), model, 16384), []
+            for seed in range(3):
+                lengths = long_tailed(np.random.default_rng(seed), count, 1500, 16384)
+                started = time.perf_counter()
+                planner.plan(lengths, lengths)
+                seconds.append(time.perf_counter() - started)
+            print(f"| {count} | {dp} | {pp} | {algorithm} | {max(seconds):.3f} |", flush=True)
+
+
+def one_run(text):
+    config = compose(text)
+    job = prepare_job(config)
+    planned = load_steps(job.config, job.source).planned[WARMUP:]
+    apart(train.run, config)
+    lines = Path(config.run_dir, "metrics.jsonl").read_text().splitlines()
+    rows = [row for row in map(json.loads, lines) if row["step"] > WARMUP]
+    result = {name: fmean(row[name] for row in rows) for name in rows[0]}
+    result["val/loss"] = rows[-1]["val/loss"]
+    result["predicted"] = sum(
+        job.planner.workload(*step).step_time(job.planner.plan(*step)) for step in planned
+    )
+    for name in ("max_seq_in_batch", "compute_s"):
+        ranks = [[row[f"{name}/dp_rank_{rank}"] for rank in range(job.planner.dp)] for row in rows]
+        result[f"{name}/gap"] = fmean(max(values) - min(values) for values in ranks)
+    return result
+
+
+def steps(folder, overrides):
+    base = make_inputs(folder, llama(128, 4, VOCAB))
+    base += f" data.validation={folder}/validation.jsonl optim.lr=1e-2 optim.schedule=linear"
+    for dp, pp in [(2, 1), (1, 2)]:
+        runs = {variant: [] for variant in VARIANTS}
+        for seed in range(SEEDS):  # In turns, so that a slow spell of the machine hits all alike.
+            for number, variant in enumerate(VARIANTS):
+                text = f"{base} parallel.dp={dp} parallel.pp={pp} partition={variant} seed={seed}"
+                run_dir = folder / f"run-{dp}-{seed}-{number}"
+                runs[variant].append(one_run(f"{text} run_dir={run_dir} {overrides}"))
+        for variant, results in runs.items():
+            print(f"DP={dp} PP={pp} {variant}")
+            for name in results[0]:
+                if name.startswith(("max_seq", "compute_s", "time/")):
+                    print(f"  {name}: {fmean(result[name] for result in results):.4f}")
+            for name in ("time/step_s", "predicted"):
+                pairs = zip(results, runs["round_robin"], strict=True)
+                ratios = [result[name] / baseline[name] for result, baseline in pairs]
+                print(f"  {name} over round_robin: {fmean(ratios):.3f}, {np.round(ratios, 3)}")
+            print("  val/loss:", *(f"{result['val/loss']:.3f}" for result in results), flush=True)
+
+
+def measure_rank(job, folder, device):
+    def private():  # Ranks keep the memory that they free, so this is also the peak so far.
+        return (usage := psutil.Process().memory_info()).rss - usage.shared
+
+    before, policy, algorithm = private(), make_policy(job, device), make_algorithm(job, WARMUP)
+    for step in range(job.config.trainer.max_steps):
+        algorithm.step(policy, job.order.batch(step * BATCH).tolist(), step + 1, 1e-4)
+    peak = torch.cuda.max_memory_allocated() if device.type == "cuda" else private() - before
+    (folder / f"peak-{policy.topology.pp.rank()}-{torch.distributed.get_rank()}").write_text(
+        str(peak / GB)
+    )
+
+
+def memory(folder, overrides):
+    base = make_inputs(folder, llama(512, 8, 8192)) + " trainer.max_steps=2 parallel.dp=1"
+    print("| Run | Stage | Estimate, GB | Measured, GB |")
+    for layout in ["", "trainer.recompute=true", "parallel.dp=2", "parallel.tp=2", "parallel.pp=2"]:
+        job = prepare_job(compose(f"{base} {layout} {overrides}"))
+        planned = load_steps(job.config, job.source).planned
+        plans = [job.planner.plan(*step) for step in planned]
+        stages = estimate_memory(job.config, job.source.architecture, job.planner, planned, plans)
+        peaks = Path(tempfile.mkdtemp(dir=folder))
+        apart(on_all_ranks, job, partial(measure_rank, job, peaks))
+        for number, stage in enumerate(stages):
+            peak = max(float(path.read_text()) for path in peaks.glob(f"peak-{number}-*"))
+            print(f"| {layout} | {number} | {stage.total:.2f} | {peak:.2f} |", flush=True)
+
+
+if __name__ == "__main__":
+    benchmarks = {"search": search, "steps": steps, "memory": memory}
+    if len(sys.argv) < 2 or sys.argv[1] not in benchmarks:
+        sys.exit(__doc__)
+    os.environ.update(OMP_NUM_THREADS="1", PYTORCH_NVML_BASED_CUDA_CHECK="1")  # For the forks.
+    torch.set_num_threads(1)
+    console.configure()
+    with tempfile.TemporaryDirectory() as name:
+        benchmarks[sys.argv[1]](Path(name), " ".join(sys.argv[2:]))
