@@ -9,10 +9,10 @@ from pathlib import Path
 
 import torch
 
-from nemo_like.runtime import cpu_matmul
+from nemo_like.runtime.hardware import cpu_has_bf16
 
 ON_GPU = torch.cuda.is_available()
-HAS_BF16 = ON_GPU or cpu_matmul.has_bf16()  # Without it, fp32 is both sides' fastest.
+HAS_BF16 = ON_GPU or cpu_has_bf16()  # Without it, fp32 is both sides' fastest.
 HERE = Path(__file__).parent
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 TUNED_MALLOC = {  # For TRL. nemo-like makes the first two settings itself.

@@ -12,7 +12,8 @@ import trl
 from datasets import Dataset
 from rewards import dense, last_word
 
-from nemo_like.runtime import cpu_matmul
+from nemo_like.engine.cpu_matmul import replace_kernels
+from nemo_like.runtime.hardware import cpu_has_bf16
 
 
 class StepLog(transformers.TrainerCallback):
@@ -65,8 +66,9 @@ def main():
         "report_to": "none",
         **args.settings,
     }
-    if settings["bf16"]:
-        cpu_matmul.speed_up(torch.bfloat16)  # Or autocast crawls on a CPU without bf16.
+    in_bf16 = settings["bf16"] or settings["model_init_kwargs"]["dtype"] == "bfloat16"
+    if in_bf16 and settings["use_cpu"] and not cpu_has_bf16():
+        replace_kernels(torch.bfloat16)  # Or we would be racing torch's emulation, not TRL.
     args.out.mkdir(parents=True, exist_ok=True)
     common = {
         "model": args.model,

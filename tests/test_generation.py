@@ -1,13 +1,16 @@
 """Decoding from the policy's own sharded weights."""
 
+import platform
 from dataclasses import replace
 from functools import partial
+from unittest import mock
 
 import numpy as np
 import pytest
 import torch
 from transformers import TopKLogitsWarper, TopPLogitsWarper
 
+from nemo_like.engine import cpu_matmul
 from nemo_like.engine.sampling import sample_tokens
 from nemo_like.policy import Request, Sampling
 from tests import reference
@@ -66,6 +69,25 @@ def test_sampled_completions_and_their_logprobs(model_dir, on_one_rank):
             row = {"input_ids": prompt + one.tokens, "labels": [-100] * len(prompt) + one.tokens}
             expected = reference.logprobs(model, row, 0.7).tolist()
             assert one.logprobs == pytest.approx(expected, abs=1e-4)
+
+
+def generate_around_a_change(policy):
+    cpu_matmul._SMALL_WEIGHT = 0
+    with mock.patch.object(cpu_matmul, "_reorder", wraps=cpu_matmul._reorder) as reorder:
+        (before,) = generate_each([(1, GREEDY)], policy)
+        policy.stages[0].head_weight.data.mul_(-2)
+        (after,) = generate_each([(1, GREEDY)], policy)
+    return tokens_of(before), tokens_of(after), reorder.call_count
+
+
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="only x86-64 reorders weights")
+def test_reordered_weights_last_for_one_rollout(base, model_dir):
+    before, after, reorders = on_ranks(generate_around_a_change, *base, *layout("tp=2"))[0]
+    model = reference.load(model_dir)
+    assert before == greedy_reference(model)
+    model.lm_head.weight.data.mul_(-2)
+    assert after == greedy_reference(model) != before
+    assert reorders == 2 * (5 * 4 + 1)  # Four matrices a layer, and the head.
 
 
 def test_tokens_follow_the_tempered_distribution():

@@ -6,8 +6,7 @@ import pytest
 import torch
 from torch.nn.functional import scaled_dot_product_attention, silu
 
-from nemo_like.engine import fused, kernels, lm_head
-from nemo_like.runtime import cpu_matmul
+from nemo_like.engine import cpu_matmul, fused, kernels, lm_head
 
 
 def plain_attention(q, k, v, spans):
@@ -98,16 +97,18 @@ def test_norm_and_swiglu(device, dtype, tolerance):
         )
 
 
-@pytest.mark.parametrize("size", [(3, 40), (100, 40), (2, 5, 40)])
+@pytest.mark.parametrize("size", [(3, 40), (200, 40), (2, 5, 40)])
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
 def test_replaced_cpu_matmuls_round_once(monkeypatch, size, dtype):
-    monkeypatch.setattr(cpu_matmul, "has_bf16", lambda: False)
+    monkeypatch.setattr(cpu_matmul, "_SMALL_WEIGHT", 0)
     torch.manual_seed(0)
-    left, right = torch.randn(size).to(dtype), torch.randn(*size[:-2], 7, 40).to(dtype).mT
-    library = cpu_matmul.speed_up.__wrapped__(dtype)
+    left, weight = torch.randn(size).to(dtype), torch.randn(*size[:-2], 40, 40).to(dtype)
+    rights = [weight.mT, weight, weight[..., :7, :].mT]  # All start at one address.
+    library = cpu_matmul.replace_kernels.__wrapped__(dtype)
     try:
-        product, exact = left @ right, left.double() @ right.double()
+        with cpu_matmul.constant_weights([weight]):
+            products = [left @ right for right in rights]
     finally:
         library._destroy()
-    assert product.is_contiguous() and exact.dtype == torch.float64
-    torch.testing.assert_close(product, exact.to(dtype), rtol=torch.finfo(dtype).eps, atol=1e-5)
+    exact = [(left.double() @ right.double()).to(dtype) for right in rights]
+    torch.testing.assert_close(products, exact, rtol=torch.finfo(dtype).eps, atol=1e-5)

@@ -11,6 +11,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from nemo_like.collectives import from_all_ranks
+from nemo_like.engine.cpu_matmul import constant_weights
 from nemo_like.engine.kv_cache import CacheShape
 from nemo_like.engine.lane import Lane, Step
 from nemo_like.engine.lm_head import whole_logits
@@ -54,7 +55,8 @@ def generate(
         )
         for index in range(topology.pp.size())
     ]
-    _Pipeline(stages, sampling).run(list(lanes))
+    with constant_weights(weight for stage in stages for weight in stage.parameters()):
+        _Pipeline(stages, sampling).run(list(lanes))
     own = [lane.completions for lane in lanes] if topology.leads_weights else []
     done = {
         key: value for rank in from_all_ranks(own) for lane in rank for key, value in lane.items()

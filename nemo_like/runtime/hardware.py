@@ -6,12 +6,12 @@ import os
 import resource
 import shutil
 import sys
+from typing import Any
 
 import torch
 
 from nemo_like.config import ParallelConfig
 from nemo_like.errors import UserError
-from nemo_like.runtime import cpu_matmul
 from nemo_like.runtime.world import World
 
 logger = logging.getLogger(__name__)
@@ -52,13 +52,20 @@ def _check_world(parallel: ParallelConfig, size: int) -> None:
         )
 
 
+def cpu_has_bf16() -> bool:
+    found: dict[str, Any] = getattr(torch.cpu, "get_capabilities", dict)()  # Not in older releases.
+    return torch.backends.mkldnn.is_available() and any(
+        found.get(feature) for feature in ("avx512_bf16", "amx_bf16", "bf16")
+    )
+
+
 def choose_precision(requested: str, device: str) -> str:
     if requested != "auto":
         return requested
     if device == "cuda":
         native = torch.cuda.get_device_capability()[0] >= 8
     else:
-        native = cpu_matmul.has_bf16()
+        native = cpu_has_bf16()
     return "bf16" if native else "fp32"
 
 

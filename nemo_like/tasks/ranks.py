@@ -9,8 +9,9 @@ from nemo_like.algorithms.grpo import Grpo
 from nemo_like.algorithms.rollouts import Rollouts
 from nemo_like.algorithms.sft import Sft
 from nemo_like.config import GrpoConfig
+from nemo_like.engine.cpu_matmul import replace_kernels
 from nemo_like.engine.policy import MegatronPolicy
-from nemo_like.runtime import cpu_matmul
+from nemo_like.runtime.hardware import cpu_has_bf16
 from nemo_like.runtime.launch import run_ranks
 from nemo_like.runtime.rank import Work
 from nemo_like.tasks.job import Job
@@ -29,6 +30,7 @@ def make_algorithm(job: Job, total_steps: int) -> Algorithm:
 
 
 def make_policy(job: Job, device: torch.device) -> MegatronPolicy:
-    if device.type == "cpu":
-        cpu_matmul.speed_up(torch.bfloat16 if job.config.precision == "bf16" else torch.float32)
+    in_bf16 = job.config.precision == "bf16"
+    if device.type == "cpu" and not (in_bf16 and cpu_has_bf16()):
+        replace_kernels(torch.bfloat16 if in_bf16 else torch.float32)
     return MegatronPolicy(job.config, job.source, job.planner, device)
