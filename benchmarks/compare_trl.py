@@ -10,7 +10,7 @@ from harness import HAS_BF16, HERE, MODEL, ON_GPU, question_rows, run_ours, run_
 from transformers import AutoTokenizer
 
 SFT_BATCH, PROMPTS, GROUP, LONG_PROMPT = 32, 4, 8, 600
-PRECISION, DTYPE = ("bf16", "bfloat16") if HAS_BF16 else ("fp32", "float32")
+DTYPES = {"bf16": "bfloat16", "fp32": "float32"}
 GROUPED_ROWS = 50 * SFT_BATCH  # How many transformers' group_by_length sorts at a time.
 
 
@@ -21,13 +21,14 @@ class Workload:
     trl: dict
 
 
-def trl_batch(samples, at_once):
+def trl_batch(samples, at_once, args):
+    at_once = args.trl_rows or (samples if ON_GPU else at_once)
     return {
         "per_device_train_batch_size": at_once,
         "gradient_accumulation_steps": samples // at_once,
         "num_train_epochs": 1,
         "learning_rate": 1e-6,
-        "model_init_kwargs": {"dtype": DTYPE},
+        "model_init_kwargs": {"dtype": DTYPES[args.precision]},
     }
 
 
@@ -40,7 +41,7 @@ def sft(rows, args):
     room = len(rows) - SFT_BATCH
     starts = [room * (2 * step + 1) // (2 * args.steps) for step in range(args.steps)]
     starts = starts[:1] * args.warmup + starts
-    trl = trl_batch(SFT_BATCH, args.trl_rows or (SFT_BATCH if ON_GPU else 4 if HAS_BF16 else 8))
+    trl = trl_batch(SFT_BATCH, 4 if HAS_BF16 and args.precision == "bf16" else 8, args)
     return Workload(
         [row for start in starts for row in rows[start : start + SFT_BATCH]],
         [f"trainer.batch_size={SFT_BATCH}"],
@@ -52,7 +53,7 @@ def grpo(rows, args, new_tokens=128):
     ours = ["algorithm=grpo", f"trainer.batch_size={PROMPTS}", f"algorithm.group_size={GROUP}"]
     ours += [f"algorithm.max_new_tokens={new_tokens}", "algorithm.average=token"]
     ours += [f"algorithm.rewards=['{HERE / 'rewards.py'}:dense']"]
-    trl = trl_batch(PROMPTS * GROUP, args.trl_rows or (PROMPTS * GROUP if ON_GPU else 1))
+    trl = trl_batch(PROMPTS * GROUP, 1, args)
     trl |= {"reward": "dense", "num_generations": GROUP, "max_completion_length": new_tokens}
     count = (args.warmup + args.steps) * PROMPTS
     return Workload(rows[:count], ours, trl | {"shuffle_dataset": False})
@@ -75,12 +76,11 @@ def grpo_long(rows, args):
 WORKLOADS = {"sft": sft, "grpo": grpo, "grpo_long": grpo_long}
 
 
-def matmul_peak():
-    """The best FLOP/s of a large matmul."""
+def matmul_peak(precision):
+    """The best FLOP/s of a large matmul. Without bf16 instructions, all are done in fp32."""
+    dtype = getattr(torch, DTYPES[precision]) if HAS_BF16 else torch.float32
     size = 8192 if ON_GPU else 2048
-    matrix = torch.randn(
-        size, size, dtype=getattr(torch, DTYPE), device="cuda" if ON_GPU else "cpu"
-    )
+    matrix = torch.randn(size, size, dtype=dtype, device="cuda" if ON_GPU else "cpu")
     seconds = []
     for _ in range(12):
         started = time.perf_counter()
@@ -94,12 +94,13 @@ def total(steps, name):
 
 
 def compare(name, workload, args):
-    overrides = [f"precision={PRECISION}", "optim.lr=1e-6", "data.shuffle=false", *workload.ours]
+    overrides = [f"precision={args.precision}", "optim.lr=1e-6", "data.shuffle=false"]
+    overrides += workload.ours
     if ON_GPU:  # A whole step in a microbatch or two, as TRL has it.
         overrides.append("packing.max_tokens=16384")
     runs, peaks = {"nemo-like": [], "TRL": []}, []
     for _ in range(args.repeats):
-        peaks.append(matmul_peak())
+        peaks.append(matmul_peak(args.precision))
         ours = run_ours(workload.rows, overrides + args.set, args.model)
         runs["nemo-like"].append(ours[args.warmup :])
         runs["TRL"].append(run_trl(workload.rows, workload.trl, args.model)[args.warmup :])
@@ -128,6 +129,7 @@ def main():
     parser.add_argument("--only", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
     parser.add_argument("--data", help="JSONL of question/answer rows; default: GSM8K from the hub")
     parser.add_argument("--model", default=MODEL)
+    parser.add_argument("--precision", choices=DTYPES, default="bf16" if HAS_BF16 else "fp32")
     parser.add_argument("--steps", type=int, default=2, help="timed steps in a run")
     parser.add_argument("--warmup", type=int, default=1, help="steps before those")
     parser.add_argument("--repeats", type=int, default=3)

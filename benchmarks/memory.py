@@ -1,9 +1,9 @@
-"""SFT's peak memory in bf16: beside TRL's, over many steps, and over sample lengths."""
+"""Peak memory in bf16: beside TRL's, over many steps, and over sample lengths."""
 
 import argparse
 import random
 
-from harness import question_rows, run_ours, run_trl
+from harness import HERE, question_rows, run_ours, run_trl
 
 BF16 = "precision=bf16"
 TRL_ROWS = 4
@@ -32,10 +32,14 @@ def beside_trl(rows):
 
 
 def over_steps(rows):
-    options = ["trainer.batch_size=3", "trainer.max_steps=100", "packing.max_tokens=512"]
-    steps = run_ours(rows[:300], [BF16, *options, "data.max_length=512"])
-    for step in (1, 10, 25, 50, 75, 100):
-        print(f"step {step}: {steps[step - 1]['memory/peak_gb']:.2f} GB")
+    """Steps are small, so that a CPU gets through 100 of them."""
+    common = [BF16, "trainer.max_steps=100", "packing.max_tokens=512", "data.max_length=512"]
+    grpo = ["algorithm=grpo", "trainer.batch_size=1", "algorithm.max_new_tokens=8"]
+    grpo += [f"algorithm.rewards=['{HERE / 'rewards.py'}:dense']"]
+    for name, options in {"SFT": ["trainer.batch_size=3"], "GRPO": grpo}.items():
+        steps = run_ours(rows[:300], common + options)
+        for step in (1, 10, 25, 50, 75, 100):
+            print(f"{name}, step {step}: {steps[step - 1]['memory/peak_gb']:.2f} GB", flush=True)
 
 
 def over_lengths(_):
