@@ -10,7 +10,7 @@ from harness import HAS_BF16, HERE, MODEL, ON_GPU, question_rows, run_ours, run_
 from transformers import AutoTokenizer
 
 SFT_BATCH, PROMPTS, GROUP, LONG_PROMPT = 32, 4, 8, 600
-DTYPES = {"bf16": "bfloat16", "fp32": "float32"}
+FASTEST, DTYPE = ("bf16", "bfloat16") if HAS_BF16 else ("fp32", "float32")
 GROUPED_ROWS = 50 * SFT_BATCH  # How many transformers' group_by_length sorts at a time.
 
 
@@ -28,7 +28,7 @@ def trl_batch(samples, at_once, args):
         "gradient_accumulation_steps": samples // at_once,
         "num_train_epochs": 1,
         "learning_rate": 1e-6,
-        "model_init_kwargs": {"dtype": DTYPES[args.precision]},
+        "model_init_kwargs": {"dtype": DTYPE},
     }
 
 
@@ -41,7 +41,7 @@ def sft(rows, args):
     room = len(rows) - SFT_BATCH
     starts = [room * (2 * step + 1) // (2 * args.steps) for step in range(args.steps)]
     starts = starts[:1] * args.warmup + starts
-    trl = trl_batch(SFT_BATCH, 4 if HAS_BF16 and args.precision == "bf16" else 8, args)
+    trl = trl_batch(SFT_BATCH, 4 if HAS_BF16 else 8, args)
     return Workload(
         [row for start in starts for row in rows[start : start + SFT_BATCH]],
         [f"trainer.batch_size={SFT_BATCH}"],
@@ -76,9 +76,9 @@ def grpo_long(rows, args):
 WORKLOADS = {"sft": sft, "grpo": grpo, "grpo_long": grpo_long}
 
 
-def matmul_peak(precision):
-    """The best FLOP/s of a large matmul. Without bf16 instructions, all are done in fp32."""
-    dtype = getattr(torch, DTYPES[precision]) if HAS_BF16 else torch.float32
+def matmul_peak():
+    """The best FLOP/s of a large matmul."""
+    dtype = getattr(torch, DTYPE)
     size = 8192 if ON_GPU else 2048
     matrix = torch.randn(size, size, dtype=dtype, device="cuda" if ON_GPU else "cpu")
     seconds = []
@@ -94,34 +94,37 @@ def total(steps, name):
 
 
 def compare(name, workload, args):
-    overrides = [f"precision={args.precision}", "optim.lr=1e-6", "data.shuffle=false"]
-    overrides += workload.ours
+    overrides = ["optim.lr=1e-6", "data.shuffle=false", *workload.ours]
     if ON_GPU:  # A whole step in a microbatch or two, as TRL has it.
         overrides.append("packing.max_tokens=16384")
-    runs, peaks = {"nemo-like": [], "TRL": []}, []
+    ours, theirs, peaks = {precision: [] for precision in args.precisions}, [], []
     for _ in range(args.repeats):
-        peaks.append(matmul_peak(args.precision))
-        ours = run_ours(workload.rows, overrides + args.set, args.model)
-        runs["nemo-like"].append(ours[args.warmup :])
-        runs["TRL"].append(run_trl(workload.rows, workload.trl, args.model)[args.warmup :])
+        peaks.append(matmul_peak())
+        for precision, runs in ours.items():
+            options = [f"precision={precision}", *overrides, *args.set]
+            runs.append(run_ours(workload.rows, options, args.model)[args.warmup :])
+        theirs.append(run_trl(workload.rows, workload.trl, args.model)[args.warmup :])
     print(name)
-    medians = []
-    for trainer, repeats in runs.items():
-        speeds = [total(steps, "train/tokens") / total(steps, "time/step_s") for steps in repeats]
-        tokens = median(total(steps, "train/tokens") for steps in repeats) / args.steps
-        memory = median(steps[-1]["memory/peak_gb"] for steps in repeats)
-        medians.append(median(speeds))
-        print(
-            f"  {trainer:<10}{medians[-1]:,.0f} tokens/s, from {[round(x) for x in speeds]}; "
-            f"{tokens:,.0f} tokens a step; peak {memory:.2f} GB"
-        )
-    print(f"  ratio     {medians[0] / medians[1]:.2f}")
-    steps = [row for repeat in runs["nemo-like"] for row in repeat]
-    phases = {key: total(steps, key) for key in steps[0] if key.startswith("time/")}
-    print("  seconds  ", *(f"{key} {value / len(steps):.3f}" for key, value in phases.items()))
-    flops = total(steps, "train/flops") / phases.get("time/train_s", phases["time/step_s"])
-    peak = max(peaks)
-    print(f"  nemo-like trains at {flops / peak:.0%} of {peak / 1e9:,.0f} GFLOP/s", flush=True)
+    trl_speed, peak = report(f"TRL, {FASTEST}", theirs), max(peaks)
+    for precision, runs in ours.items():
+        print(f"    ratio {report(f'nemo-like, {precision}', runs) / trl_speed:.2f}")
+        steps = [row for run in runs for row in run]
+        phases = {key: total(steps, key) for key in steps[0] if key.startswith("time/")}
+        print("   ", *(f"{key} {value / len(steps):.3f}" for key, value in phases.items()))
+        flops = total(steps, "train/flops") / phases.get("time/train_s", phases["time/step_s"])
+        print(f"    trains at {flops / peak:.0%} of {peak / 1e9:,.0f} GFLOP/s", flush=True)
+
+
+def report(trainer, runs):
+    """Print one trainer's medians, and return that of its speed."""
+    speeds = [total(steps, "train/tokens") / total(steps, "time/step_s") for steps in runs]
+    tokens = median(total(steps, "train/tokens") / len(steps) for steps in runs)
+    memory = median(steps[-1]["memory/peak_gb"] for steps in runs)
+    print(
+        f"  {trainer}: {median(speeds):,.0f} tokens/s, from {[round(x) for x in speeds]}; "
+        f"{tokens:,.0f} tokens a step; peak {memory:.2f} GB"
+    )
+    return median(speeds)
 
 
 def main():
@@ -129,7 +132,7 @@ def main():
     parser.add_argument("--only", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
     parser.add_argument("--data", help="JSONL of question/answer rows; default: GSM8K from the hub")
     parser.add_argument("--model", default=MODEL)
-    parser.add_argument("--precision", choices=DTYPES, default="bf16" if HAS_BF16 else "fp32")
+    parser.add_argument("--precisions", nargs="+", default=[FASTEST], help="for nemo-like")
     parser.add_argument("--steps", type=int, default=2, help="timed steps in a run")
     parser.add_argument("--warmup", type=int, default=1, help="steps before those")
     parser.add_argument("--repeats", type=int, default=3)

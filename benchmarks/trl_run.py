@@ -66,9 +66,8 @@ def main():
         "report_to": "none",
         **args.settings,
     }
-    in_bf16 = settings["bf16"] or settings["model_init_kwargs"]["dtype"] == "bfloat16"
-    if in_bf16 and settings["use_cpu"] and not cpu_has_bf16():
-        replace_kernels(torch.bfloat16)  # Or we would be racing torch's emulation, not TRL.
+    if settings["bf16"] and settings["use_cpu"] and not cpu_has_bf16():
+        replace_kernels(torch.bfloat16)  # Or autocast crawls.
     args.out.mkdir(parents=True, exist_ok=True)
     common = {
         "model": args.model,

@@ -72,10 +72,10 @@ def test_sampled_completions_and_their_logprobs(model_dir, on_one_rank):
 
 
 def generate_around_a_change(policy):
-    cpu_matmul._SMALL_WEIGHT = 0
     with mock.patch.object(cpu_matmul, "_reorder", wraps=cpu_matmul._reorder) as reorder:
         (before,) = generate_each([(1, GREEDY)], policy)
         policy.stages[0].head_weight.data.mul_(-2)
+        cpu_matmul.REORDERED_BYTES = 4 * 32 * 24  # The last matrix of a TP rank.
         (after,) = generate_each([(1, GREEDY)], policy)
     return tokens_of(before), tokens_of(after), reorder.call_count
 
@@ -87,7 +87,7 @@ def test_reordered_weights_last_for_one_rollout(base, model_dir):
     assert before == greedy_reference(model)
     model.lm_head.weight.data.mul_(-2)
     assert after == greedy_reference(model) != before
-    assert reorders == 2 * (5 * 4 + 1)  # Four matrices a layer, and the head.
+    assert reorders == 5 * 4 + 1 + 1  # Four a layer and the head, then the one that fits.
 
 
 def test_tokens_follow_the_tempered_distribution():

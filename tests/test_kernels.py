@@ -62,8 +62,8 @@ def test_flash_equals_the_portable_kernel_and_is_chosen(dim):
 
 @pytest.mark.parametrize("temperature", [1.0, 0.7])
 def test_lm_head_in_blocks(device, temperature, monkeypatch):
-    monkeypatch.setitem(lm_head._BLOCK_ELEMENTS, device, 1)
-    monkeypatch.setattr(lm_head, "_KEPT_BYTES", 9 * 256 * 4)  # The first block of three.
+    monkeypatch.setitem(lm_head.BLOCK_ELEMENTS, device, 1)
+    monkeypatch.setattr(lm_head, "KEPT_BYTES", 9 * 256 * 4)  # The first block of three.
     torch.manual_seed(0)
     hidden, weight = torch.randn(9, 16, device=device), torch.randn(704, 16, device=device)
     tokens = torch.tensor([0, 255, 256, 699, 5, 511, 512, 300, 300], device=device)
@@ -99,8 +99,7 @@ def test_norm_and_swiglu(device, dtype, tolerance):
 
 @pytest.mark.parametrize("size", [(3, 40), (200, 40), (2, 5, 40)])
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
-def test_replaced_cpu_matmuls_round_once(monkeypatch, size, dtype):
-    monkeypatch.setattr(cpu_matmul, "_SMALL_WEIGHT", 0)
+def test_replaced_cpu_matmuls_round_once(size, dtype):
     torch.manual_seed(0)
     left, weight = torch.randn(size).to(dtype), torch.randn(*size[:-2], 40, 40).to(dtype)
     rights = [weight.mT, weight, weight[..., :7, :].mT]  # All start at one address.
@@ -108,6 +107,8 @@ def test_replaced_cpu_matmuls_round_once(monkeypatch, size, dtype):
     try:
         with cpu_matmul.constant_weights([weight]):
             products = [left @ right for right in rights]
+            with pytest.raises(RuntimeError):
+                left.double() @ weight.mT
     finally:
         library._destroy()
     exact = [(left.double() @ right.double()).to(dtype) for right in rights]

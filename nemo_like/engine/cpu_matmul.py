@@ -11,8 +11,7 @@ import torch
 from torch import Tensor
 
 _FEW_ROWS = 128
-_SMALL_WEIGHT = 2**18  # Elements. Below this, reordering saves nothing.
-_REORDERED_BYTES = 2**32
+REORDERED_BYTES = 2**31
 
 _reordered: dict[tuple[object, ...], Callable[[], Tensor]] = {}
 
@@ -37,11 +36,12 @@ def constant_weights(weights: Iterable[Tensor]) -> Iterator[None]:
     """These will not change in the block, so each is put in the kernel's order once.
 
     Otherwise every matmul does that again, which is much of its time when it has few rows.
+    The copies are in fp32, and the first weights get the room.
     """
     usable = torch.backends.mkldnn.is_available() and platform.machine() == "x86_64"
-    room = _REORDERED_BYTES if usable else 0
+    room = REORDERED_BYTES if usable else 0
     for weight in weights:
-        if weight.dim() == 2 and _SMALL_WEIGHT <= weight.numel() <= room // 4:
+        if weight.dim() == 2 and 4 * weight.numel() <= room:
             room -= 4 * weight.numel()
             _reordered[_identity(weight.T)] = cache(partial(_reorder, weight.detach()))
     try:
@@ -59,7 +59,8 @@ def _reorder(weight: Tensor) -> Tensor:
 
 
 def _multiply(stock: Any, keys: Any, left: Tensor, right: Tensor) -> Tensor:
-    if _reordered and 0 < len(left) <= _FEW_ROWS and (weight := _reordered.get(_identity(right))):
+    weight = _reordered.get(_identity(right)) if _reordered and left.dtype == right.dtype else None
+    if weight and 0 < len(left) <= _FEW_ROWS:
         product = torch.ops.mkldnn._linear_pointwise(left.float(), weight(), None, "none", [], "")
         return product.to(left.dtype)
     if left.dtype == right.dtype == torch.bfloat16:

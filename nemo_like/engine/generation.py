@@ -55,7 +55,8 @@ def generate(
         )
         for index in range(topology.pp.size())
     ]
-    with constant_weights(weight for stage in stages for weight in stage.parameters()):
+    weights = [weight for stage in stages for weight in stage.parameters()]
+    with constant_weights(reversed(weights)):  # The embedding last: it may never be multiplied.
         _Pipeline(stages, sampling).run(list(lanes))
     own = [lane.completions for lane in lanes] if topology.leads_weights else []
     done = {

@@ -8,13 +8,13 @@ import torch.distributed as dist
 from torch import Tensor
 
 # Logits alive at once: a CPU wants them in its cache, a GPU wants few launches.
-_BLOCK_ELEMENTS = {"cpu": 2**20, "cuda": 2**27}
-_KEPT_BYTES = 2**27  # Of logits, for backward. The rest are computed again.
+BLOCK_ELEMENTS = {"cpu": 2**20, "cuda": 2**27}
+KEPT_BYTES = 2**27  # Of logits, for backward. The rest are computed again.
 
 
 def _blocks(hidden: Tensor, rows: int) -> Iterator[slice]:
     """Blocks run along the vocabulary, so each row of the weight's gradient is written once."""
-    width = max(256, _BLOCK_ELEMENTS[hidden.device.type] // max(len(hidden), 1) // 256 * 256)
+    width = max(256, BLOCK_ELEMENTS[hidden.device.type] // max(len(hidden), 1) // 256 * 256)
     return (slice(start, min(start + width, rows)) for start in range(0, rows, width))
 
 
@@ -46,7 +46,7 @@ class _TargetLogprobs(torch.autograd.Function):
         sums = torch.zeros(3, len(hidden), device=hidden.device)
         total, weighted, chosen = sums
         peak = torch.full_like(total, -torch.inf)
-        kept, room = [], _KEPT_BYTES if any(ctx.needs_input_grad) else 0
+        kept, room = [], KEPT_BYTES if any(ctx.needs_input_grad) else 0
         for block in _blocks(hidden, rows):
             logits = hidden @ weight[block].T
             room -= logits.nbytes

@@ -62,10 +62,7 @@ def cpu_has_bf16() -> bool:
 def choose_precision(requested: str, device: str) -> str:
     if requested != "auto":
         return requested
-    if device == "cuda":
-        native = torch.cuda.get_device_capability()[0] >= 8
-    else:
-        native = cpu_has_bf16()
+    native = torch.cuda.get_device_capability()[0] >= 8 if device == "cuda" else cpu_has_bf16()
     return "bf16" if native else "fp32"
 
 

@@ -5,6 +5,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from nemo_like.config import Config, GrpoConfig
+from nemo_like.engine.cpu_matmul import REORDERED_BYTES
+from nemo_like.engine.lm_head import BLOCK_ELEMENTS, KEPT_BYTES
 from nemo_like.models.adapters import adapter_shapes
 from nemo_like.models.families import Architecture
 from nemo_like.planning.planner import Planner
@@ -12,9 +14,6 @@ from nemo_like.planning.workload import Plan
 from nemo_like.tasks.plan_steps import Step
 
 GB = 2**30
-# As in the engine's LM head.
-_LOGIT_BLOCK = {"cpu": 2**20, "cuda": 2**27}
-_KEPT_LOGIT_BYTES = 2**27
 
 
 @dataclass(frozen=True)
@@ -85,13 +84,16 @@ def estimate_memory(
         if device == parallel.pp - 1:
             logits = tokens * model.vocab / parallel.tp
             head = table + (4 + 3 * size) * tokens * model.hidden
-            head += (4 + 2 * size) * min(logits, _LOGIT_BLOCK[config.device])
-            head += min(size * logits, _KEPT_LOGIT_BYTES)
+            head += (4 + 2 * size) * min(logits, BLOCK_ELEMENTS[config.device])
+            head += min(size * logits, KEPT_BYTES)
             workspace = max(workspace, head)
         elif device == 0:
             workspace = max(workspace, table)
         if grpo:  # Generation and training take turns.
-            workspace = max(workspace, _cache(config, grpo, model, steps, device) - activations)
+            decoding = _cache(config, grpo, model, steps, device)
+            if config.device == "cpu":
+                decoding += min(4 * parameters.held, REORDERED_BYTES)
+            workspace = max(workspace, decoding - activations)
         masters = 4 if size == 2 else 0
         amounts = (
             size * parameters.held * (1 + reference),
