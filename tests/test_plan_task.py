@@ -80,6 +80,13 @@ def test_the_state_takes_18_bytes_a_parameter_and_shards(estimate, model_dir):
     assert estimate("lora.rank=1")["memory_gb"][0]["gradients"] < 0.2 * stage["gradients"]
 
 
+def test_decoding_on_a_cpu_counts_a_copy_of_the_weights(estimate):
+    grpo = "algorithm=grpo algorithm.group_size=2 algorithm.max_new_tokens=1 precision=fp32"
+    (cpu,), (cuda,) = (estimate(f"{grpo} device={x}", "2")["memory_gb"] for x in ("cpu", "cuda"))
+    assert cuda["activations"] + cuda["workspace"] < cpu["weights"]
+    assert cpu["activations"] + cpu["workspace"] > cpu["weights"]
+
+
 def test_early_stages_hold_more_activations_unless_they_recompute(estimate):
     even = "pp=4 parallel.stage_layers=[2,1,1,1] packing.max_tokens=8"
     kept, recomputed = (
