@@ -31,15 +31,17 @@ def beside_trl(rows):
         print(f"{name}: {steps[-1]['memory/peak_gb']:.2f} GB")
 
 
-def over_steps(rows):
+def over_steps(rows, options=("trainer.batch_size=3",)):
     """Steps are small, so that a CPU gets through 100 of them."""
     common = [BF16, "trainer.max_steps=100", "packing.max_tokens=512", "data.max_length=512"]
-    grpo = ["algorithm=grpo", "trainer.batch_size=1", "algorithm.max_new_tokens=8"]
-    grpo += [f"algorithm.rewards=['{HERE / 'rewards.py'}:dense']"]
-    for name, options in {"SFT": ["trainer.batch_size=3"], "GRPO": grpo}.items():
-        steps = run_ours(rows[:300], common + options)
-        for step in (1, 10, 25, 50, 75, 100):
-            print(f"{name}, step {step}: {steps[step - 1]['memory/peak_gb']:.2f} GB", flush=True)
+    steps = run_ours(rows[:300], [*common, *options])
+    for step in (1, 10, 25, 50, 75, 100):
+        print(f"step {step}: {steps[step - 1]['memory/peak_gb']:.2f} GB")
+
+
+def over_grpo_steps(rows):
+    options = ["algorithm=grpo", "trainer.batch_size=1", "algorithm.max_new_tokens=8"]
+    over_steps(rows, [*options, f"algorithm.rewards=['{HERE / 'rewards.py'}:dense']"])
 
 
 def over_lengths(_):
@@ -51,7 +53,12 @@ def over_lengths(_):
 
 
 if __name__ == "__main__":
-    parts = {"trl": beside_trl, "steps": over_steps, "lengths": over_lengths}
+    parts = {
+        "trl": beside_trl,
+        "steps": over_steps,
+        "grpo_steps": over_grpo_steps,
+        "lengths": over_lengths,
+    }
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("part", choices=parts)
     parser.add_argument("--data", help="JSONL of question/answer rows; default: GSM8K from the hub")

@@ -9,8 +9,10 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 _FEW_ROWS = 128
+_ROW_STEP = 4  # oneDNN keeps a few MB of kernels for each row count that it meets.
 REORDERED_BYTES = 2**31
 
 _reordered: dict[tuple[object, ...], Callable[[], Tensor]] = {}
@@ -61,8 +63,9 @@ def _reorder(weight: Tensor) -> Tensor:
 def _multiply(stock: Any, keys: Any, left: Tensor, right: Tensor) -> Tensor:
     weight = _reordered.get(_identity(right)) if _reordered and left.dtype == right.dtype else None
     if weight and 0 < len(left) <= _FEW_ROWS:
-        product = torch.ops.mkldnn._linear_pointwise(left.float(), weight(), None, "none", [], "")
-        return product.to(left.dtype)
+        rows = pad(left.float(), (0, 0, 0, -len(left) % _ROW_STEP))
+        product = torch.ops.mkldnn._linear_pointwise(rows, weight(), None, "none", [], "")
+        return product[: len(left)].to(left.dtype)
     if left.dtype == right.dtype == torch.bfloat16:
         return stock.call_boxed(keys, left.float(), right.float()).bfloat16()
     return stock.call_boxed(keys, left, right)
