@@ -62,10 +62,12 @@ def _reorder(weight: Tensor) -> Tensor:
 
 def _multiply(stock: Any, keys: Any, left: Tensor, right: Tensor) -> Tensor:
     weight = _reordered.get(_identity(right)) if _reordered and left.dtype == right.dtype else None
-    if weight and 0 < len(left) <= _FEW_ROWS:
-        rows = pad(left.float(), (0, 0, 0, -len(left) % _ROW_STEP))
+    count = left.size(0)
+    if weight and 0 < count <= _FEW_ROWS:
+        spare = -count % _ROW_STEP
+        rows = pad(left.float(), (0, 0, 0, spare)) if spare else left.float()
         product = torch.ops.mkldnn._linear_pointwise(rows, weight(), None, "none", [], "")
-        return product[: len(left)].to(left.dtype)
+        return (product[:count] if spare else product).to(left.dtype)
     if left.dtype == right.dtype == torch.bfloat16:
         return stock.call_boxed(keys, left.float(), right.float()).bfloat16()
     return stock.call_boxed(keys, left, right)

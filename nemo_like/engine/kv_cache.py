@@ -72,21 +72,28 @@ class Decode:
         last_slot, _, self._prompt_width, most_cached = map(max, zip(*rows, strict=True))
         self._slot_count = last_slot + 1
         self._own_width = min(round_up(most_cached + 1, _LENGTH_STEP), cache.completions.size(4))
-        self._slots, self._members, prompt_lengths, self._cached = torch.tensor(rows).to(device).T
-        self._rows = torch.arange(len(rows), device=device)
+        slots, members, prompt_lengths, cached = torch.tensor(rows).to(device).T
+        # Indexing one flat dimension copies whole vectors; indexing several goes by elements.
+        kv_heads, capacity = cache.completions.shape[3:5]
+        heads = torch.arange(len(rows) * kv_heads, device=device).view(-1, kv_heads)
+        self._in_cache = (heads * capacity + cached[:, None]).flatten()
+        prompt_heads = kv_heads * slots[:, None] + heads[0]
+        self._in_grid = (prompt_heads * cache.group + members[:, None]).flatten()
+        self._count = len(rows)
         unseen = [
             torch.arange(self._prompt_width, device=device) >= prompt_lengths[:, None],
-            torch.arange(self._own_width, device=device) > self._cached[:, None],
+            torch.arange(self._own_width, device=device) > cached[:, None],
         ]
         bias = torch.where(torch.cat(unseen, dim=1), -torch.inf, 0.0)
         self._bias = bias.to(cache.prompts.dtype)[:, None, None]
 
     def attend(self, layer: int, q: Tensor, k: Tensor, v: Tensor, kernel: Kernel) -> Tensor:
-        index, count = self._cache.layer_index[layer], len(self._rows)
+        index, count = self._cache.layer_index[layer], self._count
         prompt = self._cache.prompts[index, :, : self._slot_count, :, : self._prompt_width]
-        own = self._cache.completions[index, :, :count, :, : self._own_width]
-        own[0, self._rows, :, self._cached] = k[:count]
-        own[1, self._rows, :, self._cached] = v[:count]
+        own = self._cache.completions[index]
+        for cached, new in zip(own.flatten(1, 3), (k, v), strict=True):
+            cached.index_copy_(0, self._in_cache, new[:count].flatten(0, 1))
+        own = own[:, :count, :, : self._own_width]
 
         queries = (q[:count] * q.size(2) ** -0.5).unflatten(1, (k.size(1), -1))
         scores = torch.cat([self._by_prompt(queries, prompt[0].mT), queries @ own[0].mT], dim=-1)
@@ -97,8 +104,9 @@ class Decode:
 
     def _by_prompt(self, rows: Tensor, matrices: Tensor) -> Tensor:
         """Multiply each row by its prompt's matrix, in one matmul for each prompt's whole group."""
-        _, kv_heads, heads, width = rows.shape
-        grid = rows.new_zeros(self._slot_count, kv_heads, self._cache.group, heads, width)
-        grid[self._slots, :, self._members] = rows
-        product = (grid.flatten(2, 3) @ matrices).unflatten(2, (self._cache.group, heads))
-        return product[self._slots, :, self._members]
+        count, kv_heads, heads, width = rows.shape
+        grid = rows.new_zeros(self._slot_count * kv_heads * self._cache.group, heads, width)
+        grid.index_copy_(0, self._in_grid, rows.flatten(0, 1))
+        product = grid.view(self._slot_count, kv_heads, -1, width) @ matrices
+        chosen = product.view(len(grid), heads, -1).index_select(0, self._in_grid)
+        return chosen.view(count, kv_heads, heads, -1)

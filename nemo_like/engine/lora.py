@@ -7,13 +7,21 @@ from typing import Any
 import torch
 from megatron.core import tensor_parallel
 from torch import Tensor
+from torch.distributed import ProcessGroup
 from torch.nn.functional import linear, one_hot
 
 
 class _Adapted(torch.nn.Module):
     weight: Tensor
+    bias: Tensor | None
     sequence_parallel: bool
+    tp_group: ProcessGroup
     scale = 0.0  # No adapter, or one that is switched off.
+
+    @property
+    def _is_plain(self) -> bool:
+        """Megatron's wrappers then add only host time, of which decoding has none to spare."""
+        return not torch.is_grad_enabled() and self.bias is None and self.tp_group.size() == 1
 
     def _add_adapter(self, rank: int, scale: float, parts: int) -> None:
         rows, columns = self.weight.shape
@@ -31,7 +39,11 @@ class ColumnLinear(tensor_parallel.ColumnParallelLinear, _Adapted):
         vars(self.lora_A)["sequence_parallel"] = self.sequence_parallel
 
     def forward(self, x: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor | None]:
-        output, bias = super().forward(x, *args, **kwargs)
+        output, bias = (
+            (linear(x, self.weight), None)
+            if self._is_plain
+            else super().forward(x, *args, **kwargs)
+        )
         if not self.scale:
             return output, bias
         low = linear(x, self.lora_A) * self.scale
@@ -50,7 +62,7 @@ class RowLinear(tensor_parallel.RowParallelLinear, _Adapted):
         vars(self.lora_B)["sequence_parallel"] = self.sequence_parallel
 
     def forward(self, x: Tensor) -> tuple[Tensor, Tensor | None]:
-        output, bias = super().forward(x)
+        output, bias = (linear(x, self.weight), None) if self._is_plain else super().forward(x)
         if not self.scale:
             return output, bias
         low = linear(x, self.lora_A) * self.scale
