@@ -2,13 +2,17 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/.installed
 
-.PHONY: run test test-cluster lint bench setup
+.PHONY: run test test-simulated-gpu test-cluster lint bench setup
 
 run: $(INSTALLED)
 	$(BIN)/python train.py experiment=demo
 
 test: $(INSTALLED)
 	$(BIN)/python -m pytest -n 2
+
+# The GPU tests, on a simulated device.
+test-simulated-gpu: $(INSTALLED)
+	$(BIN)/python -m pytest -n 2 -p tests.simulated_gpu.plugin -m 'gpu and not cluster'
 
 # Needs root, and the programs that .ci/install installs.
 test-cluster: $(INSTALLED)

@@ -21,8 +21,8 @@ import torch
 ROOT = Path(__file__).parent.parent
 TIMEOUT_S = 300
 
-_context = multiprocessing.get_context("forkserver")
-_context.set_forkserver_preload(["tests.preload"])
+context = multiprocessing.get_context("forkserver")
+context.set_forkserver_preload(["tests.preload"])
 
 
 def _enter(log, cwd, env, target):
@@ -64,7 +64,7 @@ class Launch:
         self.run_dir = Path(cwd, named[-1]) if named else None
         file, self._log = tempfile.mkstemp(suffix=".log")
         os.close(file)
-        self.process = _context.Process(target=_enter, args=(self._log, cwd, env, target))
+        self.process = context.Process(target=_enter, args=(self._log, cwd, env, target))
         self.process.start()
 
     @property

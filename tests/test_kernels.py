@@ -8,6 +8,8 @@ from torch.nn.functional import scaled_dot_product_attention, silu
 
 from nemo_like.engine import cpu_matmul, fused, kernels, lm_head
 
+pytestmark = pytest.mark.in_process
+
 
 def plain_attention(q, k, v, spans):
     outputs = []

@@ -15,14 +15,17 @@ from tests.test_grpo import PlainGrpo, grpo, recorded_steps  # noqa: F401
 LORA = ["lora.rank=4", "lora.alpha=12", "optim.lr=1e-2"]
 
 
+def load_adapted(folder, run, **options):
+    adapter = run.run_dir / "hf/adapter"
+    return PeftModel.from_pretrained(reference.load(folder), adapter, torch_device="cpu", **options)
+
+
 def with_initial_adapters(train, folder):
     """PEFT's model, holding the adapters that a run starts from."""
     run = train(
         f"model.name={folder}", *LORA, "optim.lr=0", "trainer.max_steps=1", "run_dir=initial"
     )
-    return PeftModel.from_pretrained(
-        reference.load(folder), run.run_dir / "hf/adapter", is_trainable=True
-    )
+    return load_adapted(folder, run, is_trainable=True)
 
 
 @pytest.mark.parametrize(
@@ -44,7 +47,7 @@ def test_three_steps_and_the_exports_equal_peft(train, rows, tmp_path, device, n
     reference.assert_same_history(
         run.steps, reference.train(model, reference.in_batches(rows, 6), lr=1e-2)
     )
-    adapted = PeftModel.from_pretrained(reference.load(folder), run.run_dir / "hf/adapter")
+    adapted = load_adapted(folder, run)
     ids = torch.tensor([rows[3]["input_ids"]])
     expected = model(ids).logits
     assert (expected - reference.load(folder)(ids).logits).abs().max() > 0.1

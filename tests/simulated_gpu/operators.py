@@ -1,0 +1,140 @@
+"""Operators that only CUDA has, or that behave differently there, with the demands they make."""
+
+from itertools import pairwise
+
+import torch
+
+from tests.simulated_gpu import state
+
+aten = torch.ops.aten
+
+
+def _add_product_in_fp32(total, left, right, out_dtype, *, out):
+    assert left.dtype == right.dtype == torch.bfloat16
+    assert total.dtype == out.dtype == out_dtype == torch.float32
+    return torch.addmm(total, left.float(), right.float(), out=out)
+
+
+def _batched_product_in_fp32(left, right, out_dtype):
+    assert left.dtype == right.dtype == torch.bfloat16 and out_dtype == torch.float32
+    return torch.bmm(left.float(), right.float())
+
+
+def _grouped_product(left, right, ends, *options):
+    """torch has one kernel for bf16. Otherwise it reads the groups and loops over them."""
+    assert len(ends) < 1024
+    if left.dtype != torch.bfloat16:
+        state.synchronise()
+        state.launches["mm"] += len(ends)
+    product = aten._grouped_mm.default(left, right, ends, *options)
+    if right.dim() == 2:  # Some GPUs leave the result of an empty group unwritten.
+        product[ends.diff(prepend=ends.new_zeros(1)) == 0] = torch.nan
+    return product
+
+
+CUDA_KERNELS = {
+    aten.addmm.dtype_out: _add_product_in_fp32,
+    aten.bmm.dtype: _batched_product_in_fp32,
+    aten._grouped_mm.default: _grouped_product,
+}
+
+
+def as_one_kernel(function, name):
+    """What `function` does in between is neither launched nor allocated."""
+
+    def kernel(*args, **kwargs):
+        with state.thread_state(in_kernel=True):
+            result = function(*args, **kwargs)
+        state.launch(name)
+        for tensor in state.tensors_in(result):
+            state.put_on_gpu(tensor)
+        return result
+
+    return kernel
+
+
+def _normalise(x, weight, eps):
+    wide = x.float()
+    return (wide * (wide.square().mean(-1, keepdim=True) + eps).rsqrt() * weight).to(x.dtype)
+
+
+def _normalise_backward(grad, x, weight, eps):
+    with torch.enable_grad():
+        inputs = x.detach().requires_grad_(), weight.detach().requires_grad_()
+        return torch.autograd.grad(_normalise(*inputs, eps), inputs, grad)
+
+
+class _RmsNorm(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x, weight, eps):
+        ctx.save_for_backward(x, weight)
+        ctx.eps = eps
+        return as_one_kernel(_normalise, "rms_norm")(x, weight, eps)
+
+    @staticmethod
+    def backward(ctx, grad):
+        kernel = as_one_kernel(_normalise_backward, "rms_norm_backward")
+        return *kernel(grad, *ctx.saved_tensors, ctx.eps), None
+
+
+def rms_norm(x, normalized_shape, weight=None, eps=None):
+    """One kernel on CUDA, which keeps only its input."""
+    assert tuple(normalized_shape) == x.shape[-1:] and weight.dtype == x.dtype
+    return _RmsNorm.apply(x, weight, eps)
+
+
+def _flash_sequences(q, k, v, query_starts, key_starts, most_queries, most_keys):
+    """Each sequence's rows, its inputs in fp32 with the heads first, and its attention weights."""
+    assert all(map(state.on_gpu, (q, k, v, query_starts, key_starts)))
+    assert q.dtype == k.dtype == v.dtype == torch.bfloat16
+    assert q.size(-1) % 8 == 0 and q.size(-1) <= 256 and q.size(1) % k.size(1) == 0
+    assert q.stride(-1) == k.stride(-1) == v.stride(-1) == 1
+    assert query_starts.dtype == key_starts.dtype == torch.int32 and query_starts[-1] == len(q)
+    assert query_starts.diff().max() <= most_queries and key_starts.diff().max() <= most_keys
+    group = q.size(1) // k.size(1)
+    spans = zip(pairwise(query_starts.tolist()), pairwise(key_starts.tolist()), strict=True)
+    for query_span, key_span in spans:
+        rows, columns = slice(*query_span), slice(*key_span)
+        queries = q[rows].float().transpose(0, 1)
+        keys = k[columns].float().transpose(0, 1).repeat_interleave(group, 0)
+        values = v[columns].float().transpose(0, 1).repeat_interleave(group, 0)
+        scores = queries @ keys.mT * q.size(-1) ** -0.5
+        seen = torch.ones(scores.shape[1:], dtype=torch.bool).tril(keys.size(1) - queries.size(1))
+        yield rows, columns, queries, keys, values, scores.where(seen, -torch.inf).softmax(-1)
+
+
+def _flash_forward(q, k, v, query_starts, key_starts, most_q, most_k, dropout, causal, *_, **__):
+    assert causal and not dropout
+    output = torch.empty(q.shape, dtype=q.dtype)
+    sequences = _flash_sequences(q, k, v, query_starts, key_starts, most_q, most_k)
+    for rows, _, _, _, values, weights in sequences:
+        output[rows] = (weights @ values).transpose(0, 1)
+    return output, torch.zeros(q.size(1), len(q)), torch.zeros(2), torch.zeros(()), torch.zeros(0)
+
+
+def _flash_backward(grad, q, k, v, output, log_sums, *arguments, **_):
+    q_grad, k_grad, v_grad = (torch.zeros(x.shape, dtype=x.dtype) for x in (q, k, v))
+
+    def summed_over_groups(by_head):
+        return by_head.unflatten(0, (k.size(1), -1)).sum(1).transpose(0, 1)
+
+    for rows, columns, queries, keys, values, weights in _flash_sequences(q, k, v, *arguments[:4]):
+        output_grad = grad[rows].float().transpose(0, 1)
+        weights_grad = output_grad @ values.mT
+        centred = weights_grad - (weights * weights_grad).sum(-1, keepdim=True)
+        scores_grad = weights * centred * q.size(-1) ** -0.5
+        q_grad[rows] = (scores_grad @ keys).transpose(0, 1)
+        k_grad[columns] = summed_over_groups(scores_grad.mT @ queries)
+        v_grad[columns] = summed_over_groups(weights.mT @ output_grad)
+    return q_grad, k_grad, v_grad
+
+
+_library = torch.library.Library("aten", "IMPL")
+
+
+def install():
+    # torch's varlen operator hides these two from a dispatch mode.
+    _library.impl("_flash_attention_forward", _flash_forward, "CPU")
+    _library.impl("_flash_attention_backward", _flash_backward, "CPU")
+    # tests/test_compiled.py runs the real compiler.
+    torch.compile = lambda function, **options: as_one_kernel(function, "compiled")
