@@ -95,8 +95,6 @@ def total(steps, name):
 
 def compare(name, workload, args):
     overrides = ["optim.lr=1e-6", "data.shuffle=false", *workload.ours]
-    if ON_GPU:  # A whole step in a microbatch or two, as TRL has it.
-        overrides.append("packing.max_tokens=16384")
     ours, theirs, peaks = {precision: [] for precision in args.precisions}, [], []
     for _ in range(args.repeats):
         peaks.append(matmul_peak())

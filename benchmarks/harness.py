@@ -31,27 +31,31 @@ def question_rows(data):
     return list(load_dataset("openai/gsm8k", "main", split="train"))
 
 
-def run_ours(rows, overrides, model=MODEL):
-    def command(data, out):
-        files = [f"model.name={model}", f"data.train={data}", f"run_dir={out}"]
-        return [HERE.parent / "train.py", *files, "parallel.dp=1", "logger=none", *overrides]
+def our_command(model, data, out, overrides):
+    files = [f"model.name={model}", f"data.train={data}", f"run_dir={out}"]
+    options = [*files, "parallel.dp=1", "logger=none", *overrides]
+    return [sys.executable, HERE.parent / "train.py", *options]
 
-    return _run(rows, command, os.environ)
+
+def trl_command(model, data, out, settings):
+    options = [f"--model={model}", f"--data={data}", f"--out={out}"]
+    return [sys.executable, HERE / "trl_run.py", *options, f"--settings={json.dumps(settings)}"]
+
+
+def run_ours(rows, overrides, model=MODEL):
+    return _run(rows, lambda data, out: our_command(model, data, out, overrides), os.environ)
 
 
 def run_trl(rows, settings, model=MODEL):
-    def command(data, out):
-        options = [f"--model={model}", f"--data={data}", f"--out={out}"]
-        return [HERE / "trl_run.py", *options, f"--settings={json.dumps(settings)}"]
-
-    return _run(rows, command, {**os.environ, **TUNED_MALLOC})
+    env = {**os.environ, **TUNED_MALLOC}
+    return _run(rows, lambda data, out: trl_command(model, data, out, settings), env)
 
 
 def _run(rows, command, env):
     with tempfile.TemporaryDirectory() as folder:
         data, out = Path(folder, "rows.jsonl"), Path(folder, "run")
         data.write_text("".join(json.dumps(row) + "\n" for row in rows))
-        done = subprocess.run([sys.executable, *command(data, out)], env=env, capture_output=True)
+        done = subprocess.run(command(data, out), env=env, capture_output=True)
         if done.returncode:
             sys.exit(done.stderr.decode())
         return [json.loads(line) for line in (out / "metrics.jsonl").read_text().splitlines()]
