@@ -8,6 +8,7 @@ import sys
 import time
 import zipfile
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 
 import psutil
@@ -125,6 +126,15 @@ def test_a_rehearsal_says_so_and_never_mixes_with_a_real_run(call, tmp_path):
         call(second="")
 
 
+def test_tests_that_all_skip_do_not_pass(script, tmp_path):
+    host_stages = script("host_stages")
+    report = script("host_report").HostReport(tmp_path, ["tests"], {}, rehearsal=False)
+    all_skip = [sys.executable, "-c", "print('[gw0] [100%] SKIPPED tests/test_a.py::test_one')"]
+    stage = replace(host_stages.make_stage("tests", False, []), command=lambda *_: all_skip)
+    assert not host_stages.run_stages([stage], report, dict(os.environ), 60, math.inf)
+    assert statuses(tmp_path) == {"tests": "checked nothing"}
+
+
 def test_the_tests_of_a_killed_stage_are_counted(script, tmp_path):
     (tmp_path / "stage.log").write_text(
         "[gw0] [ 10%] PASSED tests/test_a.py::test_one[cuda] \n"
@@ -144,6 +154,26 @@ def test_a_bundle_over_the_limit_is_refused(script, tmp_path):
     with pytest.raises(SystemExit, match=r"large\.whl"):
         script("make_bundle").pack(folder, archive, size_limit=2**20)
     assert not archive.exists()
+
+
+@pytest.mark.parametrize(
+    "program, seconds, problem",
+    [
+        ("raise SystemExit('CUDA out of ' + 'memory.')", 60, "out of memory"),
+        ("raise SystemExit(2)", 60, "failed with status 2"),
+        ("import time; time.sleep(60)", 0.5, "stopped after"),
+        ("", -1, "not tried"),
+    ],
+)
+def test_a_benchmark_outlives_a_run_of_trl(
+    script, tmp_path, monkeypatch, program, seconds, problem
+):
+    runs, workload = script("gpu_runs"), script("gpu_workloads").SFT
+    monkeypatch.setattr(runs, "trl_command", lambda *_: [sys.executable, "-c", program])
+    monkeypatch.setattr(runs, "_SHORTEST_USEFUL_S", 0)
+    deadline = time.monotonic() + seconds
+    bench = runs.Bench(workload, tmp_path, tmp_path, tmp_path, deadline, rehearsal=False)
+    assert bench.measure_trl(1, runs.TrlCandidate("any", [], {})).problem.startswith(problem)
 
 
 def step(seconds, mfu, loss=1.0):

@@ -30,9 +30,9 @@ def install_wheels() -> None:
     installed.write_text(listing)
 
 
-def stage_environment(rehearsal: bool) -> dict[str, str]:
+def stage_environment() -> dict[str, str]:
     paths = [str(ROOT), str(PACKAGES), os.environ.get("PYTHONPATH")]
-    env = os.environ | {
+    return os.environ | {
         "PYTHONPATH": os.pathsep.join(filter(None, paths)),
         "PYTHONUNBUFFERED": "1",  # A stage that is killed must not lose the end of its log.
         "HF_HUB_OFFLINE": "1",
@@ -43,9 +43,6 @@ def stage_environment(rehearsal: bool) -> dict[str, str]:
         "TORCHINDUCTOR_CACHE_DIR": str(_CACHE / "inductor"),
         "TRITON_CACHE_DIR": str(_CACHE / "triton"),
     }
-    if rehearsal:
-        env["CUDA_VISIBLE_DEVICES"] = ""
-    return env
 
 
 def describe_host(env: dict[str, str]) -> dict[str, str]:

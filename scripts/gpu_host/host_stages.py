@@ -35,6 +35,7 @@ class HostStage:
     name: str
     command: Callable[[Path, float], list[str]]  # From its output folder and its time limit.
     summarise: Callable[[Path], str] = _written_summary
+    proof: str = ""  # What its log must hold. pytest also exits with 0 when every test skips.
 
 
 def make_stage(name: str, rehearsal: bool, extra_options: list[str]) -> HostStage:
@@ -53,7 +54,7 @@ def make_stage(name: str, rehearsal: bool, extra_options: list[str]) -> HostStag
         return [sys.executable, "-m", "pytest", *options, *extra_options]
 
     if name == "tests":
-        return HostStage(name, tests, summarise_tests)
+        return HostStage(name, tests, summarise_tests, proof="] PASSED ")
     return HostStage(name, benchmark)
 
 
@@ -109,6 +110,8 @@ def _run_stage(stage: HostStage, scratch: Path, env: dict[str, str], limit_s: fl
         status = _status(run_limited(command, limit_s, out / _LOG, ROOT, env))
     except KeyboardInterrupt:
         status = "interrupted"
+    if status == "passed" and stage.proof not in _read(out / _LOG):
+        status = "checked nothing"
     seconds = time.monotonic() - started
     return StageResult(status, seconds, stage.summarise(out), _kernel_warnings(out), _figures(out))
 

@@ -47,7 +47,7 @@ def main() -> None:
     for number in (signal.SIGTERM, signal.SIGHUP):
         signal.signal(number, signal.default_int_handler)
     install_wheels()
-    env = stage_environment(args.rehearse)
+    env = stage_environment()
     host = describe_host(env)
     if host["GPUs"] == "none" and not args.rehearse:
         sys.exit(
