@@ -22,6 +22,7 @@ from nemo_like.config.checks import check
 from nemo_like.config.fields import settings
 from nemo_like.errors import RunError, UserError
 from nemo_like.runtime import console, signals
+from nemo_like.runtime.world import find_world
 
 _PACKAGE = Path(__file__).parent
 # A wheel carries conf/ inside the package; a checkout has it beside.
@@ -35,6 +36,17 @@ OmegaConf.register_new_resolver(
     "bundled", lambda name: str(_PACKAGE / "data" / "bundled" / name), replace=True
 )
 OmegaConf.register_new_resolver("either", lambda first, second: first or second, replace=True)
+
+
+def _ranks_that_fit(wanted: int, device: str) -> int:
+    """`wanted`, or fewer if a plain start finds fewer GPUs than that, but some."""
+    import torch  # Here, so that --help and other configs do not wait for it.
+
+    gpus = 0 if device == "cpu" or find_world() else torch.cuda.device_count()
+    return min(wanted, gpus or wanted)
+
+
+OmegaConf.register_new_resolver("ranks_that_fit", _ranks_that_fit, replace=True)
 
 
 def typed(composed: DictConfig) -> schema.Config:
@@ -109,6 +121,10 @@ def main() -> None:
     # Megatron overlaps TP's collectives by launch order. CUDA reads this once, as it starts.
     os.environ.setdefault("CUDA_DEVICE_MAX_CONNECTIONS", "1")
     os.environ.setdefault("TORCH_DISABLE_NATIVE_JIT", "1")  # Its Triton kernels need a compiler.
+    os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "1")  # No pool of processes a rank.
+    if not {"PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF"} & os.environ.keys():
+        # Every microbatch has another length, which would fragment segments of a fixed size.
+        os.environ["PYTORCH_CUDA_ALLOC_CONF"] = "expandable_segments:True"
     os.environ["HYDRA_FULL_ERROR"] = "1"  # Hydra then raises, and leaves the exit status to us.
     with _exit_on_failure():
         _run()

@@ -1,11 +1,31 @@
 """Small exchanges among all ranks, on the host. Outside a process group there is one rank."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import TypeVar
 
 import torch
 import torch.distributed as dist
 
 T = TypeVar("T")
+
+
+_group: ContextVar[dist.ProcessGroup | None] = ContextVar("group", default=None)
+
+
+@contextmanager
+def within(group: dist.ProcessGroup) -> Iterator[None]:
+    """This thread's exchanges use another group of all ranks, apart from other threads'."""
+    token = _group.set(group)
+    try:
+        yield
+    finally:
+        _group.reset(token)
+
+
+def current_group() -> dist.ProcessGroup | None:
+    return _group.get()
 
 
 def own_rank() -> int:
@@ -19,14 +39,14 @@ def rank_count() -> int:
 def from_all_ranks(value: T) -> list[T]:
     values = [value] * rank_count()
     if len(values) > 1:
-        dist.all_gather_object(values, value)
+        dist.all_gather_object(values, value, current_group())
     return values
 
 
 def on_any_rank(*conditions: bool) -> list[bool]:
     flags = torch.tensor(conditions, dtype=torch.int32)
     if rank_count() > 1:
-        dist.all_reduce(flags)
+        dist.all_reduce(flags, group=current_group())
     return flags.bool().tolist()
 
 

@@ -57,7 +57,8 @@ class TrainerConfig:
     epochs: int = bounded(1, 1)
     max_steps: int | None = bounded(None, 1)
     validate_every: int = bounded(0, 0)
-    recompute: bool = False
+    recompute: bool | None = None
+    peak_tflops: float | None = bounded(None, 1e-6)
     profile_step: int | None = bounded(None, 1)
     stop_after: int | None = bounded(None, 1)
     stop_marker: str | None = None
@@ -74,6 +75,7 @@ class OptimConfig:
     clip_grad: float = bounded(1.0, 0)
     warmup_steps: int = bounded(0, 0)
     schedule: str = one_of("constant", "linear", "cosine")
+    offload: bool = False
 
 
 @dataclass
@@ -98,6 +100,7 @@ class CheckpointConfig:
     every: int = bounded(0, 0)
     minutes: float = bounded(30.0, 0)
     keep: int = bounded(2, 1)
+    buffer_gb: float = bounded(4.0, 0)
     best: str | None = None
     load: str | None = None
 
@@ -146,3 +149,13 @@ class Config:
     def new_tokens(self) -> int:
         """The most that generation adds to a row."""
         return self.algorithm.max_new_tokens if isinstance(self.algorithm, GrpoConfig) else 0
+
+    @property
+    def needs_entropy(self) -> bool:
+        return isinstance(self.algorithm, GrpoConfig) and self.algorithm.entropy_coef > 0
+
+    @property
+    def has_reference_model(self) -> bool:
+        """Under LoRA the reference is the model itself, with its adapters off."""
+        has_kl = isinstance(self.algorithm, GrpoConfig) and self.algorithm.kl_coef > 0
+        return has_kl and not self.lora.rank

@@ -11,6 +11,7 @@ class PartitionConfig:
     lookahead: int = bounded(1, 1)
     budget: float | None = bounded(None, 0)
     overhead_tokens: int = bounded(128, 0)
+    floor_tokens: int | None = bounded(None, 0)
 
 
 @dataclass

@@ -1,14 +1,18 @@
-"""Every adaptation of megatron-core: to the CPU, and to running without Transformer Engine."""
+"""Every adaptation of megatron-core: to the CPU, and to running without NVIDIA's extensions."""
 
 import sys
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from types import SimpleNamespace
 from typing import Any
+from unittest.mock import patch
 
-import megatron.core.optimizer
 import torch
+from megatron.core import parallel_state
+from megatron.core.tensor_parallel import layers as megatron_layers
 from megatron.core.tensor_parallel import random as megatron_random
-from megatron.core.transformer.moe.token_dispatcher import MoEAlltoAllTokenDispatcher
+
+from nemo_like.engine.matmul import add_product
 
 _CPU = torch.device("cpu")
 
@@ -32,29 +36,26 @@ def _nothing(*args: Any, **kwargs: Any) -> None:
     return None
 
 
-def _splits_as_lists(dispatcher: Any, point: str, tokens_per_expert: Any = None) -> Any:
-    """Stands in for the expert dispatcher's copy from the GPU."""
-    for name in ("input_splits", "output_splits"):
-        if isinstance(splits := getattr(dispatcher, name), torch.Tensor):
-            setattr(dispatcher, name, splits.tolist())
-    return tokens_per_expert
+def _add_weight_gradient(inputs: torch.Tensor, grad: torch.Tensor, into: torch.Tensor) -> None:
+    add_product(grad.T, inputs, into)
 
 
 def adapt_megatron(device: torch.device) -> None:
     """Call once a process, after megatron's modules are imported."""
-    # Checkpoints hold torch AdamW's state, so it serves even where Apex or TE is installed.
-    megatron.core.optimizer.USING_PYTORCH_OPTIMIZER = True
+    # Megatron looks to an extension of Apex for this one matmul.
+    megatron_layers._grad_accum_fusion_available = True
+    megatron_layers.fused_weight_gradient_mlp_cuda = SimpleNamespace(
+        wgrad_gemm_accum_fp32=_add_weight_gradient
+    )
     # Without dropout nothing in the model is random, so there is no RNG state to track.
     megatron_random.initialize_rng_tracker(inference_rng_tracker=True)
     megatron_random._get_cuda_rng_state = megatron_random._set_cuda_rng_state = _nothing
     if device.type == "cuda":
         return
-    MoEAlltoAllTokenDispatcher.cuda_dtoh_stream = "unused"
-    MoEAlltoAllTokenDispatcher._maybe_dtoh_and_synchronize = _splits_as_lists
     # Rebinding `torch` inside megatron's modules leaves the real one alone for everyone else.
     cpu_torch = _Overlay(
         torch,
-        cuda=_Overlay(torch.cuda, current_device=lambda: _CPU, synchronize=_nothing),
+        cuda=_Overlay(torch.cuda, current_device=lambda: _CPU),
         **{name: _on_cpu(getattr(torch, name)) for name in ("empty", "ones", "tensor", "zeros")},
     )
     for name, module in list(sys.modules.items()):
@@ -63,14 +64,17 @@ def adapt_megatron(device: torch.device) -> None:
 
 
 @contextmanager
-def typed_as_cuda(parameters: Iterable[torch.Tensor]) -> Iterator[None]:
-    """The optimizer's constructor tells dtypes apart by their CUDA type names."""
-    on_cpu = [parameter for parameter in parameters if parameter.is_cpu]
-    for parameter in on_cpu:
-        name = parameter.type().replace("torch.", "torch.cuda.")
-        vars(parameter)["type"] = lambda name=name: name
-    try:
+def gloo_only_for(descriptions: set[str]) -> Iterator[None]:
+    """Megatron's other groups get NCCL alone, which connects only when a group is first used.
+
+    gloo connects every pair of a group's ranks at once, and megatron makes many large groups.
+    """
+    create_group = parallel_state.create_group
+
+    def create(ranks: list[int], **options: Any) -> Any:
+        if options["group_desc"] not in descriptions:
+            options["backend"] = "nccl"
+        return create_group(ranks, **options)
+
+    with patch.object(parallel_state, "create_group", create):
         yield
-    finally:
-        for parameter in on_cpu:
-            del vars(parameter)["type"]

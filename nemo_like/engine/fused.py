@@ -1,10 +1,15 @@
-"""Norm and SwiGLU that keep only their input for backward, and pass over memory few times."""
+"""Norm, rotary embedding and SwiGLU that keep little for backward, and pass over memory few times.
+
+Each pass is one function, which runs as it stands on a CPU and compiled on a GPU.
+"""
 
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn import functional
+
+from nemo_like.engine.fast import compiled
 
 
 class _CpuRmsNorm(torch.autograd.Function):
@@ -37,21 +42,86 @@ def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
     return functional.rms_norm(x, weight.shape, weight, eps)
 
 
+def _inverse_rms(x: Tensor, eps: float) -> Tensor:
+    return (x.square().mean(-1, keepdim=True) + eps).rsqrt()
+
+
+def _halves_swapped(x: Tensor) -> Tensor:
+    return x.roll(x.size(-1) // 2, -1)
+
+
+@compiled
+def rotate_forward(
+    x: Tensor, cos: Tensor, signed_sin: Tensor, *, weight: Tensor | None, eps: float
+) -> Tensor:
+    # Rounding only once makes the plain and the compiled form, and so sampler and trainer, agree.
+    wide = x.float()
+    if weight is not None:
+        wide = wide * _inverse_rms(wide, eps) * weight
+    return torch.addcmul(wide * cos, _halves_swapped(wide), signed_sin).to(x.dtype)
+
+
+@compiled
+def rotate_backward(
+    grad: Tensor, cos: Tensor, signed_sin: Tensor, *x: Tensor, weight: Tensor | None, eps: float
+) -> tuple[Tensor, Tensor | None]:
+    """The input `x` is needed only with a norm."""
+    wide_grad = torch.addcmul(grad * cos, _halves_swapped(grad), signed_sin, value=-1)
+    if weight is None:
+        return wide_grad.to(grad.dtype), None
+    wide = x[0].float()
+    scale = _inverse_rms(wide, eps)
+    normed, normed_grad = wide * scale, wide_grad * weight
+    x_grad = scale * (normed_grad - normed * (normed_grad * normed).mean(-1, keepdim=True))
+    return x_grad.to(grad.dtype), (wide_grad * normed).flatten(0, -2).sum(0).to(weight.dtype)
+
+
+class _Rotate(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, x: Tensor, cos: Tensor, signed_sin: Tensor, weight: Tensor | None, eps: float
+    ) -> Tensor:
+        ctx.save_for_backward(weight, cos, signed_sin, *([] if weight is None else [x]))
+        ctx.eps = eps
+        return rotate_forward(x, cos, signed_sin, weight=weight, eps=eps)
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
+        weight, *saved = ctx.saved_tensors
+        grad = grads[0].contiguous()
+        x_grad, weight_grad = rotate_backward(grad, *saved, weight=weight, eps=ctx.eps)
+        return x_grad, None, None, weight_grad, None
+
+
+def rotate(x: Tensor, cos: Tensor, signed_sin: Tensor, weight: Tensor | None, eps: float) -> Tensor:
+    """The rotary embedding of each head, after an RMS norm if there is a `weight`."""
+    return _Rotate.apply(x, cos, signed_sin, weight, eps)
+
+
+@compiled
+def swiglu_forward(both: Tensor) -> Tensor:
+    gate, up = both.chunk(2, dim=-1)
+    return functional.silu(gate).mul_(up)
+
+
+@compiled
+def swiglu_backward(grad: Tensor, both: Tensor) -> Tensor:
+    gate, up = both.chunk(2, dim=-1)
+    gate_grad = torch.ops.aten.silu_backward(grad * up, gate)
+    return torch.cat([gate_grad, functional.silu(gate).mul_(grad)], dim=-1)
+
+
 class _SwiGlu(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, both: Tensor) -> Tensor:
         ctx.save_for_backward(both)
-        gate, up = both.chunk(2, dim=-1)
-        return functional.silu(gate).mul_(up)
+        return swiglu_forward(both.flatten(0, -2)).unflatten(0, both.shape[:-1])
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> Tensor:
-        gate, up = ctx.saved_tensors[0].chunk(2, dim=-1)
-        both_grad = torch.empty_like(ctx.saved_tensors[0])
-        gate_grad, up_grad = both_grad.chunk(2, dim=-1)
-        torch.ops.aten.silu_backward(grads[0] * up, gate, grad_input=gate_grad)
-        torch.mul(functional.silu(gate), grads[0], out=up_grad)
-        return both_grad
+        both = ctx.saved_tensors[0]
+        grad = grads[0].contiguous().flatten(0, -2)
+        return swiglu_backward(grad, both.flatten(0, -2)).view(both.shape)
 
 
 def swiglu(gate_and_up: Tensor) -> Tensor:

@@ -17,11 +17,13 @@ from nemo_like.engine.lane import Lane, Step
 from nemo_like.engine.lm_head import whole_logits
 from nemo_like.engine.model import Stage
 from nemo_like.engine.sampling import sample_tokens
+from nemo_like.engine.transfer import to_device
 from nemo_like.errors import RunError
 from nemo_like.planning.packing import Packing
 from nemo_like.policy import Completion, Request, Sampling
 
 _ROWS_SAMPLED_AT_ONCE = 256
+_SAMPLED_TAG = 1  # On a CPU, activations may take the same way as the sampled tokens.
 
 
 @torch.no_grad()
@@ -74,6 +76,7 @@ class _Pipeline:
         self._steps: dict[Lane, Step] = {}
         self._sampled: dict[Lane, Tensor] = {}
         self._sends: dict[Lane, list[dist.Work | None]] = {}
+        self._unsent: tuple[Lane, dist.P2POp] | None = None
 
     def run(self, lanes: list[Lane]) -> None:
         while lanes:
@@ -86,12 +89,13 @@ class _Pipeline:
 
     def _advance(self, lane: Lane) -> bool:
         """Take in the lane's last tokens and begin its next step, if it has one."""
+        self._send_alone()
         if step := self._steps.pop(lane, None):
             sampled = self._sampled.pop(lane, None)
             if sampled is None:
                 pp = self._topology.pp
                 sampled = torch.empty(len(step.drafts), 3, dtype=torch.float64)
-                dist.recv(sampled, group=pp, group_src=pp.size() - 1)
+                dist.recv(sampled, group=pp, group_src=pp.size() - 1, tag=_SAMPLED_TAG)
             lane.absorb(step, sampled.tolist())
         has_work = torch.tensor(int(lane.has_work))
         if self._stages[0].config.expert_model_parallel_size > 1:
@@ -105,29 +109,47 @@ class _Pipeline:
 
     def _forward(self, stage: Stage, lane: Lane) -> None:
         step, pp, device = self._steps[lane], self._topology.pp, self._topology.device
-        input_ids, positions = torch.tensor([step.input_ids, step.positions]).to(device)
+        input_ids, positions = to_device(torch.tensor([step.input_ids, step.positions]), device)
         if not stage.pre_process:
             rows = len(positions) // (
                 stage.topology.tp.size() if stage.config.sequence_parallel else 1
             )
             size = (rows, 1, stage.config.hidden_size)
             received = torch.empty(size, dtype=stage.config.params_dtype, device=device)
-            dist.recv(received, *self._link(pp.rank() - 1, pp.rank() == 0))
+            self._receive(received)
             stage.set_input_tensor(received)
         if stage is self._stages[0]:
             self._finish_sends(lane)  # The step that they belong to has come full circle.
         hidden = stage(input_ids if stage.pre_process else None, positions, step.visibility)
-        sends = self._sends.setdefault(lane, [])
-        if stage.post_process:
-            sampled = self._sampled[lane] = self._sample(stage, step, hidden)
-            sends += [dist.isend(sampled, group=pp, group_dst=rank) for rank in range(pp.rank())]
-        else:
-            sends.append(dist.isend(hidden, *self._link(pp.rank() + 1, pp.rank() + 1 == pp.size())))
+        if not stage.post_process:
+            following = (pp.rank() + 1) % pp.size()
+            self._unsent = lane, dist.P2POp(dist.isend, hidden, group=pp, group_peer=following)
+            return
+        sampled = self._sampled[lane] = self._sample(stage, step, hidden)
+        for rank in range(pp.rank()):
+            send = dist.isend(sampled, group=pp, group_dst=rank, tag=_SAMPLED_TAG)
+            self._sends.setdefault(lane, []).append(send)
 
-    def _link(self, stage: int, wraps: bool) -> tuple[int, dist.ProcessGroup | None]:
-        """An interleaved pipeline's way back to the first rank has a channel of its own."""
+    def _receive(self, activations: Tensor) -> None:
+        """In one batch with the last pass's send.
+
+        An interleaved pipeline is a ring. If every rank sent first, each send would wait for a
+        receive that is queued behind another send.
+        """
         pp = self._topology.pp
-        return dist.get_global_rank(pp, stage % pp.size()), None if wraps else pp
+        previous = (pp.rank() - 1) % pp.size()
+        operations = [dist.P2POp(dist.irecv, activations, group=pp, group_peer=previous)]
+        if self._unsent is not None:
+            operations.append(self._unsent[1])
+            self._unsent = None
+        for work in dist.batch_isend_irecv(operations):
+            work.wait()
+
+    def _send_alone(self) -> None:
+        """Before the host waits for tokens, which may depend on these very activations."""
+        if self._unsent is not None:
+            (lane, send), self._unsent = self._unsent, None
+            self._sends.setdefault(lane, []).extend(dist.batch_isend_irecv([send]))
 
     def _finish_sends(self, lane: Lane) -> None:
         for send in self._sends.pop(lane, []):
@@ -141,9 +163,9 @@ class _Pipeline:
         sampled = torch.empty(len(draws), 3, dtype=torch.float64)
         for start in range(0, len(draws), _ROWS_SAMPLED_AT_ONCE):
             block = slice(start, start + _ROWS_SAMPLED_AT_ONCE)
-            rows = hidden[step.rows[block]]
+            rows = hidden[to_device(torch.tensor(step.rows[block]), hidden.device)]
             logits = whole_logits(rows, stage.head_weight, stage.architecture.vocab, tp)
-            choice = sample_tokens(logits, draws[block].to(hidden.device), self._sampling)
+            choice = sample_tokens(logits, to_device(draws[block], hidden.device), self._sampling)
             sampled[block] = torch.stack([values.double() for values in choice], dim=1)
         if tp.size() > 1:  # A GPU's cumulative sum may round differently from rank to rank.
             dist.broadcast(sampled, group=tp, group_src=0)

@@ -1,6 +1,6 @@
 """Keys and values for decoding: one copy of each prompt, and a row for each open completion."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
 
@@ -8,6 +8,8 @@ import torch
 from torch import Tensor
 
 from nemo_like.engine.kernels import Kernel, Spans
+from nemo_like.engine.matmul import fp32_bmm
+from nemo_like.engine.transfer import to_device
 from nemo_like.planning.packing import round_up
 
 # Decoding reads the cache up to a multiple of this, so that kernels meet few distinct shapes.
@@ -52,9 +54,8 @@ class Prefill:
         self._spans = Spans(padded, padded, device)
         lengths = [stop - start for start, stop in pairwise(offsets)]
         places = [(slot, at) for slot, n in zip(slots, lengths, strict=True) for at in range(n)]
-        self._slots, self._positions = (
-            torch.tensor(places, dtype=torch.int64, device=device).view(-1, 2).unbind(1)
-        )
+        table = to_device(torch.tensor(places, dtype=torch.int64), device)
+        self._slots, self._positions = table.view(-1, 2).unbind(1)
 
     def attend(self, layer: int, q: Tensor, k: Tensor, v: Tensor, kernel: Kernel) -> Tensor:
         keys, values = self._cache.prompts[self._cache.layer_index[layer]]
@@ -72,7 +73,7 @@ class Decode:
         last_slot, _, self._prompt_width, most_cached = map(max, zip(*rows, strict=True))
         self._slot_count = last_slot + 1
         self._own_width = min(round_up(most_cached + 1, _LENGTH_STEP), cache.completions.size(4))
-        slots, members, prompt_lengths, cached = torch.tensor(rows).to(device).T
+        slots, members, prompt_lengths, cached = to_device(torch.tensor(rows), device).T
         # Indexing one flat dimension copies whole vectors; indexing several goes by elements.
         kv_heads, capacity = cache.completions.shape[3:5]
         heads = torch.arange(len(rows) * kv_heads, device=device).view(-1, kv_heads)
@@ -84,8 +85,7 @@ class Decode:
             torch.arange(self._prompt_width, device=device) >= prompt_lengths[:, None],
             torch.arange(self._own_width, device=device) > cached[:, None],
         ]
-        bias = torch.where(torch.cat(unseen, dim=1), -torch.inf, 0.0)
-        self._bias = bias.to(cache.prompts.dtype)[:, None, None]
+        self._bias = torch.where(torch.cat(unseen, dim=1), -torch.inf, 0.0)[:, None, None]
 
     def attend(self, layer: int, q: Tensor, k: Tensor, v: Tensor, kernel: Kernel) -> Tensor:
         index, count = self._cache.layer_index[layer], self._count
@@ -95,18 +95,27 @@ class Decode:
             cached.index_copy_(0, self._in_cache, new[:count].flatten(0, 1))
         own = own[:, :count, :, : self._own_width]
 
-        queries = (q[:count] * q.size(2) ** -0.5).unflatten(1, (k.size(1), -1))
-        scores = torch.cat([self._by_prompt(queries, prompt[0].mT), queries @ own[0].mT], dim=-1)
-        weights = scores.add_(self._bias).softmax(-1)
+        # The scores are scaled and kept in fp32, as they are in training.
+        queries = q[:count].unflatten(1, (k.size(1), -1))
+        parts = [self._by_prompt(queries, prompt[0].mT, _scores), _scores(queries, own[0].mT)]
+        scores = self._bias.add(torch.cat(parts, dim=-1), alpha=q.size(2) ** -0.5)
+        weights = scores.softmax(-1).to(q.dtype)
         on_prompt, on_own = weights.split([self._prompt_width, self._own_width], dim=-1)
-        output = (self._by_prompt(on_prompt, prompt[1]) + on_own @ own[1]).flatten(1, 2)
+        output = self._by_prompt(on_prompt, prompt[1], torch.matmul) + on_own @ own[1]
+        output = output.flatten(1, 2)
         return output if count == len(q) else torch.cat([output, torch.zeros_like(q[count:])])
 
-    def _by_prompt(self, rows: Tensor, matrices: Tensor) -> Tensor:
+    def _by_prompt(
+        self, rows: Tensor, matrices: Tensor, multiply: Callable[[Tensor, Tensor], Tensor]
+    ) -> Tensor:
         """Multiply each row by its prompt's matrix, in one matmul for each prompt's whole group."""
         count, kv_heads, heads, width = rows.shape
         grid = rows.new_zeros(self._slot_count * kv_heads * self._cache.group, heads, width)
         grid.index_copy_(0, self._in_grid, rows.flatten(0, 1))
-        product = grid.view(self._slot_count, kv_heads, -1, width) @ matrices
+        product = multiply(grid.view(self._slot_count, kv_heads, -1, width), matrices)
         chosen = product.view(len(grid), heads, -1).index_select(0, self._in_grid)
         return chosen.view(count, kv_heads, heads, -1)
+
+
+def _scores(queries: Tensor, keys: Tensor) -> Tensor:
+    return fp32_bmm(queries.flatten(0, 1), keys.flatten(0, 1)).unflatten(0, queries.shape[:2])

@@ -1,15 +1,14 @@
-"""The transformer layer: megatron's, with our norm and attention, on CPU and CUDA alike."""
+"""The transformer layer: megatron's, with our norm, attention and MLP, on CPU and CUDA alike."""
 
 from typing import Any
 
 import torch
 from megatron.core.fusions.fused_bias_dropout import get_bias_dropout_add
 from megatron.core.transformer import ModuleSpec, TransformerConfig
-from megatron.core.transformer.attention import SelfAttention, SelfAttentionSubmodules
+from megatron.core.transformer.attention import SelfAttentionSubmodules
 from megatron.core.transformer.enums import AttnMaskType
+from megatron.core.transformer.identity_op import IdentityOp
 from megatron.core.transformer.mlp import MLP, MLPSubmodules
-from megatron.core.transformer.moe.experts import SequentialMLP
-from megatron.core.transformer.moe.moe_layer import MoELayer, MoESubmodules
 from megatron.core.transformer.transformer_block import TransformerBlockSubmodules
 from megatron.core.transformer.transformer_layer import (
     TransformerLayer,
@@ -17,10 +16,10 @@ from megatron.core.transformer.transformer_layer import (
 )
 from torch import Tensor
 
-from nemo_like.engine.attention import CoreAttention
+from nemo_like.engine.attention import Attention, HeadRotation
+from nemo_like.engine.experts import MixtureOfExperts
 from nemo_like.engine.fused import rms_norm, swiglu
 from nemo_like.engine.lora import ColumnLinear, RowLinear
-from nemo_like.engine.router import Router
 from nemo_like.models.families import Architecture
 
 
@@ -44,23 +43,21 @@ class DenseMLP(MLP):
 
 
 def block_spec(architecture: Architecture, layers: int) -> TransformerBlockSubmodules:
-    qk_norm = RMSNorm if architecture.qk_norm else None
     attention = SelfAttentionSubmodules(
         linear_qkv=ColumnLinear,
-        core_attention=CoreAttention,
+        core_attention=IdentityOp,
         linear_proj=RowLinear,
-        q_layernorm=qk_norm,
-        k_layernorm=qk_norm,
+        q_layernorm=HeadRotation,
+        k_layernorm=HeadRotation,
     )
     linears = MLPSubmodules(linear_fc1=ColumnLinear, linear_fc2=RowLinear)
     mlp = ModuleSpec(DenseMLP, submodules=linears)
     if architecture.experts:
-        experts = ModuleSpec(SequentialMLP, submodules=linears)
-        mlp = ModuleSpec(MoELayer, submodules=MoESubmodules(experts=experts, router=Router))
+        mlp = ModuleSpec(MixtureOfExperts)
     layer = TransformerLayerSubmodules(
         input_layernorm=RMSNorm,
         self_attention=ModuleSpec(
-            SelfAttention, params={"attn_mask_type": AttnMaskType.causal}, submodules=attention
+            Attention, params={"attn_mask_type": AttnMaskType.causal}, submodules=attention
         ),
         self_attn_bda=get_bias_dropout_add,
         pre_mlp_layernorm=RMSNorm,

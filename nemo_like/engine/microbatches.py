@@ -19,6 +19,7 @@ from nemo_like.engine.broadcast import NEEDS, StageRole, broadcast_microbatch
 from nemo_like.engine.kernels import Spans
 from nemo_like.engine.packing import PackLayout
 from nemo_like.engine.topology import Topology
+from nemo_like.engine.transfer import to_device
 from nemo_like.planning.bundles import Bundle
 from nemo_like.planning.packing import Packing
 from nemo_like.sample import Sample
@@ -67,6 +68,21 @@ class ProcessedMicrobatch:
     targets: ProcessedTargets | None  # Last stage only.
 
 
+class Prefetcher(Iterator[ProcessedMicrobatch]):
+    """Builds and copies the next microbatch early, when told that the device has work queued."""
+
+    def __init__(self, microbatches: Iterator[ProcessedMicrobatch]) -> None:
+        self._microbatches = microbatches
+        self._ready: ProcessedMicrobatch | None = None
+
+    def prefetch(self) -> None:
+        self._ready = self._ready or next(self._microbatches, None)
+
+    def __next__(self) -> ProcessedMicrobatch:
+        ready, self._ready = self._ready, None
+        return ready or next(self._microbatches)
+
+
 def process_global_batch(
     samples: Sequence[Sample], loss_inputs: Mapping[str, Tensor] | None = None
 ) -> GlobalBatch:
@@ -94,19 +110,23 @@ def get_microbatch_iterator(
     role: StageRole,
     topology: Topology,
     straggler_timer: StragglerTimer = nullcontext,
-) -> tuple[Iterator[ProcessedMicrobatch], int, int, int]:
+) -> tuple[Prefetcher, int, int, int]:
     """The iterator, and the schedule's microbatch count, microbatch size and padded length.
 
-    Size and length are the largest: stages tell each other the shape of each microbatch.
+    Size and length are the largest. Stages exchange each microbatch in its own shape.
     """
-    layouts = (_Segments(batch, bundles, packing).layout for bundles in microbatches)
-    slots = [np.diff(layout.cu_seqlens_padded).tolist() for layout in layouts]
+    slots = [padded_lengths(batch, bundles, packing) for bundles in microbatches]
     size = max(map(len, slots)) if packing.padded else 1
     length = max(map(max if packing.padded else sum, slots))
     iterator = make_processed_microbatch_iterator(
         batch, microbatches, packing, role, topology, straggler_timer
     )
-    return iterator, len(microbatches), size, length
+    return Prefetcher(iterator), len(microbatches), size, length
+
+
+def padded_lengths(batch: GlobalBatch, bundles: Sequence[Bundle], packing: Packing) -> list[int]:
+    """The room that each sequence of a microbatch takes, before the CP split."""
+    return np.diff(_Segments(batch, bundles, packing).layout.cu_seqlens_padded).tolist()
 
 
 def make_processed_microbatch_iterator(
@@ -138,7 +158,7 @@ def process_microbatch(
 
         def on_device(name: str) -> Tensor:
             dtype = torch.float32 if fields[name].is_floating_point() else torch.int64
-            return fields[name].to(topology.device, dtype, non_blocking=True)
+            return to_device(fields[name].to(dtype), topology.device)
 
         inputs = ProcessedInputs(
             input_ids=on_device("input_ids") if role.first else None,
@@ -233,7 +253,7 @@ class _Segments:
 def _padding(layout: PackLayout, topology: Topology) -> Tensor:
     mask = layout.pack([np.zeros(length) for length in layout.lengths], fill=1).astype(bool)
     local = layout.shard_index(topology.cp.size(), topology.cp.rank())
-    return torch.from_numpy(mask[local]).to(topology.device, non_blocking=True)
+    return to_device(torch.from_numpy(mask[local]), topology.device)
 
 
 def _visibility(layout: PackLayout, topology: Topology) -> PackedVisibility:
@@ -252,6 +272,4 @@ def _visibility(layout: PackLayout, topology: Topology) -> PackedVisibility:
         device=device,
     )
     key_index = torch.from_numpy(layout.gather_index(cp.size())[np.concatenate(keys)])
-    return PackedVisibility(
-        spans, key_index.to(device, non_blocking=True), cp if cp.size() > 1 else None
-    )
+    return PackedVisibility(spans, to_device(key_index, device), cp if cp.size() > 1 else None)

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from nemo_like.config import ParallelConfig
 from nemo_like.engine.attention import AttentionContext, Rotary, Visibility
+from nemo_like.engine.embedding import Embedding
 from nemo_like.engine.kernels import choose_kernel
 from nemo_like.engine.layers import block_spec
 from nemo_like.engine.topology import Topology
@@ -70,6 +71,8 @@ def transformer_config(
         pipeline_dtype=dtype,
         perform_initialization=False,
         transformer_impl="local",
+        gradient_accumulation_fusion=True,  # Weight gradients go straight into the fp32 buffer.
+        batch_p2p_sync=False,  # It would wait for the device after every exchange between stages.
         variable_seq_lengths=True,
         moe_token_dispatcher_type="alltoall",  # The only one that variable lengths allow.
         calculate_per_token_loss=True,  # Gradients are summed over microbatches, CP and DP.
@@ -104,13 +107,14 @@ class Stage(GPTModel):
         )
         self.to(topology.device)
         self.architecture, self.topology = architecture, topology
-        self.pad_id = source.hf_config.pad_token_id
-        for name, parameter in self.named_parameters():
-            if ".local_experts." in name:  # Reduced over the ranks that hold this expert, TP too.
-                vars(parameter)["allreduce"] = False
+        if self.pre_process:
+            pad_id = source.hf_config.pad_token_id
+            pad_id = None if pad_id is None else pad_id % architecture.vocab
+            table = self.embedding.word_embeddings.weight
+            self.embedding.word_embeddings = Embedding(table, pad_id, topology)
         first_layer = sum(stage_layers[:index])
         self.layer_range = range(first_layer, first_layer + stage_layers[index])
-        self.rotary = Rotary(source.hf_config, config.params_dtype, topology.device)
+        self.rotary = Rotary(source.hf_config, topology.device)
         self.kernel = choose_kernel(architecture.head_dim, config.params_dtype, topology.device)
 
     def setup_embeddings_and_output_layer(self) -> None:
@@ -133,7 +137,7 @@ class Stage(GPTModel):
             hidden,
             attention_mask=None,
             packed_seq_params=AttentionContext(visibility, self.kernel, *self.rotary(positions)),
-            padding_mask=None if padding is None else self._own_rows(padding)[None],
+            padding_mask=None if padding is None else self._own_rows(padding)[:, None],
         )
         if not self.post_process:
             return hidden
@@ -143,14 +147,10 @@ class Stage(GPTModel):
         return tensor_parallel.copy_to_tensor_model_parallel_region(hidden).squeeze(1)
 
     def _embed(self, input_ids: Tensor) -> Tensor:
-        hidden = self.embedding(input_ids[None], None)
+        hidden = self.embedding.word_embeddings(input_ids)
         if self.training and not hidden.requires_grad:
-            return hidden.requires_grad_()  # Recomputation gives adapters no gradient otherwise.
-        if self.pad_id is None or not hidden.requires_grad:
-            return hidden
-        # transformers gives the pad token's lookup no gradient, even where it is real text.
-        is_pad = self._own_rows(input_ids) == self.pad_id % self.architecture.vocab
-        return torch.where(is_pad[:, None, None], hidden.detach(), hidden)
+            hidden.requires_grad_()  # Recomputation gives adapters no gradient otherwise.
+        return hidden
 
     def _own_rows(self, rows: Tensor) -> Tensor:
         tp = self.topology.tp

@@ -2,38 +2,35 @@
 
 import time
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property, partial
+from itertools import accumulate, pairwise
 from typing import Any
 
+import numpy as np
 import torch
 import torch.distributed as dist
 from megatron.core.distributed import finalize_model_grads
-from megatron.core.pipeline_parallel import get_forward_backward_func
 from megatron.core.tensor_parallel import reduce_from_tensor_model_parallel_region
 from torch import Tensor
 
 from nemo_like.collectives import from_all_ranks
 from nemo_like.config import Config
-from nemo_like.engine.broadcast import StageRole
 from nemo_like.engine.generation import generate
+from nemo_like.engine.kernel_check import check_fast_kernels
 from nemo_like.engine.lm_head import target_logprobs
 from nemo_like.engine.lora import adapters_off
-from nemo_like.engine.microbatches import (
-    ProcessedMicrobatch,
-    ProcessedTargets,
-    get_microbatch_iterator,
-    process_global_batch,
-)
+from nemo_like.engine.microbatches import ProcessedTargets, process_global_batch
 from nemo_like.engine.model import Stage, transformer_config
 from nemo_like.engine.optimizer import ShardedOptimizer
+from nemo_like.engine.passes import Terms, run_passes
 from nemo_like.engine.router import balance_experts
 from nemo_like.engine.scheduling import Schedule, schedule_batch
-from nemo_like.engine.topology import create_topology
+from nemo_like.engine.topology import connect, create_topology
+from nemo_like.engine.transfer import wait_for_compute
 from nemo_like.engine.weights import Placement, add_adapters, load_pieces, load_weights, place
 from nemo_like.models.adapters import InitialAdapters, adapter_shapes
 from nemo_like.models.source import ModelSource
-from nemo_like.planning.pipeline import interleave_group
 from nemo_like.planning.planner import Planner
 from nemo_like.policy import (
     Completion,
@@ -59,19 +56,24 @@ class MegatronPolicy:
             adapter_shapes(source.architecture, config.lora), config.seed
         )
         self.topology = create_topology(config.parallel, device, config.trainer.timeout_s)
+        if device.type == "cuda":
+            connect(self.topology, source.architecture, config.parallel.vpp > 1)
         dtype = torch.bfloat16 if config.precision == "bf16" else torch.float32
         self._megatron_config = transformer_config(
-            source.architecture, config.parallel, dtype, config.trainer.recompute
-        )
-        # A lambda, because megatron deep-copies its config and would copy a method's object.
-        self._megatron_config.finalize_model_grads_func = lambda models, _, **options: (
-            self._reduce_gradients(models, **options)
+            source.architecture, config.parallel, dtype, bool(config.trainer.recompute)
         )
         self.stages, placements = self._load_model()
+        if device.type == "cuda" and dtype == torch.bfloat16:
+            check_fast_kernels(self.stages[-1], planner.packing.max_tokens, config.needs_entropy)
         self._computed_at = 0.0
         if config.task == "eval":
             return
         self.optimizer = ShardedOptimizer(self.stages, placements, config.optim)
+        # Lambdas, because megatron deep-copies its config and would copy a method's object.
+        self._megatron_config.no_sync_func = lambda: self.optimizer.no_sync()
+        self._megatron_config.finalize_model_grads_func = lambda models, _, **options: (
+            self._reduce_gradients(models, **options)
+        )
         if dtype != torch.float32:  # The masters keep the digits that the model's copy rounds off.
             masters = (piece for piece, _ in self.optimizer.pieces("weight"))
             load_pieces(masters, source.weights(), self._adapters)
@@ -79,7 +81,7 @@ class MegatronPolicy:
     def generate(
         self, requests: Sequence[Request], count: int, sampling: Sampling
     ) -> list[list[Completion]]:
-        _set_training(self.stages, False)
+        self._prepare_inference(self.stages)
         return generate(self.stages, requests, count, sampling, self._planner.packing.max_tokens)
 
     @torch.no_grad()
@@ -96,9 +98,9 @@ class MegatronPolicy:
         if not batch.global_valid_toks:
             return result.cpu()
         stages = self._reference if reference and not self._config.lora.rank else self.stages
-        _set_training(stages, False)
+        self._prepare_inference(stages)
 
-        def record(hidden: Tensor, targets: ProcessedTargets) -> dict[str, Tensor]:
+        def record(hidden: Tensor, targets: ProcessedTargets) -> Terms:
             logprobs = self._score(stages[-1], hidden, targets, temperature, False).logprobs
             if self.topology.leads_loss:
                 result[targets.ids] = logprobs
@@ -106,7 +108,7 @@ class MegatronPolicy:
 
         plan = schedule_batch(batch, needed, self._planner, self._config, quick=True)
         with adapters_off(stages if reference else []):
-            self._run_schedule(stages, plan, record, forward_only=True)
+            run_passes(stages, plan, self._planner.packing, record)
         dist.all_reduce(result)
         return result.cpu()
 
@@ -121,26 +123,47 @@ class MegatronPolicy:
         batch = process_global_batch(samples, inputs)
         plan = schedule_batch(batch, needed, self._planner, self._config)
         _set_training(self.stages, True)
-
-        def terms(hidden: Tensor, targets: ProcessedTargets) -> dict[str, Tensor]:
-            options = objective.temperature, objective.needs_entropy
-            return objective.terms(self._score(self.stages[-1], hidden, targets, *options))
-
         started = self._computed_at = time.perf_counter()
         reports, norm, extra = [], 0.0, {}
         # Without targets there is no gradient, and Adam's momentum must not move the weights.
         if batch.global_valid_toks:
             if coefficient := self._config.model.router_aux_coef:
-                count = partial(self._run_schedule, self.stages, plan, lambda *_: {}, True)
+                count = partial(run_passes, self.stages, plan, self._planner.packing, lambda *_: {})
                 with torch.no_grad():
                     extra["train/router_aux_loss"] = balance_experts(
                         self.stages, count, coefficient
                     )
-            self.optimizer.zero_grad()
-            reports = self._run_schedule(self.optimizer.models, plan, terms)
+            reports = self.compute_gradients(plan, objective)
             norm = self.optimizer.step(lr)
+        wait_for_compute(self.topology.device)  # The update belongs to this step's time.
         metrics = plan.metrics | self._summarise(reports, self._computed_at - started)
         return {"train/loss": 0.0, "train/grad_norm": norm, **metrics, **extra}
+
+    def compute_gradients(self, plan: Schedule, objective: Objective) -> list[Terms]:
+        """Forward, backward and the sum over replicas. Returns each microbatch's terms."""
+
+        def terms(hidden: Tensor, targets: ProcessedTargets) -> Terms:
+            options = objective.temperature, objective.needs_entropy
+            return objective.terms(self._score(self.stages[-1], hidden, targets, *options))
+
+        self.optimizer.zero_grad()
+        return run_passes(self.stages, plan, self._planner.packing, terms, self.optimizer.models)
+
+    def try_microbatches(self, microbatches: Sequence[Sequence[int]]) -> None:
+        """Take the memory that training on samples of these lengths would, and change nothing."""
+        rng, samples = np.random.default_rng(0), []
+        for length in (length for lengths in microbatches for length in lengths):
+            ids = rng.integers(self._source.architecture.vocab, size=length, dtype=np.int32)
+            samples.append(Sample(ids, ids))
+        starts = accumulate(map(len, microbatches), initial=0)
+        own: list[list[tuple[int, ...]]] = [
+            [(index,) for index in range(*span)] for span in pairwise(starts)
+        ]
+        plan = Schedule(process_global_batch(samples), [own] * self.topology.dp.size(), {})
+        if self._config.has_reference_model:
+            _ = self._reference
+        _set_training(self.stages, True)
+        self.compute_gradients(plan, Objective(lambda one: {"train/loss": one.logprobs.sum()}))
 
     def map(
         self, function: Callable[[Sequence[Item]], Result], items: Sequence[Item]
@@ -170,50 +193,11 @@ class MegatronPolicy:
         """Read from the source's files, so it is the starting model after a resume too."""
         return self._load_model()[0]
 
-    def _run_schedule(
-        self,
-        models: Sequence[torch.nn.Module],
-        plan: Schedule,
-        on_last_stage: Callable[[Tensor, ProcessedTargets], dict[str, Tensor]],
-        forward_only: bool = False,
-    ) -> list[dict[str, Tensor]]:
-        def loss(
-            targets: ProcessedTargets, hidden: Tensor
-        ) -> tuple[Tensor, int, dict[str, Tensor]]:
-            terms = on_last_stage(hidden, targets)
-            report = {name: value.detach() for name, value in terms.items()}
-            return terms.get("train/loss", hidden), 0, report
-
-        def forward_step(
-            iterator: Iterator[ProcessedMicrobatch], model: torch.nn.Module
-        ) -> tuple[Tensor, Callable[..., Any] | None]:
-            microbatch = next(iterator)
-            inputs, targets = microbatch.inputs, microbatch.targets
-            output = model(inputs.input_ids, inputs.position_ids, inputs.visibility, inputs.padding)
-            return output, None if targets is None else partial(loss, targets)
-
-        feeds = [
-            get_microbatch_iterator(
-                plan.batch,
-                plan.ranks[self.topology.dp.rank()],
-                self._planner.packing,
-                StageRole(stage.pre_process, stage.post_process),
-                self.topology,
-            )
-            for stage in self.stages
-        ]
-        _, count, size, length = feeds[0]
-        group = interleave_group(count, self.topology.pp.size())
-        self._megatron_config.microbatch_group_size_per_vp_stage = group
-        return get_forward_backward_func()(
-            forward_step_func=forward_step,
-            data_iterator=[iterator for iterator, *_ in feeds],
-            model=list(models),
-            num_microbatches=count,
-            seq_length=length,
-            micro_batch_size=size,
-            forward_only=forward_only,
-        )
+    def _prepare_inference(self, stages: Sequence[Stage]) -> None:
+        _set_training(stages, False)
+        if self._config.task != "eval":
+            # Gathering cannot wait for a forward pass here, as a replica may have none to run.
+            self.optimizer.finish_gathering()
 
     def _score(
         self,
@@ -247,16 +231,16 @@ class MegatronPolicy:
         )
 
     def _reduce_gradients(self, models: list[torch.nn.Module], **options: Any) -> None:
-        if self.topology.device.type == "cuda":
-            torch.cuda.synchronize()
+        wait_for_compute(self.topology.device)
         self._computed_at = time.perf_counter()  # From here on a rank waits for the other replicas.
         # Given a token count, megatron would divide by it. The objective has already divided.
         finalize_model_grads(models, None, **options)
 
-    def _summarise(self, reports: list[dict[str, Tensor]], compute_s: float) -> Metrics:
-        own: Counter[str] = Counter()
-        for report in reports if self.topology.leads_loss else []:
-            own.update({name: value.item() for name, value in report.items()})
+    def _summarise(self, reports: list[Terms], compute_s: float) -> Metrics:
+        own = {}
+        if reports and self.topology.leads_loss:
+            table = torch.stack([torch.stack(list(report.values())) for report in reports])
+            own = dict(zip(reports[0], table.double().sum(0).tolist(), strict=True))
         terms: Counter[str] = Counter()
         times: Metrics = {}
         for found, dp_rank, seconds in from_all_ranks((own, self.topology.dp.rank(), compute_s)):

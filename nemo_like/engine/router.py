@@ -1,7 +1,6 @@
 """The router of a mixture of experts, and its optional load-balancing loss."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -10,7 +9,7 @@ from torch import Tensor
 
 
 class Router(torch.nn.Module):
-    def __init__(self, config: TransformerConfig, **unused: Any) -> None:
+    def __init__(self, config: TransformerConfig) -> None:
         super().__init__()
         self.top, self.normalises = config.moe_router_topk, not config.moe_router_pre_softmax
         size = (config.num_moe_experts, config.hidden_size)
@@ -19,23 +18,19 @@ class Router(torch.nn.Module):
         self.tally: Tensor | None = None  # While set, sums choices and probabilities by expert.
         self.balance_gradient: Tensor | None = None
 
-    def set_layer_number(self, number: int) -> None:
-        """Megatron calls this; no layer routes differently."""
-
-    def forward(self, hidden: Tensor, padding: Tensor | None) -> tuple[Tensor, Tensor]:
-        """Each token's weight for each expert, and whether it goes there."""
-        probabilities = (hidden.flatten(0, 1).float() @ self.weight.float().T).softmax(-1)
+    def forward(self, tokens: Tensor, padding: Tensor | None) -> tuple[Tensor, Tensor]:
+        """Each token's weights, and the experts that they are for. `padding` is [tokens, 1]."""
+        probabilities = (tokens.float() @ self.weight.float().T).softmax(-1)
         weights, experts = probabilities.topk(self.top)
         if self.normalises:
             weights = weights / weights.sum(-1, keepdim=True)
-        chosen = torch.zeros_like(probabilities, dtype=torch.bool).scatter_(1, experts, True)
         if padding is not None and self.tally is not None:
+            chosen = torch.zeros_like(probabilities).scatter_(1, experts, 1.0)
             self.tally += (torch.stack([chosen, probabilities]) * ~padding).sum(1)
         gradient = self.balance_gradient
         if padding is not None and gradient is not None and probabilities.requires_grad:
             probabilities.register_hook(lambda grad: grad + gradient * ~padding)
-        spread = torch.zeros_like(probabilities).scatter(1, experts, weights)
-        return spread.to(hidden.dtype), chosen
+        return weights.to(tokens.dtype), experts
 
 
 def balance_experts(

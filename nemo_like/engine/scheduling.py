@@ -54,12 +54,16 @@ def schedule_batch(
         _bundle_singles(microbatch, batch, prefixes, planner.packing.multiple)
     bundles = [bundle for rank in ranks for microbatch in rank for bundle in microbatch]
 
+    computed = sum(sum(bundler.segments(bundle)) for bundle in bundles)
+    flops = 3 * sum(map(bundler.cost, bundles))
+    if config.lora.rank:  # Frozen weights get no gradient.
+        flops -= planner.cost.per_token * computed + planner.cost.per_target * sum(targets)
     metrics = {
         "time/plan_wait_s": time.perf_counter() - started,
         "train/tokens": sum(batch.lengths),
         "train/target_tokens": batch.global_valid_toks,
-        "train/computed_tokens": sum(sum(bundler.segments(bundle)) for bundle in bundles),
-        "train/flops": 3 * sum(map(bundler.cost, bundles)),
+        "train/computed_tokens": computed,
+        "train/flops": flops,
         **planner.metrics(plan, lengths, targets, costs),
     }
     for number, rank in enumerate(ranks):

@@ -1,18 +1,21 @@
 """This rank's place in the layout."""
 
+from contextlib import nullcontext
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 import torch.distributed as dist
 from megatron.core import parallel_state
 
 from nemo_like.config import ParallelConfig
-from nemo_like.engine.compat import adapt_megatron
+from nemo_like.engine.compat import adapt_megatron, gloo_only_for
+from nemo_like.models.families import Architecture
 
 
 @dataclass(frozen=True)
 class Topology:
-    """Each group carries CPU tensors over gloo and CUDA tensors over NCCL."""
+    """On CUDA only `tp`, `pp` and, under EP, `replicas` can also carry CPU tensors."""
 
     device: torch.device
     tp: dist.ProcessGroup
@@ -20,6 +23,8 @@ class Topology:
     cp: dist.ProcessGroup
     dp: dist.ProcessGroup
     replicas: dist.ProcessGroup  # DP x CP: the ranks that hold the same weights, experts aside.
+    ep: dist.ProcessGroup
+    expert_replicas: dist.ProcessGroup
     sequence_parallel: bool
 
     @property
@@ -34,17 +39,10 @@ class Topology:
 
 
 def create_topology(parallel: ParallelConfig, device: torch.device, timeout_s: float) -> Topology:
-    adapt_megatron(device)
-    parallel_state.initialize_model_parallel(
-        tensor_model_parallel_size=parallel.tp,
-        pipeline_model_parallel_size=parallel.pp,
-        virtual_pipeline_model_parallel_size=parallel.vpp if parallel.vpp > 1 else None,
-        expert_model_parallel_size=parallel.ep,
-        expert_tensor_parallel_size=1,
-        context_parallel_size=parallel.cp,
-        distributed_timeout_minutes=int(timeout_s / 60) + 2,  # The watchdog comes first.
-        create_gloo_process_groups=False,
-    )
+    """A process has one layout. A second call gives the groups of the first."""
+    if not parallel_state.is_initialized():
+        adapt_megatron(device)
+        _create_groups(parallel, device, timeout_s)
     return Topology(
         device=device,
         tp=parallel_state.get_tensor_model_parallel_group(),
@@ -52,5 +50,65 @@ def create_topology(parallel: ParallelConfig, device: torch.device, timeout_s: f
         cp=parallel_state.get_context_parallel_group(),
         dp=parallel_state.get_data_parallel_group(),
         replicas=parallel_state.get_data_parallel_group(with_context_parallel=True),
+        ep=parallel_state.get_expert_model_parallel_group(),
+        expert_replicas=parallel_state.get_expert_data_parallel_group(),
         sequence_parallel=parallel.sequence_parallel,
     )
+
+
+def _create_groups(parallel: ParallelConfig, device: torch.device, timeout_s: float) -> None:
+    used_by_hosts = {"TENSOR_MODEL_PARALLEL_GROUP", "PIPELINE_MODEL_PARALLEL_GROUP"}
+    if parallel.ep > 1:
+        used_by_hosts.add("DATA_PARALLEL_GROUP_WITH_CP")
+    with gloo_only_for(used_by_hosts) if device.type == "cuda" else nullcontext():
+        parallel_state.initialize_model_parallel(
+            tensor_model_parallel_size=parallel.tp,
+            pipeline_model_parallel_size=parallel.pp,
+            virtual_pipeline_model_parallel_size=parallel.vpp if parallel.vpp > 1 else None,
+            expert_model_parallel_size=parallel.ep,
+            expert_tensor_parallel_size=1,
+            context_parallel_size=parallel.cp,
+            distributed_timeout_minutes=int(timeout_s / 60) + 2,  # The watchdog comes first.
+            create_gloo_process_groups=False,
+        )
+
+
+def connect(topology: Topology, architecture: Architecture, interleaves: bool) -> None:
+    """Have NCCL create every communicator and connection of the job, while the GPU is empty.
+
+    It does so at first use, from memory that torch's allocator may by then have taken.
+    """
+    groups = [dist.group.WORLD, topology.tp, topology.cp, topology.pp, topology.replicas]
+    if architecture.experts:
+        groups += [topology.ep, topology.expert_replicas]
+    if architecture.tied and topology.pp.rank() in (0, topology.pp.size() - 1):
+        groups.append(parallel_state.get_embedding_group())
+    for group in groups:
+        if (size := dist.get_world_size(group)) > 1:
+            values = torch.zeros(size, device=topology.device)
+            dist.all_reduce(values, group=group)
+            dist.all_gather(list(torch.empty_like(values).split(1)), values[:1], group=group)
+    if topology.ep.size() > 1:
+        sent, received = torch.zeros(2, topology.ep.size(), device=topology.device)
+        dist.all_to_all_single(received, sent, group=topology.ep)
+    if topology.pp.size() > 1:
+        _connect_stages(topology, interleaves)
+
+
+def _connect_stages(topology: Topology, interleaves: bool) -> None:
+    """Each pair of neighbours in turn, in both directions, and in each way that it will be used."""
+    pp, value = topology.pp, torch.zeros(1, device=topology.device)
+    # Interleaving sends outside batches, and over the world's group too if there are two ranks.
+    unbatched = [pp, dist.group.WORLD] if pp.size() == 2 else [pp]
+    for first in range(pp.size() if interleaves else pp.size() - 1):
+        pair = first, (first + 1) % pp.size()
+        for sender, receiver in (pair, pair[::-1]) if pp.rank() in pair else ():
+            transfer, other = (
+                (dist.isend, receiver) if pp.rank() == sender else (dist.irecv, sender)
+            )
+            peer = dist.get_global_rank(pp, other)
+            works: list[Any] = dist.batch_isend_irecv([dist.P2POp(transfer, value, peer, pp)])
+            for group in unbatched if interleaves else []:
+                works.append(transfer(value, peer, group))
+            for work in works:
+                work.wait()

@@ -29,10 +29,10 @@ _LAYER = {
     "mlp.linear_fc1": ("rows", ["mlp.gate_proj", "mlp.up_proj"]),
     "mlp.linear_fc2": ("columns", ["mlp.down_proj"]),
     "mlp.router": ("whole", ["mlp.gate"]),
-    "expert.linear_fc1": ("own", ["mlp.experts.{}.gate_proj", "mlp.experts.{}.up_proj"]),
-    "expert.linear_fc2": ("own", ["mlp.experts.{}.down_proj"]),
+    "mlp.experts_fc1": ("own", ["mlp.experts.{}.gate_proj", "mlp.experts.{}.up_proj"]),
+    "mlp.experts_fc2": ("own", ["mlp.experts.{}.down_proj"]),
 }
-_PARAMETER = re.compile(r"decoder\.layers\.(\d+)\.(?:.*local_experts\.(\d+))?(.+)\.(\w+)")
+_PARAMETER = re.compile(r"decoder\.layers\.(\d+)\.(.+)\.(\w+)")
 
 
 @dataclass(frozen=True)
@@ -129,16 +129,17 @@ def load_weights(
 
 def _sources(name: str, stage: Stage) -> tuple[str, list[str]]:
     if match := _PARAMETER.fullmatch(name):
-        layer, expert, module, kind = int(match[1]), match[2], match[3], match[4]
-        split, modules = _LAYER[module if expert is None else f"expert{module}"]
-        if expert is not None:
-            expert = stage.decoder.layers[layer].mlp.local_expert_indices[int(expert)]
+        layer, kind = int(match[1]), match[3]
+        split, modules = _LAYER[match[2]]
+        if split == "own":
+            experts = stage.decoder.layers[layer].mlp.own_experts
+            modules = [module.format(expert) for expert in experts for module in modules]
         if kind.startswith("lora_"):
             # The factor that touches the split side of the weight is split with it.
             split = split if (kind == "lora_A") == (split == "columns") else "whole"
             kind += ".weight"
         prefix = f"model.layers.{stage.layer_range[layer]}"
-        return split, [f"{prefix}.{module.format(expert)}.{kind}" for module in modules]
+        return split, [f"{prefix}.{module}.{kind}" for module in modules]
     return {
         "embedding.word_embeddings.weight": ("rows", [EMBEDDING]),
         "decoder.final_layernorm.weight": ("whole", ["model.norm.weight"]),

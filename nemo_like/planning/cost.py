@@ -9,6 +9,7 @@ class CostModel:
     per_squared_token: float  # Causal attention.
     per_target: float  # The LM head.
     per_microbatch: float = 0.0  # Launching kernels and reading the weights.
+    floor: float = 0.0  # A GPU cannot finish the layers before the host has launched them.
 
     def sample(self, length: int, targets: int) -> float:
         return (

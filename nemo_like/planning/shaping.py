@@ -48,7 +48,7 @@ def shape(work: Workload, share: Sequence[int], hill: Hill, ranks: int = 1) -> M
     # Smaller microbatches shrink the bubble and add overhead. This size balances the two.
     total = work.total(share) / ranks
     even = (total * work.model.per_microbatch / (work.pipeline.pp - 1)) ** 0.5
-    size = max(size, hill.height * even, 1e-9)
+    size = max(size, hill.height * even, work.model.floor, 1e-9)
     if work.packing.padded:
         return as_hill(cut_padded(work, share, 2 * size), work.total)
     needed = -(-work.tokens(share) // (ranks * work.packing.max_tokens))

@@ -1,6 +1,7 @@
 """One step's samples, and what any arrangement of them would cost."""
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 from nemo_like.planning.cost import CostModel
 from nemo_like.planning.packing import Packing, round_up
@@ -8,6 +9,11 @@ from nemo_like.planning.pipeline import BACKWARD, Durations, Pipeline
 
 Microbatches = list[list[int]]  # In running order, each with its sample indices.
 Plan = list[Microbatches]  # By DP rank.
+
+
+class Step(NamedTuple):
+    lengths: list[int]
+    targets: list[int]
 
 
 class Workload:
@@ -53,7 +59,8 @@ class Workload:
     def durations(self, members: Sequence[int]) -> Durations:
         layers = self.model.per_microbatch + self.model.per_token * self.tokens(members)
         layers += sum(map(self._layers.__getitem__, members))
-        return self.pipeline.durations(layers, sum(map(self._heads.__getitem__, members)))
+        head = sum(map(self._heads.__getitem__, members))
+        return self.pipeline.durations(max(layers, self.model.floor), head)
 
     def run_time(self, durations: list[Durations]) -> float:
         missing = self.pipeline.min_microbatches - len(durations)

@@ -11,7 +11,7 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
-from nemo_like.collectives import from_all_ranks, own_rank, rank_count, wait_for_all
+from nemo_like.collectives import from_all_ranks, own_rank, rank_count
 from nemo_like.errors import UserError
 from nemo_like.runtime.durable import publishing, remove
 
@@ -118,14 +118,17 @@ class Checkpoints:
                 remove(self.root / f"damaged-{folder.name}")
                 folder.rename(self.root / f"damaged-{folder.name}")
 
-    def save(self, state: RunState, write: Callable[[Path], None], keep: int) -> None:
+    def save(self, state: RunState, write: Callable[[Path], dict[str, int]], keep: int) -> None:
+        """`write` fills a folder, and returns the checksums that it has taken on the way."""
         with publishing(self.folder(state.step)) as draft:
-            write(draft)
+            own_checksums = write(draft)
             if own_rank() == 0:
                 (draft / _STATE).write_text(json.dumps(asdict(state), indent=2))
-            wait_for_all()
-            names = [str(path.relative_to(draft)) for path in draft.rglob("*") if path.is_file()]
-            checksums = _checksums(draft, sorted(from_all_ranks(names)[0]))
+            checksums: dict[str, int | None] = {}
+            for found in from_all_ranks(own_checksums):
+                checksums |= found
+            names = {str(path.relative_to(draft)) for path in draft.rglob("*") if path.is_file()}
+            checksums |= _checksums(draft, sorted(from_all_ranks(names)[0] - checksums.keys()))
             if unreadable := [name for name, value in checksums.items() if value is None]:
                 raise OSError(f"{unreadable[0]} cannot be read back")
             if own_rank() == 0:

@@ -1,4 +1,4 @@
-"""What this machine offers: devices, cores and number formats."""
+"""What this machine offers: cores, memory and number formats."""
 
 import ctypes
 import logging
@@ -10,46 +10,7 @@ from typing import Any
 
 import torch
 
-from nemo_like.config import ParallelConfig
-from nemo_like.errors import UserError
-from nemo_like.runtime.world import World
-
 logger = logging.getLogger(__name__)
-
-
-def choose_device(requested: str, parallel: ParallelConfig, world: World | None) -> tuple[str, int]:
-    """The device type and the DP size."""
-    replica, gpus = parallel.replica_size, torch.cuda.device_count()
-    if world is not None:
-        _check_world(parallel, world.size)
-    local_ranks = world.local_size if world else replica * (parallel.dp or 1)
-    device = requested
-    if requested != "cpu" and gpus < local_ranks:
-        shortage = f"{local_ranks} local rank(s) need a GPU each, and torch sees {gpus}"
-        if requested == "cuda":
-            raise UserError(f"device=cuda: {shortage}. Use fewer ranks, or device=cpu.")
-        logger.info("Running on CPU: %s.", shortage)
-        device = "cpu"
-    elif requested == "auto":
-        device = "cuda"
-    if world is not None:
-        return device, world.size // replica
-    return device, parallel.dp or (gpus // replica if device == "cuda" else 1)
-
-
-def _check_world(parallel: ParallelConfig, size: int) -> None:
-    replica = parallel.replica_size
-    if size % replica:
-        fitting = ", ".join(str(n) for n in range(1, size + 1) if size % n == 0)
-        raise UserError(
-            f"parallel.tp x parallel.pp x parallel.cp = {replica} does not divide the job's {size} "
-            f"rank(s). Start a multiple of {replica}, or make the product one of: {fitting}."
-        )
-    if parallel.dp is not None and parallel.dp != size // replica:
-        raise UserError(
-            f"parallel.dp={parallel.dp} needs {replica * parallel.dp} ranks, and the job has "
-            f"{size}. Use parallel.dp={size // replica}, or parallel.dp=null to have it derived."
-        )
 
 
 def cpu_has_bf16() -> bool:
@@ -89,8 +50,9 @@ def claim_share(device_type: str, local_rank: int, local_size: int) -> torch.dev
         # torch's default is the physical cores that this process may use.
         torch.set_num_threads(max(1, torch.get_num_threads() // local_size))
     if device_type == "cuda":
-        torch.cuda.set_device(local_rank)
-        return torch.device("cuda", local_rank)
+        index = local_rank % torch.cuda.device_count()  # srun may show a task only its own.
+        torch.cuda.set_device(index)
+        return torch.device("cuda", index)
     _keep_freed_memory()
     return torch.device("cpu")
 

@@ -20,6 +20,7 @@ from rich.console import Console
 
 from nemo_like.errors import RunError
 from nemo_like.runtime import console, signals
+from nemo_like.runtime.network import allow_many_sockets
 from nemo_like.runtime.rank import Work, abort, join, work_in_group
 from nemo_like.runtime.world import World, find_world
 
@@ -29,6 +30,7 @@ _GRACE_S = 4  # For rank 0 to close its wandb run after a failure.
 
 def run_ranks(work: Work, size: int) -> None:
     """Do `work` on every rank: on those that are there already, or on `size` new ones."""
+    allow_many_sockets()
     if world := find_world():
         join(work, world)
         return

@@ -15,6 +15,7 @@ def headline(row: Mapping[str, float]) -> str:
         "val/loss": "val/loss {:.4f}",
         "val/reward": "val/reward {:.3f}",
         "train/tokens_per_s": "{:,.0f} tokens/s",
+        "train/mfu": "{:.0%} of peak",
     }
     return "  ".join(form.format(row[name]) for name, form in shown.items() if name in row)
 

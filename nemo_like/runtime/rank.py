@@ -3,8 +3,8 @@
 import os
 import sys
 import traceback
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from datetime import timedelta
 from typing import NoReturn
@@ -15,7 +15,9 @@ import torch.distributed as dist
 from nemo_like.collectives import wait_for_all
 from nemo_like.errors import RunError
 from nemo_like.runtime import console, signals, watchdog
+from nemo_like.runtime.devices import check_own_gpus
 from nemo_like.runtime.hardware import claim_share
+from nemo_like.runtime.network import choose_gloo_interface
 from nemo_like.runtime.world import World, set_meeting_point
 
 
@@ -29,6 +31,7 @@ class Work:
 
 
 _on_abort: list[Callable[[], None]] = []
+_fail: Callable[[RunError], None]
 
 
 def on_abort(action: Callable[[], None]) -> None:
@@ -44,13 +47,41 @@ def abort(status: int) -> NoReturn:
     os._exit(status)
 
 
+@contextmanager
+def ending_run_on_failure() -> Iterator[None]:
+    """For any thread of a rank: an error in the block is reported, and ends all ranks."""
+    try:
+        yield
+    except RunError as error:
+        _fail(error)
+    except KeyboardInterrupt:
+        abort(130)
+    except BaseException:
+        rank = f"rank {dist.get_rank()}" if dist.is_initialized() else "A rank"
+        _fail(RunError(f"{rank} failed.\n{traceback.format_exc().rstrip()}"))
+
+
 def work_in_group(
     work: Work, world: World, store: dist.Store, fail: Callable[[RunError], None]
 ) -> None:
     """`fail` reports an error and does not return. Any thread may call it."""
-    try:
+    global _fail
+    _fail = fail
+    with ending_run_on_failure():
         console.configure(speaks=world.rank == 0)
         device = claim_share(work.device_type, world.local_rank, world.local_size)
+        _connect(work, world, store)
+        watchdog.watch(work.timeout_s, world.rank, fail)
+        if device.type == "cuda":
+            check_own_gpus()
+        work.function(device)
+        wait_for_all()
+        _on_abort.clear()
+
+
+def _connect(work: Work, world: World, store: dist.Store) -> None:
+    try:
+        choose_gloo_interface(store, world)
         dist.init_process_group(
             "cpu:gloo,cuda:nccl" if work.device_type == "cuda" else "gloo",
             store=store,
@@ -58,16 +89,11 @@ def work_in_group(
             world_size=world.size,
             timeout=timedelta(seconds=work.timeout_s + 60),  # The watchdog comes first.
         )
-        watchdog.watch(work.timeout_s, world.rank, fail)
-        work.function(device)
-        wait_for_all()
-        _on_abort.clear()
-    except RunError as error:
-        fail(error)
-    except KeyboardInterrupt:
-        abort(130)
-    except BaseException:
-        fail(RunError(f"rank {world.rank} failed.\n{traceback.format_exc().rstrip()}"))
+    except (RuntimeError, OSError) as error:
+        raise RunError(
+            f"Rank {world.rank} could not connect to the others ({error}). Set GLOO_SOCKET_IFNAME "
+            "and NCCL_SOCKET_IFNAME to the network interface that joins the nodes."
+        ) from None
 
 
 def join(work: Work, world: World) -> None:

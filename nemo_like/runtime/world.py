@@ -27,6 +27,11 @@ def find_world() -> World | None:
     return World(int(env["SLURM_PROCID"]), size, int(env["SLURM_LOCALID"]), local_size)
 
 
+def started_by_srun() -> bool:
+    """Whether this rank is a task of its own, and not one of torchrun's."""
+    return "RANK" not in os.environ and find_world() is not None
+
+
 def set_meeting_point() -> None:
     """torchrun names the address where the ranks meet; srun leaves that to us."""
     env = os.environ

@@ -16,9 +16,11 @@ from nemo_like.models.layout import check_expert_layout, check_layout, split_lay
 from nemo_like.models.source import ModelSource, open_model
 from nemo_like.planning.planner import Planner
 from nemo_like.runtime import console
-from nemo_like.runtime.hardware import check_shared_memory, choose_device, choose_precision
+from nemo_like.runtime.devices import choose_device, gpu_memory_gb
+from nemo_like.runtime.hardware import check_shared_memory, choose_precision
 from nemo_like.runtime.world import find_world
 from nemo_like.tasks.planner_setup import make_planner
+from nemo_like.tasks.sizing import Demand, choose_sizes
 
 logger = logging.getLogger(__name__)
 
@@ -31,6 +33,7 @@ class Job:
     source: ModelSource
     corpus: Corpus
     planner: Planner
+    demand: Demand
 
     @property
     def world_size(self) -> int:
@@ -65,11 +68,16 @@ def prepare_job(config: Config) -> Job:
     source = load_source(config, weights=True)
     corpus = load_corpus(config, source)
     datasets = [data for data in (corpus.train, corpus.validation) if data is not None]
-    longest = max(int(data.lengths.max()) for data in datasets) + config.new_tokens
+    demand = Demand.of(config, corpus.train.lengths, max(int(x.lengths.max()) for x in datasets))
     tokens = corpus.train.lengths.mean() + config.new_tokens
     target_share = (config.new_tokens or corpus.train.target_counts.mean()) / tokens
     config.parallel.stage_layers = split_layers(config.parallel, architecture, target_share)
-    return Job(config, source, corpus, make_planner(config, architecture, longest))
+    memory_gb = None
+    if config.device == "cuda":
+        ranks = config.parallel.replica_size * config.parallel.dp
+        memory_gb = gpu_memory_gb(world.local_size if world else ranks)
+    choose_sizes(config, architecture, demand, memory_gb)
+    return Job(config, source, corpus, make_planner(config, architecture, demand.longest), demand)
 
 
 def _check_trained_weights(config: Config, architecture: Architecture) -> None:

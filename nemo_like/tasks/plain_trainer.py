@@ -14,7 +14,7 @@ from nemo_like.config import Config
 from nemo_like.models.adapters import InitialAdapters, adapter_shapes
 from nemo_like.models.source import ModelSource
 from nemo_like.policy import Objective, Targets
-from nemo_like.sample import Sample
+from nemo_like.sample import Sample, Tokens
 
 
 class PlainTrainer:
@@ -68,6 +68,13 @@ class PlainTrainer:
             group["lr"] = lr
         self._optimizer.step()
         return total, float(norm), self._gradients()
+
+    @torch.no_grad()
+    def logprobs(self, prompt: Tokens, completion: list[int], temperature: float) -> Tensor:
+        """Of each token of the completion."""
+        ids = torch.tensor([prompt.tolist() + completion])
+        logits = self._model(ids[:, :-1], logits_to_keep=len(completion)).logits[0] / temperature
+        return logits.gather(1, ids[0, len(prompt) :, None])[:, 0] - logits.logsumexp(-1)
 
     def _router_loss(self, samples: Sequence[Sample]) -> Tensor:
         outputs = [self._model.model(_row(sample), output_router_logits=True) for sample in samples]

@@ -14,7 +14,7 @@ from nemo_like.config import Config
 from nemo_like.errors import UserError
 from nemo_like.planning.partitions import BY_COUNT
 from nemo_like.planning.planner import Planner
-from nemo_like.planning.workload import Plan
+from nemo_like.planning.workload import Plan, Step
 from nemo_like.runtime.hardware import choose_precision
 from nemo_like.runtime.run_dir import enter_run_dir
 from nemo_like.runtime.world import find_world
@@ -22,7 +22,7 @@ from nemo_like.tasks.job import load_source
 from nemo_like.tasks.plan_layouts import Layout, rank_layouts, settle
 from nemo_like.tasks.plan_memory import StageMemory, estimate_memory
 from nemo_like.tasks.plan_picture import draw_timelines
-from nemo_like.tasks.plan_steps import Step, load_steps
+from nemo_like.tasks.plan_steps import load_steps
 
 _USABLE = 0.9  # The rest of a GPU is for CUDA, NCCL and fragmentation.
 _LAYOUTS_SHOWN, _RANKS_SHOWN = 8, 16
@@ -41,7 +41,8 @@ def run(config: Config) -> None:
     layout = ", ".join(f"{k.upper()}={v}" for k, v in sizes.items() if v > 1 or k in ("dp", "pp"))
     print(
         f"Planning {len(steps.planned)} of {steps.in_run} steps (plan.steps) at {layout}, with up "
-        f"to {planner.packing.max_tokens:,} tokens a microbatch.",
+        f"to {planner.packing.max_tokens:,} tokens a microbatch"
+        + (" and recomputation." if config.trainer.recompute else "."),
         flush=True,
     )
     plans = {

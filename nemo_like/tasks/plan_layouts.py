@@ -10,12 +10,15 @@ from nemo_like.errors import UserError
 from nemo_like.models.families import Architecture
 from nemo_like.models.layout import check_expert_layout, check_layout, split_layers, tp_sizes
 from nemo_like.planning.planner import Planner
+from nemo_like.planning.workload import Plan, Step
 from nemo_like.tasks.plan_memory import estimate_memory, stage_parameters
-from nemo_like.tasks.plan_steps import Step, Steps
+from nemo_like.tasks.plan_steps import Steps
 from nemo_like.tasks.planner_setup import make_planner
+from nemo_like.tasks.sizing import choose_sizes
 
 # Sending a byte takes as long as this many FLOPs: 400 TFLOP/s against 200 GB/s and 40 GB/s.
 _IN_NODE, _BETWEEN_NODES, _NODE_GPUS = 2_000, 10_000, 8
+_ASSUMED_MEMORY_GB = 80
 _BUDGET = 0.05  # Of the search: there are many layouts.
 
 
@@ -42,7 +45,9 @@ def settle(config: Config, model: Architecture, steps: Steps) -> Planner:
     check_layout(config.parallel, model)
     check_expert_layout(config.parallel, model)
     config.parallel.stage_layers = split_layers(config.parallel, model, steps.target_share)
-    return make_planner(config, model, steps.longest)
+    memory_gb = config.plan.memory_gb or _ASSUMED_MEMORY_GB
+    choose_sizes(config, model, steps.demand, memory_gb if config.device == "cuda" else None)
+    return make_planner(config, model, steps.demand.longest)
 
 
 def rank_layouts(config: Config, model: Architecture, steps: Steps, gpus: int) -> list[Layout]:
@@ -50,26 +55,27 @@ def rank_layouts(config: Config, model: Architecture, steps: Steps, gpus: int) -
     # The step with the longest sample sets the memory; the first stands for the others.
     heaviest = max(steps.planned[1:] or steps.planned, key=lambda step: max(step.lengths))
     sampled, layouts = [steps.planned[0], heaviest], []
-    for parallel in _candidates(model, gpus):
+    planned: dict[tuple[int, ...], list[Plan]] = {}
+    for parallel, recompute in product(_candidates(model, gpus), (False, True)):
         trial = copy.deepcopy(config)
-        trial.parallel = parallel
+        trial.parallel, trial.trainer.recompute = parallel, recompute
         try:
             planner = settle(trial, model, steps)
         except UserError:  # The model does not split this way, or its padding breaks the cap.
             continue
         planner = replace(planner, budget=min(planner.budget, _BUDGET))
-        plans = [planner.plan(*step) for step in sampled]
-        works = [planner.workload(*step) for step in sampled]
+        sizes = parallel.tp, parallel.pp, parallel.cp, planner.dp, parallel.ep
+        key = (*sizes, planner.packing.max_tokens)  # Recomputation may allow a larger microbatch.
+        if key not in planned:
+            planned[key] = [planner.plan(*step) for step in sampled]
+        plans, works = planned[key], [planner.workload(*step) for step in sampled]
         ideal = sum(work.ideal_time(sum(work.costs), planner.dp) for work in works)
         compute = sum(work.step_time(plan) for work, plan in zip(works, plans, strict=True))
         split = parallel.tp * parallel.cp  # The planner's times are those of unsplit layers.
         sending = split * sum(_sending(trial, model, step) for step in sampled)
-        for recompute in (False, True):
-            trial.trainer.recompute = recompute
-            memory = max(s.total for s in estimate_memory(trial, model, planner, sampled, plans))
-            time = (compute * (4 / 3 if recompute else 1) + sending) / ideal
-            sizes = parallel.tp, parallel.pp, parallel.cp, planner.dp, parallel.ep
-            layouts.append(Layout(*sizes, recompute, memory, time))
+        memory = max(s.total for s in estimate_memory(trial, model, planner, sampled, plans))
+        time = (compute * (4 / 3 if recompute else 1) + sending) / ideal
+        layouts.append(Layout(*sizes, recompute, memory, time))
     return sorted(layouts, key=lambda layout: layout.time_over_ideal)
 
 

@@ -6,12 +6,11 @@ from dataclasses import dataclass
 
 from nemo_like.config import Config, GrpoConfig
 from nemo_like.engine.cpu_matmul import REORDERED_BYTES
-from nemo_like.engine.lm_head import BLOCK_ELEMENTS, KEPT_BYTES
+from nemo_like.engine.lm_head import BLOCK_ELEMENTS, KEPT_BYTES, WIDEST_BLOCK
 from nemo_like.models.adapters import adapter_shapes
 from nemo_like.models.families import Architecture
 from nemo_like.planning.planner import Planner
-from nemo_like.planning.workload import Plan
-from nemo_like.tasks.plan_steps import Step
+from nemo_like.planning.workload import Plan, Step
 
 GB = 2**30
 
@@ -70,25 +69,23 @@ def estimate_memory(
     alive, largest = _tokens_alive(planner, steps, plans)
     tokens = largest / parallel.cp
     shared = parallel.tp if parallel.sequence_parallel else 1
-    layer = _saved_by_layer(model, parallel.tp, shared)
+    layer = _saved_by_layer(model, parallel.tp, parallel.cp, shared)
     kept = model.hidden / shared if config.trainer.recompute else layer
     grpo = config.algorithm if isinstance(config.algorithm, GrpoConfig) else None
-    reference = bool(grpo and grpo.kl_coef and not config.lora.rank)
+    offloads = config.optim.offload and config.device == "cuda"
     stages = []
     for device in range(parallel.pp):
         parameters = stage_parameters(config, model, device)
         activations = size * kept * alive[device] / parallel.cp
         # The gradients inside the layer that is running, and its activations if it is recomputed.
-        workspace = size * tokens * layer * (0.5 + config.trainer.recompute)
-        table = size * model.vocab * model.hidden / parallel.tp * (not config.lora.rank)
+        workspace = size * tokens * layer * (1.5 if config.trainer.recompute else 0.5)
         if device == parallel.pp - 1:
             logits = tokens * model.vocab / parallel.tp
-            head = table + (4 + 3 * size) * tokens * model.hidden
-            head += (4 + 2 * size) * min(logits, BLOCK_ELEMENTS[config.device])
+            block = min(logits, tokens * WIDEST_BLOCK, BLOCK_ELEMENTS[config.device])
+            head = (4 + 3 * size) * tokens * model.hidden
+            head += (4 + 2 * size) * block
             head += min(size * logits, KEPT_BYTES)
             workspace = max(workspace, head)
-        elif device == 0:
-            workspace = max(workspace, table)
         if grpo:  # Generation and training take turns.
             decoding = _cache(config, grpo, model, steps, device)
             if config.device == "cpu":
@@ -96,9 +93,9 @@ def estimate_memory(
             workspace = max(workspace, decoding - activations)
         masters = 4 if size == 2 else 0
         amounts = (
-            size * parameters.held * (1 + reference),
+            size * parameters.held * (1 + config.has_reference_model),
             4 * parameters.trained,
-            (8 + masters) * parameters.owned,
+            0 if offloads else (8 + masters) * parameters.owned,
             activations,
             workspace,
         )
@@ -106,10 +103,11 @@ def estimate_memory(
     return stages
 
 
-def _saved_by_layer(model: Architecture, tp: int, shared: int) -> float:
+def _saved_by_layer(model: Architecture, tp: int, cp: int, shared: int) -> float:
     """The numbers that one layer keeps for its backward pass, for each token."""
     queries, keys = model.heads * model.head_dim, max(model.kv_heads, tp) * model.head_dim
-    attention = 2 * queries + 2 * keys + model.qk_norm * (queries + keys)
+    gathered = cp + 0.5 if cp > 1 else 1  # A rank's two chunks see this many keys for each token.
+    attention = 2 * queries + 2 * keys * gathered + model.qk_norm * (queries + 2 * keys)
     mlp = model.experts_per_token * (3 * model.ffn + (2 * model.hidden if model.experts else 0))
     return 4 * model.hidden / shared + (attention + mlp) / tp  # Two norms' inputs and outputs.
 

@@ -2,7 +2,6 @@
 
 from dataclasses import dataclass
 from pathlib import Path
-from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -11,19 +10,16 @@ from nemo_like.config import Config, GrpoConfig
 from nemo_like.data.order import BatchOrder, Lookahead
 from nemo_like.errors import UserError
 from nemo_like.models.source import ModelSource
+from nemo_like.planning.workload import Step
 from nemo_like.tasks.job import load_corpus
-
-
-class Step(NamedTuple):
-    lengths: list[int]
-    targets: list[int]
+from nemo_like.tasks.sizing import Demand
 
 
 @dataclass(frozen=True)
 class Steps:
     planned: list[Step]
     in_run: int
-    longest: int  # In all the data.
+    demand: Demand
     target_share: float
 
 
@@ -43,7 +39,7 @@ def load_steps(config: Config, source: ModelSource) -> Steps:
                 f"tokens, beyond data.max_length={config.data.max_length}. Give the lengths as "
                 "they will be trained, or set data.max_length=null."
             )
-    copies = 1
+    copies, demand = 1, Demand.of(config, lengths, longest)
     if isinstance(config.algorithm, GrpoConfig):
         lengths, targets = lengths + new_tokens, np.full_like(lengths, new_tokens)
         copies = config.algorithm.group_size
@@ -57,7 +53,7 @@ def load_steps(config: Config, source: ModelSource) -> Steps:
         position += len(rows)
         samples = np.repeat(rows, copies)
         planned.append(Step(lengths[samples].tolist(), targets[samples].tolist()))
-    return Steps(planned, in_run, longest + new_tokens, float(targets.sum() / lengths.sum()))
+    return Steps(planned, in_run, demand, float(targets.sum() / lengths.sum()))
 
 
 def _read_lengths(name: str) -> tuple[NDArray[np.int64], NDArray[np.int64]]:

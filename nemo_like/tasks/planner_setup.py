@@ -1,5 +1,7 @@
 """The planner for a config and a model."""
 
+from dataclasses import replace
+
 from nemo_like.config import Config
 from nemo_like.errors import UserError
 from nemo_like.models.families import Architecture
@@ -10,14 +12,20 @@ from nemo_like.planning.pipeline import Pipeline
 from nemo_like.planning.planner import Planner
 
 _GRPO_BUDGET = 0.02  # Its lengths come from generation, so each step waits for the search.
+# Launching one layer's forward pass takes as long as this many FLOPs: 0.4 ms at 400 TFLOP/s.
+_LAYER_LAUNCH = 1.6e11
+
+
+def least_max_tokens(config: Config, longest: int) -> int:
+    """The smallest default of packing.max_tokens: room for the longest sample that is allowed."""
+    allowed = max(config.data.max_length or 0, longest)
+    return (config.packing.rows or 1) * round_up(allowed, config.parallel.pad_multiple)
 
 
 def make_planner(config: Config, architecture: Architecture, longest: int) -> Planner:
-    """Also fills in packing.max_tokens and partition.budget."""
+    """Also fills in packing.max_tokens, partition.budget and partition.floor_tokens."""
     multiple, rows = config.parallel.pad_multiple, config.packing.rows or 1
-    if config.packing.max_tokens is None:
-        allowed = max(config.data.max_length or 0, longest)
-        config.packing.max_tokens = rows * round_up(allowed, multiple)
+    config.packing.max_tokens = config.packing.max_tokens or least_max_tokens(config, longest)
     max_tokens, needed = config.packing.max_tokens, rows * round_up(longest, multiple)
     if needed > max_tokens:
         what = f"packing.rows={rows} samples" if rows > 1 else "a sample"
@@ -31,10 +39,18 @@ def make_planner(config: Config, architecture: Architecture, longest: int) -> Pl
     parallel, partition = config.parallel, config.partition
     if partition.budget is None:
         partition.budget = _GRPO_BUDGET if config.new_tokens else 1.0
+    # CP splits only the tokens, so each of its ranks has the whole overhead.
+    cost = cost_model(architecture, partition.overhead_tokens * parallel.cp)
+    if partition.floor_tokens is None:
+        partition.floor_tokens = 0
+        if config.device == "cuda":
+            launches = _LAYER_LAUNCH * architecture.layers * parallel.tp * parallel.cp
+            # The figure is rough, so it may not make all microbatches look alike.
+            partition.floor_tokens = min(int(launches / cost.per_token), max_tokens // 2)
     return Planner(
         partition.name,
         packing,
-        cost_model(architecture, partition.overhead_tokens * parallel.cp),  # CP splits only tokens.
+        replace(cost, floor=partition.floor_tokens * cost.per_token),
         parallel.dp or 1,
         Pipeline(tuple(split_layers(parallel, architecture, 1.0)), parallel.vpp),
         lockstep=parallel.ep > 1,

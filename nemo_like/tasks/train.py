@@ -1,5 +1,6 @@
 """`task=train`: the one loop that SFT and GRPO share."""
 
+import copy
 import logging
 import math
 import time
@@ -15,22 +16,26 @@ from nemo_like.algorithms.schedule import learning_rate
 from nemo_like.collectives import from_all_ranks, on_any_rank, own_rank
 from nemo_like.config import Config
 from nemo_like.data.order import Lookahead
-from nemo_like.engine.checkpoint import load_state, save_state
+from nemo_like.engine.checkpoint import PendingSave, load_state
 from nemo_like.errors import RunError, UserError
 from nemo_like.models.export import write_description
 from nemo_like.policy import Metrics
 from nemo_like.runtime import signals, watchdog
+from nemo_like.runtime.background import Background
 from nemo_like.runtime.checkpoints import Checkpoints, RunState
+from nemo_like.runtime.devices import peak_tflops
 from nemo_like.runtime.hardware import peak_memory_gb
 from nemo_like.runtime.profiling import profiled
 from nemo_like.runtime.report import Report
 from nemo_like.runtime.run_dir import enter_run_dir
 from nemo_like.tasks.export import DESCRIPTION, check_replaceable, export, exported_step
 from nemo_like.tasks.job import Job, prepare_job
-from nemo_like.tasks.ranks import make_algorithm, make_policy, on_all_ranks
+from nemo_like.tasks.ranks import make_algorithm, make_policy, on_all_ranks, try_largest_microbatch
 from nemo_like.tasks.resume import judged_by, starting_state
 
 logger = logging.getLogger(__name__)
+
+_SAVE_GRACE_S = 120  # How long a failing run waits for a save that it has already begun.
 
 
 def run(config: Config) -> None:
@@ -68,7 +73,11 @@ def train(job: Job, device: torch.device) -> None:
         logger.info("This run has already reached trainer.stop_after. Remove it to go on.")
     else:
         loop = Loop(job, make_algorithm(job, total), state, total, checkpoints, device)
-        loop.run(run_dir, model_dir)
+        try:
+            loop.run(run_dir, model_dir)
+        except Exception:
+            loop.background.wait(_SAVE_GRACE_S)
+            raise
 
 
 class Loop:
@@ -89,7 +98,13 @@ class Loop:
         self.policy = make_policy(job, device)
         if state.step:
             load_state(self.policy.optimizer, checkpoints.folder(state.step), state.updates)
+        if device.type == "cuda":
+            try_largest_microbatch(job, self.policy)
+        self.peak_tflops = self.config.trainer.peak_tflops or peak_tflops(device)
+        if device.type == "cuda" and self.peak_tflops is None:
+            logger.info("This GPU's peak is unknown. Set trainer.peak_tflops to log train/mfu.")
         checkpoints.tidy(state.step)
+        self.background = Background(self.config.trainer.timeout_s)
         self.saved_at = time.monotonic()
 
     def run(self, run_dir: Path, model_dir: Path) -> None:
@@ -112,6 +127,7 @@ class Loop:
             if self.is_best(row) or due or overdue or signalled:
                 self.save()
         self.job.planner.close()
+        self.background.wait()
         if state.step == self.total:
             export(self.checkpoints.folder(state.step), model_dir, config)
             report.finish(f"Finished {state.step} steps. The model is in {model_dir}")
@@ -136,8 +152,10 @@ class Loop:
         skipped = not math.isfinite(metrics["train/grad_norm"])
         state.skipped += skipped
         state.skipped_in_a_row = state.skipped_in_a_row + 1 if skipped else 0
-        seconds = time.perf_counter() - started
-        return {
+        optimizer = self.policy.optimizer
+        waited = max(from_all_ranks(optimizer.snapshot_wait_s))
+        seconds, optimizer.snapshot_wait_s = time.perf_counter() - started - waited, 0.0
+        row = {
             "step": state.step,
             **metrics,
             "train/lr": lr,
@@ -145,8 +163,13 @@ class Loop:
             "train/tokens_per_s": metrics["train/tokens"] / seconds,
             "train/flops_per_s": metrics["train/flops"] / seconds,
             "time/step_s": seconds,
+            "time/save_wait_s": waited,
             "memory/peak_gb": max(from_all_ranks(peak_memory_gb(self.config.device))),
         }
+        if self.peak_tflops:
+            peak = self.peak_tflops * 1e12 * self.job.world_size
+            row["train/mfu"] = row["train/flops_per_s"] / peak
+        return row
 
     def draw_batch(self) -> tuple[list[int], list[int]]:
         """The next rows, and the rest of their window. In SFT, planning for them starts now."""
@@ -198,18 +221,23 @@ class Loop:
         return True
 
     def save(self) -> None:
-        def write(folder: Path) -> None:
-            save_state(self.policy.optimizer, folder)
+        """Returns at once, unless the save before is still running."""
+        watchdog.made_progress()
+        self.background.wait()
+        self.state.updates = self.policy.optimizer.updates
+        tensors = PendingSave(self.policy.optimizer, self.config.checkpoint.buffer_gb * 2**30)
+
+        def write(folder: Path) -> dict[str, int]:
+            checksums = tensors.write(folder)
             if own_rank() == 0:
                 corpus, source = self.job.corpus, self.job.source
                 write_description(
                     folder / DESCRIPTION, source, corpus.stop_ids, corpus.chat_template
                 )
+            return checksums
 
-        watchdog.made_progress()
-        self.state.updates = self.policy.optimizer.updates
-        self.checkpoints.save(self.state, write, self.config.checkpoint.keep)
-        watchdog.made_progress()
+        state, keep = copy.deepcopy(self.state), self.config.checkpoint.keep
+        self.background.start(partial(self.checkpoints.save, state, write, keep))
         self.saved_at = time.monotonic()
 
 

@@ -1,6 +1,7 @@
 """`task=verify`: a few steps of the user's job, each beside plain transformers."""
 
 import copy
+import gc
 import json
 import logging
 import math
@@ -23,7 +24,7 @@ from nemo_like.engine.policy import MegatronPolicy
 from nemo_like.errors import RunError
 from nemo_like.models.layout import check_layout
 from nemo_like.models.shrink import VOCAB, write_shrunk
-from nemo_like.policy import Metrics, Objective
+from nemo_like.policy import Completion, Metrics, Objective, Request, Sampling
 from nemo_like.runtime import watchdog
 from nemo_like.sample import IGNORE, Sample
 from nemo_like.tasks.job import Job, load_source, prepare_job
@@ -34,20 +35,22 @@ logger = logging.getLogger(__name__)
 
 # Relative errors allowed in the loss and the norm, and in one parameter's gradient.
 _TOLERANCES = {"fp32": (1e-4, 2e-3), "bf16": (5e-2, 0.3)}
+_DECODING_TOLERANCES = {"fp32": 1e-3, "bf16": 0.15}  # Root mean square, of sampled logprobs.
 _HEADER = "step        loss   reference   grad norm   reference  worst gradient error"
 
 
 def run(config: Config) -> None:
     config = copy.deepcopy(config)
-    if config.precision == "auto":
-        config.precision = "fp32"  # bf16's rounding would hide small faults.
     if isinstance(config.algorithm, GrpoConfig):
         config.algorithm = config.algorithm.rewarded_by(f"{__name__}:arbitrary_reward")
     with tempfile.TemporaryDirectory() as folder:
         if config.verify.shrink:
             _shrink(config, Path(folder))
-        job = prepare_job(config)
-        on_all_ranks(job, partial(_verify, job))
+        jobs = [prepare_job(config)]
+        if config.precision == "auto" and jobs[0].config.precision != "fp32":
+            # bf16 has the kernels that the job will use, but its rounding would hide small faults.
+            jobs.insert(0, prepare_job(replace(config, precision="fp32")))
+        on_all_ranks(jobs[0], partial(_verify_each, jobs))
 
 
 def arbitrary_reward(completion_ids: Sequence[Sequence[int]], **_: Any) -> list[float]:
@@ -78,7 +81,16 @@ def _shrink(config: Config, folder: Path) -> None:
     logger.info("Shrunk to %d layers and dp=%d, with random weights and rows.", layers, parallel.dp)
 
 
-def _verify(job: Job, device: torch.device) -> None:
+def _verify_each(jobs: Sequence[Job], device: torch.device) -> None:
+    verdicts = []
+    for job in jobs:
+        verdicts.append(f"in {job.config.precision} to {_verify(job, device)}")
+        gc.collect()  # The next model needs this one's memory.
+    logger.info("Verified: this layout equals transformers %s.", ", and ".join(verdicts))
+
+
+def _verify(job: Job, device: torch.device) -> str:
+    """Returns the limits that it kept to."""
     steps, order, position = job.config.verify.steps, job.order, 0
     algorithm = make_algorithm(job, steps)
     policy = _ComparedPolicy(make_policy(job, device), job)
@@ -90,26 +102,50 @@ def _verify(job: Job, device: torch.device) -> None:
         algorithm.step(policy, rows, step, job.config.optim.lr)
     scalar, gradient = _TOLERANCES[job.config.precision]
     limits = f"{scalar:g} in loss and norm, and {gradient:g} in any parameter's gradient"
+    if job.config.new_tokens:
+        limits += f", with sampled logprobs to {_DECODING_TOLERANCES[job.config.precision]:g}"
     if own_rank() == 0 and not policy.updates:
         raise RunError(
             "No step had a target, so nothing was compared. Raise verify.steps, or in GRPO set "
             "algorithm.mask_truncated=false."
         )
     if policy.mismatches:
-        raise RunError(f"Mismatch with transformers. The limits are {limits}.")
-    logger.info("Verified: this layout equals transformers to %s.", limits)
+        raise RunError(
+            f"Mismatch with transformers. The {job.config.precision} limits are {limits}."
+        )
+    return limits
 
 
 class _ComparedPolicy:
-    """The policy, with each update repeated by plain transformers on rank 0."""
+    """The policy, with each rollout and update checked by plain transformers on rank 0."""
 
     def __init__(self, policy: MegatronPolicy, job: Job) -> None:
         self._policy, self._tolerances = policy, _TOLERANCES[job.config.precision]
+        self._decoding_tolerance = _DECODING_TOLERANCES[job.config.precision]
         self._plain = PlainTrainer(job.config, job.source) if own_rank() == 0 else None
         self.updates = self.mismatches = 0
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._policy, name)
+
+    def generate(
+        self, requests: Sequence[Request], count: int, sampling: Sampling
+    ) -> list[list[Completion]]:
+        """The sampler's logprobs come through the KV cache, and the reference's do not."""
+        groups = self._policy.generate(requests, count, sampling)
+        if self._plain is not None:
+            gaps = []
+            for request, group in zip(requests, groups, strict=True):
+                for one in group:
+                    plain = self._plain.logprobs(request.prompt, one.tokens, sampling.temperature)
+                    gaps.append(torch.tensor(one.logprobs) - plain)
+            error = torch.cat(gaps).square().mean().sqrt().item()
+            matches = error <= self._decoding_tolerance
+            self.mismatches += not matches
+            verdict = "" if matches else "  MISMATCH"
+            logger.info(f"      sampled logprobs differ by {error:.1e}{verdict}")
+        wait_for_all()
+        return groups
 
     def train_step(
         self,

@@ -1,0 +1,35 @@
+"""Work that all ranks do beside training, one job at a time."""
+
+import threading
+from collections.abc import Callable
+from datetime import timedelta
+
+import torch.distributed as dist
+
+from nemo_like import collectives
+from nemo_like.runtime import rank, watchdog
+
+
+class Background:
+    """All ranks create it, and start the same jobs in the same order."""
+
+    def __init__(self, timeout_s: float) -> None:
+        # A group of its own keeps a job's collectives apart from those of the training loop.
+        self._group = dist.new_group(backend="gloo", timeout=timedelta(seconds=timeout_s + 60))
+        self._thread: threading.Thread | None = None
+
+    def start(self, job: Callable[[], None]) -> None:
+        """If it fails, the whole run ends at once: other ranks may be waiting for it."""
+
+        def run() -> None:
+            with rank.ending_run_on_failure(), collectives.within(self._group):
+                job()
+            watchdog.made_progress()
+
+        self.wait()
+        self._thread = threading.Thread(target=run, daemon=True)
+        self._thread.start()
+
+    def wait(self, timeout_s: float | None = None) -> None:
+        if self._thread is not None:
+            self._thread.join(timeout_s)

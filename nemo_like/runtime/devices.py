@@ -1,0 +1,130 @@
+"""Whether a job runs on GPUs, and what those GPUs are."""
+
+import logging
+import os
+import socket
+
+import torch
+
+from nemo_like.collectives import from_all_ranks
+from nemo_like.config import ParallelConfig
+from nemo_like.errors import UserError
+from nemo_like.runtime.world import World, started_by_srun
+
+logger = logging.getLogger(__name__)
+
+# A scheduler or the user sets one of these to give a job GPUs.
+_GRANTS = ("SLURM_STEP_GPUS", "SLURM_JOB_GPUS", "SLURM_GPUS_PER_TASK", "CUDA_VISIBLE_DEVICES")
+_OLDEST_DRIVER = {"12": 525, "13": 580}  # By CUDA's major version.
+# Dense bf16 TFLOP/s with fp32 sums, from NVIDIA's data sheets. The first name that matches counts.
+_PEAK_TFLOPS = {
+    "GB200": 2500,
+    "B200": 2250,
+    "GH200": 989,
+    "H200 NVL": 835,
+    "H200": 989,
+    "H100 NVL": 835,
+    "H100 PCIe": 756,
+    "H100": 989,
+    "A100": 312,
+    "L40S": 362,
+    "A10": 125,
+    "L4": 121,
+}
+
+
+def choose_device(requested: str, parallel: ParallelConfig, world: World | None) -> tuple[str, int]:
+    """The device type and the DP size."""
+    replica, gpus = parallel.replica_size, torch.cuda.device_count()
+    if world is not None:
+        _check_world(parallel, world.size)
+    local_ranks = world.local_size if world else replica * (parallel.dp or 1)
+    device = "cpu" if requested == "cpu" else _cuda_if_possible(requested, gpus, local_ranks)
+    if world is not None:
+        return device, world.size // replica
+    return device, parallel.dp or (gpus // replica if device == "cuda" else 1)
+
+
+def _cuda_if_possible(requested: str, gpus: int, local_ranks: int) -> str:
+    # srun may show each task only its own GPU. `check_own_gpus` finds out whether it did.
+    if gpus >= local_ranks or (gpus and started_by_srun()):
+        _start_cuda()
+        return "cuda"
+    shortage = f"{local_ranks} local rank(s) need a GPU each, and torch sees {gpus}"
+    cure = "Use fewer ranks" if gpus else "Check nvidia-smi and the driver"
+    if not gpus and torch.version.cuda is None:
+        cure = "This torch is a CPU build: install a CUDA build"
+    if requested == "cuda":
+        raise UserError(f"device=cuda: {shortage}. {cure}, or use device=cpu.")
+    if grant := _gpu_grant():
+        raise UserError(
+            f"device=auto: the job was given GPUs ({grant}), but {shortage}. {cure}, or use "
+            "device=cpu to leave the GPUs idle."
+        )
+    logger.info("Running on CPU: %s.", shortage)
+    return "cpu"
+
+
+def _gpu_grant() -> str | None:
+    if os.environ.get("SLURM_GPUS_ON_NODE", "0") != "0":
+        return f"SLURM_GPUS_ON_NODE={os.environ['SLURM_GPUS_ON_NODE']}"
+    for name in _GRANTS:
+        if os.environ.get(name, "") not in ("", "-1", "NoDevFiles"):  # These mean none.
+            return f"{name}={os.environ[name]}"
+    return None
+
+
+def _start_cuda() -> None:
+    """Counting GPUs asks only the driver, so a driver too old for this torch first shows here."""
+    try:
+        torch.cuda.init()
+    except RuntimeError as error:
+        version = torch.version.cuda or ""
+        driver = _OLDEST_DRIVER.get(version.partition(".")[0])
+        needed = f"NVIDIA driver {driver} or newer" if driver else "a driver for that version"
+        raise UserError(
+            f"CUDA cannot start: {str(error).partition('. ')[0]}. torch {torch.__version__} is "
+            f"built for CUDA {version}, which needs {needed}. Update the driver, install a torch "
+            "that is built for an older CUDA, or use device=cpu."
+        ) from None
+
+
+def _check_world(parallel: ParallelConfig, size: int) -> None:
+    replica = parallel.replica_size
+    if size % replica:
+        fitting = ", ".join(str(n) for n in range(1, size + 1) if size % n == 0)
+        raise UserError(
+            f"parallel.tp x parallel.pp x parallel.cp = {replica} does not divide the job's {size} "
+            f"rank(s). Start a multiple of {replica}, or make the product one of: {fitting}."
+        )
+    if parallel.dp is not None and parallel.dp != size // replica:
+        raise UserError(
+            f"parallel.dp={parallel.dp} needs {replica * parallel.dp} ranks, and the job has "
+            f"{size}. Use parallel.dp={size // replica}, or parallel.dp=null to have it derived."
+        )
+
+
+def check_own_gpus() -> None:
+    """All ranks call this. NCCL cannot have two of them on one GPU."""
+    uuid = torch.cuda.get_device_properties(torch.cuda.current_device()).uuid
+    owners: dict[tuple[str, str], int] = {}
+    for rank, gpu in enumerate(from_all_ranks((socket.gethostname(), str(uuid)))):
+        if (owner := owners.setdefault(gpu, rank)) != rank:
+            raise UserError(
+                f"Ranks {owner} and {rank} have the same GPU on {gpu[0]}. Start one task for each "
+                "GPU, as `srun --gpus-per-task=1` does, or use device=cpu."
+            )
+
+
+def gpu_memory_gb(local_ranks: int) -> float:
+    """Of the smallest GPU that this machine's ranks will use, in GiB."""
+    used = range(min(local_ranks, torch.cuda.device_count()))
+    return min(torch.cuda.get_device_properties(index).total_memory for index in used) / 2**30
+
+
+def peak_tflops(device: torch.device) -> float | None:
+    """None for a CPU, and for a GPU that is not listed here."""
+    if device.type != "cuda":
+        return None
+    words = f" {torch.cuda.get_device_name(device).replace('-', ' ')} "
+    return next((peak for name, peak in _PEAK_TFLOPS.items() if f" {name} " in words), None)
