@@ -15,7 +15,7 @@ from torch import Tensor
 from transformers import PreTrainedConfig
 from transformers.models.llama.modeling_llama import LlamaRotaryEmbedding
 
-from nemo_like.engine.fused import rotate
+from nemo_like.engine.fused import split_and_rotate
 from nemo_like.engine.kernels import Kernel, Spans
 
 
@@ -51,8 +51,7 @@ class AttentionContext:
 
     visibility: Visibility
     kernel: Kernel
-    cos: Tensor
-    signed_sin: Tensor
+    angles: tuple[Tensor, Tensor]
 
 
 class Rotary:
@@ -70,47 +69,49 @@ class Rotary:
         return torch.cat([cos, cos], dim=-1), torch.cat([-sin, sin], dim=-1)
 
 
-class HeadRotation(torch.nn.Module):
-    """Stands where megatron has the norm of queries or keys, which only some families have."""
+class HeadNorm(torch.nn.Module):
+    """Only holds the weight of the queries' or the keys' norm, which the rotation applies."""
 
     def __init__(self, config: TransformerConfig, hidden_size: int, eps: float) -> None:
         super().__init__()
-        weight = torch.nn.Parameter(torch.empty(hidden_size, dtype=config.params_dtype))
-        self.weight, self.eps = weight if config.qk_layernorm else None, eps
+        self.weight = torch.nn.Parameter(torch.empty(hidden_size, dtype=config.params_dtype))
 
-    def forward(self, heads: Tensor, cos: Tensor, signed_sin: Tensor) -> Tensor:
-        return rotate(heads, cos, signed_sin, self.weight, self.eps).flatten(1, 2)
+    def forward(self) -> Tensor:
+        """Calling a module is what waits for its weight to be gathered."""
+        return self.weight
 
 
 class Attention(SelfAttention):
     """megatron's projections, around our rotation and our kernels."""
 
     @property
-    def _sharers(self) -> int:
-        """How many TP ranks share a KV head."""
-        return max(1, self.world_size // self.config.num_query_groups)
-
-    @property
-    def qkv_width(self) -> int:
-        """Of the KV heads that this rank works on, each with its whole group of queries."""
-        return self.linear_qkv_out_dim * self._sharers // self.world_size
+    def heads_shape(self) -> tuple[int, int, int]:
+        """A token's share on this rank: KV heads, each with its queries, its key and its value."""
+        kv_heads = self.num_query_groups_per_partition
+        group = self.config.num_attention_heads // self.world_size // kv_heads
+        return kv_heads, group + 2, self.config.kv_channels
 
     def forward(
         self, hidden: Tensor, *, packed_seq_params: AttentionContext, **unused: Any
     ) -> tuple[Tensor, Tensor | None]:
         context, qkv = packed_seq_params, self.linear_qkv(hidden)[0]
-        if self._sharers > 1:  # Each of them has computed only a part of that head's columns.
-            by_head = all_gather_last_dim_from_tensor_parallel_region(qkv).split(self.qkv_width, -1)
-            qkv = by_head[self.tp_group.rank() // self._sharers].contiguous()
-        q, k, v = self.split_heads(qkv, context.cos, context.signed_sin)
+        if self.world_size > self.config.num_query_groups:
+            qkv = self._own_part_of_shared_head(qkv)
+        q, k, v = self.rotated(qkv.view(len(qkv), *self.heads_shape), context.angles)
         output = context.visibility.attend(self.layer_number - 1, q, k, v, context.kernel)
         return self.linear_proj(output.reshape(len(output), 1, -1))
 
-    def split_heads(self, qkv: Tensor, cos: Tensor, signed_sin: Tensor) -> tuple[Tensor, ...]:
-        """Rotated queries, rotated keys and values, each [tokens, heads, dim]."""
-        heads = qkv.view(len(qkv), self.num_query_groups_per_partition, -1, self.config.kv_channels)
-        q, k, v = heads.split([heads.size(2) - 2, 1, 1], dim=2)
-        if self._sharers > 1:
-            q = q.chunk(self._sharers, dim=2)[self.tp_group.rank() % self._sharers]
-        q, k = self.q_layernorm(q, cos, signed_sin), self.k_layernorm(k, cos, signed_sin)
-        return q, k, v.squeeze(2)
+    def rotated(self, heads: Tensor, angles: tuple[Tensor, Tensor]) -> tuple[Tensor, ...]:
+        q_norm = k_norm = None
+        if self.config.qk_layernorm:
+            q_norm, k_norm = self.q_layernorm(), self.k_layernorm()
+        return split_and_rotate(heads, q_norm, k_norm, angles, self.config.layernorm_epsilon)
+
+    def _own_part_of_shared_head(self, qkv: Tensor) -> Tensor:
+        """Ranks that share a KV head have each computed only some of its columns."""
+        kv_heads, dim = self.config.num_query_groups, self.config.kv_channels
+        sharers = self.world_size // kv_heads
+        head, place = divmod(self.tp_group.rank(), sharers)
+        whole = all_gather_last_dim_from_tensor_parallel_region(qkv).chunk(kv_heads, -1)[head]
+        queries, key_and_value = whole.split([whole.size(-1) - 2 * dim, 2 * dim], -1)
+        return torch.cat([queries.chunk(sharers, -1)[place], key_and_value], -1)

@@ -50,52 +50,106 @@ def _halves_swapped(x: Tensor) -> Tensor:
     return x.roll(x.size(-1) // 2, -1)
 
 
-@compiled
-def rotate_forward(
-    x: Tensor, cos: Tensor, signed_sin: Tensor, *, weight: Tensor | None, eps: float
-) -> Tensor:
+def _rotated(x: Tensor, cos: Tensor, signed_sin: Tensor, norm: Tensor | None, eps: float) -> Tensor:
     # Rounding only once makes the plain and the compiled form, and so sampler and trainer, agree.
     wide = x.float()
-    if weight is not None:
-        wide = wide * _inverse_rms(wide, eps) * weight
+    if norm is not None:
+        wide = wide * _inverse_rms(wide, eps) * norm
     return torch.addcmul(wide * cos, _halves_swapped(wide), signed_sin).to(x.dtype)
+
+
+def _norm_backward(grad: Tensor, x: Tensor, norm: Tensor, eps: float) -> tuple[Tensor, Tensor]:
+    """The gradient of the input, and each token's share of the weight's."""
+    wide = x.float()
+    scale = _inverse_rms(wide, eps)
+    normed, normed_grad = wide * scale, grad * norm
+    x_grad = scale * (normed_grad - normed * (normed_grad * normed).mean(-1, keepdim=True))
+    return x_grad, (grad * normed).sum((1, 2))
+
+
+@compiled
+def rotate_forward(
+    heads: Tensor,
+    cos: Tensor,
+    signed_sin: Tensor,
+    *,
+    q_norm: Tensor | None,
+    k_norm: Tensor | None,
+    eps: float,
+) -> tuple[Tensor, Tensor, Tensor]:
+    q = _rotated(heads[:, :, :-2], cos, signed_sin, q_norm, eps)
+    k = _rotated(heads[:, :, -2:-1], cos, signed_sin, k_norm, eps)
+    return q.flatten(1, 2), k.flatten(1, 2), heads[:, :, -1].clone()
 
 
 @compiled
 def rotate_backward(
-    grad: Tensor, cos: Tensor, signed_sin: Tensor, *x: Tensor, weight: Tensor | None, eps: float
-) -> tuple[Tensor, Tensor | None]:
-    """The input `x` is needed only with a norm."""
-    wide_grad = torch.addcmul(grad * cos, _halves_swapped(grad), signed_sin, value=-1)
-    if weight is None:
-        return wide_grad.to(grad.dtype), None
-    wide = x[0].float()
-    scale = _inverse_rms(wide, eps)
-    normed, normed_grad = wide * scale, wide_grad * weight
-    x_grad = scale * (normed_grad - normed * (normed_grad * normed).mean(-1, keepdim=True))
-    return x_grad.to(grad.dtype), (wide_grad * normed).flatten(0, -2).sum(0).to(weight.dtype)
+    q_grad: Tensor,
+    k_grad: Tensor,
+    v_grad: Tensor,
+    cos: Tensor,
+    signed_sin: Tensor,
+    *heads: Tensor,
+    q_norm: Tensor | None,
+    k_norm: Tensor | None,
+    eps: float,
+) -> tuple[Tensor, ...]:
+    """With norms it needs the input `heads`, and also gives each token's share of their gradients.
+
+    The caller adds those up, because a sum over tokens would be compiled for ranges of lengths.
+    """
+
+    def turned_back(grad: Tensor) -> Tensor:
+        grad = grad.unflatten(1, (v_grad.size(1), -1))
+        return torch.addcmul(grad * cos, _halves_swapped(grad), signed_sin, value=-1)
+
+    q_grad, k_grad, shares = turned_back(q_grad), turned_back(k_grad), []
+    if q_norm is not None and k_norm is not None:
+        q_grad, q_share = _norm_backward(q_grad, heads[0][:, :, :-2], q_norm, eps)
+        k_grad, k_share = _norm_backward(k_grad, heads[0][:, :, -2:-1], k_norm, eps)
+        shares = [q_share, k_share]
+    parts = [q_grad.to(v_grad.dtype), k_grad.to(v_grad.dtype), v_grad[:, :, None]]
+    return torch.cat(parts, dim=2), *shares
 
 
 class _Rotate(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, x: Tensor, cos: Tensor, signed_sin: Tensor, weight: Tensor | None, eps: float
-    ) -> Tensor:
-        ctx.save_for_backward(weight, cos, signed_sin, *([] if weight is None else [x]))
+        ctx: Any,
+        heads: Tensor,
+        q_norm: Tensor | None,
+        k_norm: Tensor | None,
+        angles: tuple[Tensor, Tensor],
+        eps: float,
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        ctx.save_for_backward(q_norm, k_norm, *angles, *([] if q_norm is None else [heads]))
         ctx.eps = eps
-        return rotate_forward(x, cos, signed_sin, weight=weight, eps=eps)
+        return rotate_forward(heads, *angles, q_norm=q_norm, k_norm=k_norm, eps=eps)
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
-        weight, *saved = ctx.saved_tensors
-        grad = grads[0].contiguous()
-        x_grad, weight_grad = rotate_backward(grad, *saved, weight=weight, eps=ctx.eps)
-        return x_grad, None, None, weight_grad, None
+        q_norm, k_norm, *saved = ctx.saved_tensors
+        dense = [grad.contiguous() for grad in grads]
+        heads_grad, *shares = rotate_backward(
+            *dense, *saved, q_norm=q_norm, k_norm=k_norm, eps=ctx.eps
+        )
+        if not ctx.needs_input_grad[1]:
+            return heads_grad, None, None, None, None
+        return heads_grad, shares[0].sum(0), shares[1].sum(0), None, None
 
 
-def rotate(x: Tensor, cos: Tensor, signed_sin: Tensor, weight: Tensor | None, eps: float) -> Tensor:
-    """The rotary embedding of each head, after an RMS norm if there is a `weight`."""
-    return _Rotate.apply(x, cos, signed_sin, weight, eps)
+def split_and_rotate(
+    heads: Tensor,
+    q_norm: Tensor | None,
+    k_norm: Tensor | None,
+    angles: tuple[Tensor, Tensor],
+    eps: float,
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Queries, keys and values as [tokens, heads, dim], from [tokens, KV heads, group + 2, dim].
+
+    Queries and keys get their RMS norms, if these weights are given, and the rotary embedding.
+    """
+    return _Rotate.apply(heads, q_norm, k_norm, angles, eps)
 
 
 @compiled

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from nemo_like.engine import fused, lm_head, matmul
-from nemo_like.engine.attention import Attention, Rotary
+from nemo_like.engine.attention import Attention, HeadNorm, Rotary
 from nemo_like.engine.fast import approve
 from nemo_like.engine.model import Stage
 
@@ -43,7 +43,7 @@ def check_fast_kernels(stage: Stage, max_tokens: int, needs_entropy: bool) -> No
     check(
         "The compiled rotary embedding",
         [fused.rotate_forward, fused.rotate_backward],
-        partial(_rotation, attention, stage.rotary, normal(tokens, 1, attention.qkv_width)),
+        partial(_rotation, attention, stage.rotary, normal(tokens, *attention.heads_shape)),
     )
     if stage.post_process:
         rows = lm_head.real_rows(stage.head_weight, model.vocab, stage.topology.tp.rank())
@@ -85,11 +85,11 @@ def _swiglu(gate_and_up: Tensor) -> list[Tensor]:
     return _with_gradients([fused.swiglu(gate_and_up.requires_grad_())], [gate_and_up])
 
 
-def _rotation(attention: Attention, rotary: Rotary, qkv: Tensor) -> list[Tensor]:
-    angles = rotary(torch.arange(len(qkv), device=qkv.device))
-    norms = *attention.q_layernorm.parameters(), *attention.k_layernorm.parameters()
+def _rotation(attention: Attention, rotary: Rotary, heads: Tensor) -> list[Tensor]:
+    angles = rotary(torch.arange(len(heads), device=heads.device))
+    norms = [module.weight for module in attention.modules() if isinstance(module, HeadNorm)]
     trained = [weight for weight in norms if weight.requires_grad]
-    return _with_gradients(attention.split_heads(qkv.requires_grad_(), *angles), [qkv, *trained])
+    return _with_gradients(attention.rotated(heads.requires_grad_(), angles), [heads, *trained])
 
 
 def _head(hidden: Tensor, weight: Tensor, needs_entropy: bool) -> list[Tensor]:

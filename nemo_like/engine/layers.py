@@ -16,7 +16,7 @@ from megatron.core.transformer.transformer_layer import (
 )
 from torch import Tensor
 
-from nemo_like.engine.attention import Attention, HeadRotation
+from nemo_like.engine.attention import Attention, HeadNorm
 from nemo_like.engine.experts import MixtureOfExperts
 from nemo_like.engine.fused import rms_norm, swiglu
 from nemo_like.engine.lora import ColumnLinear, RowLinear
@@ -43,12 +43,13 @@ class DenseMLP(MLP):
 
 
 def block_spec(architecture: Architecture, layers: int) -> TransformerBlockSubmodules:
+    qk_norm = HeadNorm if architecture.qk_norm else None
     attention = SelfAttentionSubmodules(
         linear_qkv=ColumnLinear,
         core_attention=IdentityOp,
         linear_proj=RowLinear,
-        q_layernorm=HeadRotation,
-        k_layernorm=HeadRotation,
+        q_layernorm=qk_norm,
+        k_layernorm=qk_norm,
     )
     linears = MLPSubmodules(linear_fc1=ColumnLinear, linear_fc2=RowLinear)
     mlp = ModuleSpec(DenseMLP, submodules=linears)

@@ -136,7 +136,7 @@ class Stage(GPTModel):
         hidden = self.decoder(
             hidden,
             attention_mask=None,
-            packed_seq_params=AttentionContext(visibility, self.kernel, *self.rotary(positions)),
+            packed_seq_params=AttentionContext(visibility, self.kernel, self.rotary(positions)),
             padding_mask=None if padding is None else self._own_rows(padding)[:, None],
         )
         if not self.post_process:
