@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/.installed
 
-.PHONY: run test test-simulated-gpu test-cluster lint bench setup
+.PHONY: run test test-simulated-gpu test-compiler test-cluster gpu-bundle lint bench setup
 
 run: $(INSTALLED)
 	$(BIN)/python train.py experiment=demo
@@ -14,9 +14,17 @@ test: $(INSTALLED)
 test-simulated-gpu: $(INSTALLED)
 	$(BIN)/python -m pytest -n 2 -p tests.simulated_gpu.plugin -m 'gpu and not cluster'
 
+# The fused kernels under the real torch.compile. Needs a C++ compiler.
+test-compiler: $(INSTALLED)
+	$(BIN)/python -m pytest -n 2 -m 'compiler and not gpu'
+
 # Needs root, and the programs that .ci/install installs.
 test-cluster: $(INSTALLED)
 	$(BIN)/python -m pytest -n 2 --dist loadfile -m 'cluster and not gpu' tests/cluster
+
+# For a GPU host without a network; see docs/gpu-host.md.
+gpu-bundle: $(INSTALLED)
+	$(BIN)/python scripts/gpu_host/make_bundle.py
 
 # DATA=rows.jsonl replaces GSM8K from the hub with a file of question/answer rows.
 bench: $(INSTALLED)

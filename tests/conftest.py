@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from tests import harness, reference
+from tests.simulated_gpu import state
 
 os.environ.update(WANDB_MODE="offline", WANDB_ERROR_REPORTING="false", OMP_NUM_THREADS="1")
 torch.set_num_threads(1)  # Tests run side by side.
@@ -12,15 +13,47 @@ torch.set_num_threads(1)  # Tests run side by side.
 LENGTHS = [7, 3, 5, 41, 18, 2, 30, 29, 4, 11, 60, 9, 13, 2, 47, 22]
 
 
+def pytest_addoption(parser):
+    parser.addoption(
+        "--set",
+        action="append",
+        default=[],
+        help="an override for every job that builds on `base`, such as optim.offload=true",
+    )
+
+
 @pytest.fixture(scope="session", autouse=True)
 def _private_cache(tmp_path_factory):
     os.environ["XDG_CACHE_HOME"] = str(tmp_path_factory.mktemp("cache"))
 
 
-@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
-def device(request):
-    if request.param == "cuda" and not torch.cuda.is_available():
+DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
+
+
+@pytest.fixture
+def cuda():
+    if not torch.cuda.is_available():
         pytest.skip("needs a GPU")
+
+
+@pytest.fixture
+def simulated():
+    if not state.device.installed:
+        pytest.skip("needs the simulated device")
+
+
+@pytest.fixture(params=DEVICES)
+def device(request):
+    if request.param == "cuda":
+        request.getfixturevalue("cuda")
+    return request.param
+
+
+@pytest.fixture(params=DEVICES)
+def forked_device(request):
+    """For a test that changes the product first. A real GPU's ranks would not inherit that."""
+    if request.param == "cuda":
+        request.getfixturevalue("simulated")
     return request.param
 
 
@@ -35,7 +68,7 @@ def rows():
 
 
 @pytest.fixture(scope="session")
-def base(model_dir, rows, tmp_path_factory):
+def base(model_dir, rows, tmp_path_factory, pytestconfig):
     """Overrides for three fp32 steps of the test model, in several microbatches each."""
     data = harness.write_jsonl(tmp_path_factory.mktemp("data") / "rows.jsonl", rows)
     return [
@@ -48,6 +81,7 @@ def base(model_dir, rows, tmp_path_factory):
         "optim.lr=1e-3",
         "logger=none",
         "run_dir=run",
+        *pytestconfig.getoption("--set"),
     ]
 
 

@@ -29,7 +29,10 @@ def _enter(log, cwd, env, target):
     os.setsid()
     signal.signal(signal.SIGINT, signal.default_int_handler)  # A shell's & has it ignored.
     os.chdir(cwd)
-    os.environ.update(env)
+    for name, value in env.items():
+        os.environ.pop(name, None)
+        if value is not None:
+            os.environ[name] = value
     file = os.open(log, os.O_WRONLY | os.O_APPEND)
     os.dup2(file, 1)
     os.dup2(file, 2)
@@ -57,7 +60,7 @@ class Launch:
     def __init__(self, target, overrides, cwd, env=None):
         env = dict(env or {})
         if "device=cuda" not in overrides:
-            env["CUDA_VISIBLE_DEVICES"] = ""
+            env.setdefault("CUDA_VISIBLE_DEVICES", "")
         elif world_size(overrides) > torch.cuda.device_count():
             pytest.skip(f"needs {world_size(overrides)} GPU(s)")
         named = [item[8:] for item in overrides if item.startswith("run_dir=")]

@@ -17,7 +17,7 @@ from nemo_like.models.layout import split_layers
 from nemo_like.models.source import open_model
 from nemo_like.models.tiny import byte_tokenizer
 from tests import reference
-from tests.harness import layout, on_ranks
+from tests.harness import layout, on_ranks, write_jsonl
 from tests.reference import edit_config
 from tests.test_generation import GREEDY, generate_each, greedy_reference, tokens_of
 from tests.test_packing_and_loss import as_samples
@@ -54,6 +54,7 @@ CASES = [
     ("moe_unnormalised", "dp=2 ep=2"),
     ("moe", "tp=2 dp=2 ep=4"),
     ("moe", "pp=2 vpp=2 dp=2 ep=2 trainer.recompute=true"),
+    *((name, "dp=1") for name in ("llama2", "qwen2", "qwen3", "moe")),  # These fit one GPU.
 ]
 
 
@@ -75,6 +76,28 @@ def test_training_and_generation(base, train, rows, tmp_path, device, name, sett
     # Adam turns the rounding in a nearly zero gradient, such as a key bias's, into whole steps.
     trained = reference.load(run.run_dir / "hf")
     reference.assert_same_tensors(trained.state_dict(), model.state_dict(), tolerance=2e-3)
+
+
+@pytest.mark.parametrize("settings", ["dp=1", "dp=2 ep=2", "tp=2 pp=2 ep=2 optim.offload=true"])
+def test_experts_in_bf16_stay_near_fp32(train, rows, tmp_path, device, settings):
+    # Every token meets every expert that it could, so that rounding cannot change the routing.
+    folder = make("moe", tmp_path, moe_intermediate_size=16, num_experts_per_tok=4)
+    run = train(f"model.name={folder}", f"device={device}", "precision=bf16", *layout(settings))
+    history = reference.train(reference.load(folder), reference.in_batches(rows, 6), lr=1e-3)
+    reference.assert_same_history(run.steps, history, tolerance=3e-2)
+    assert "start-up check" not in run.output
+
+
+@pytest.mark.parametrize("settings", ["dp=1", "dp=4 ep=4"])
+def test_experts_and_ranks_that_get_no_token(train, tmp_path, device, settings):
+    folder = make("moe", tmp_path, moe_intermediate_size=16, num_experts=16, num_experts_per_tok=1)
+    rows = reference.make_rows([2, 3, 2])
+    options = [f"data.train={write_jsonl(tmp_path / 'few.jsonl', rows)}", "trainer.batch_size=1"]
+    history = reference.train(reference.load(folder), reference.in_batches(rows, 1), lr=1e-3)
+    for precision, tolerance in (("fp32", 1e-4), ("bf16", 0.1)):
+        more = f"device={device}", f"precision={precision}", f"run_dir={precision}"
+        run = train(f"model.name={folder}", *options, *more, *layout(settings))
+        reference.assert_same_history(run.steps, history, tolerance)
 
 
 @pytest.mark.parametrize(
@@ -108,7 +131,9 @@ def test_experts_and_interleaving_resume_in_other_layouts(train, rows, tmp_path,
 
 
 @pytest.mark.parametrize("settings", ["dp=1", "tp=2 pp=2 dp=2 ep=2 trainer.recompute=true"])
-def test_the_router_loss_is_transformers_over_the_global_batch(train, rows, tmp_path, settings):
+def test_the_router_loss_is_transformers_over_the_global_batch(
+    train, rows, tmp_path, device, settings
+):
     folder, auxiliary = make("moe", tmp_path), []
 
     def loss(model, batch):
@@ -119,7 +144,9 @@ def test_the_router_loss_is_transformers_over_the_global_batch(train, rows, tmp_
         auxiliary.append(balance.item())
         return reference.sft_loss(model, batch) + 2 * (balance - balance.detach())
 
-    run = train(f"model.name={folder}", "model.router_aux_coef=2", *layout(settings))
+    run = train(
+        f"model.name={folder}", "model.router_aux_coef=2", f"device={device}", *layout(settings)
+    )
     history = reference.train(reference.load(folder), reference.in_batches(rows, 6), 1e-3, loss)
     reference.assert_same_history(run.steps, history)
     assert [row["train/router_aux_loss"] for row in run.steps] == pytest.approx(auxiliary, rel=1e-4)

@@ -71,6 +71,18 @@ def test_sampled_completions_and_their_logprobs(model_dir, on_one_rank):
             assert one.logprobs == pytest.approx(expected, abs=1e-4)
 
 
+@pytest.mark.parametrize("settings", ["dp=1", "tp=2 pp=2"])
+def test_logprobs_in_bf16_stay_near_transformers(base, model_dir, device, settings):
+    overrides = [*base, f"device={device}", "precision=bf16", *layout(settings)]
+    [groups] = on_ranks(partial(generate_each, [(4, SAMPLING)]), *overrides)[0]
+    model, gaps = reference.load(model_dir), []
+    for prompt, group in zip(PROMPTS, groups, strict=True):
+        for one in group:
+            row = {"input_ids": prompt + one.tokens, "labels": [-100] * len(prompt) + one.tokens}
+            gaps.append(torch.tensor(one.logprobs) - reference.logprobs(model, row, 0.7))
+    assert torch.cat(gaps).abs().mean() < 0.04
+
+
 def generate_around_a_change(policy):
     with mock.patch.object(cpu_matmul, "_reorder", wraps=cpu_matmul._reorder) as reorder:
         (before,) = generate_each([(1, GREEDY)], policy)

@@ -61,7 +61,7 @@ class PlainGrpo:
 
 
 @pytest.mark.parametrize(
-    "settings", ["dp=1", "tp=2", "pp=2", "cp=2", "dp=2", "tp=2 pp=2 cp=2 dp=2"]
+    "settings", ["dp=1", "tp=2", "pp=2", "cp=2", "dp=2", "tp=2 pp=2 cp=2 dp=2", "pp=2 vpp=2 dp=4"]
 )
 def test_updates_equal_plain_torch(train, grpo, model_dir, tmp_path, device, settings):
     options = ["algorithm.kl_coef=0.3", f"device={device}"]
@@ -79,6 +79,18 @@ def test_updates_equal_plain_torch(train, grpo, model_dir, tmp_path, device, set
         pairs = [(number, ids) for number, group in step.items() for ids in group]
         assert row["reward/mean"] == pytest.approx(np.mean([rewards.mean_id(x) for _, x in pairs]))
         assert row["train/tokens"] == sum(len(PROMPTS[number] + ids) for number, ids in pairs)
+
+
+@pytest.mark.parametrize("settings", ["dp=2 ep=2", "pp=3 vpp=2", "pp=2 vpp=3 dp=2 ep=2"])
+def test_updates_of_experts_equal_plain_torch(train, grpo, tmp_path, device, settings):
+    experts = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 12}
+    folder = reference.make_model(tmp_path / "moe", "qwen3_moe", num_hidden_layers=6, **experts)
+    options = [f"model.name={folder}", "algorithm.kl_coef=0.3", f"device={device}"]
+    run = train(*grpo, *options, *layout(settings))
+    loss = PlainGrpo(folder, 0.3)
+    history = reference.train(reference.load(folder), recorded_steps(tmp_path), 1e-3, loss)
+    got = [(row["train/loss"], row["train/grad_norm"]) for row in run.steps]
+    np.testing.assert_allclose(got, history, rtol=1e-4, atol=1e-6)
 
 
 def test_minibatches_and_epochs_clip_against_the_rollout_policy(train, grpo, model_dir, tmp_path):

@@ -1,12 +1,15 @@
 """The hand-written forward and backward passes, against torch's own."""
 
+import logging
 from itertools import accumulate, pairwise
+from unittest.mock import Mock
 
 import pytest
 import torch
 from torch.nn.functional import scaled_dot_product_attention, silu
+from transformers.models.llama.modeling_llama import rotate_half
 
-from nemo_like.engine import cpu_matmul, fused, kernels, lm_head
+from nemo_like.engine import cpu_matmul, fast, fused, kernels, kv_cache, lm_head
 
 pytestmark = pytest.mark.in_process
 
@@ -21,10 +24,11 @@ def plain_attention(q, k, v, spans):
 
 
 def with_gradients(function, *inputs):
-    inputs = [x.clone().requires_grad_() for x in inputs]
+    inputs = [x.detach().clone().requires_grad_() for x in inputs]
     output = function(*inputs)
     torch.manual_seed(1)
-    return output, *torch.autograd.grad(output, inputs, torch.randn(output.shape).to(output))
+    output.backward(torch.randn(output.shape).to(output))
+    return output, *(x.grad for x in inputs)
 
 
 @pytest.mark.parametrize(
@@ -62,6 +66,72 @@ def test_flash_equals_the_portable_kernel_and_is_chosen(dim):
     assert kernels.choose_kernel(dim, torch.bfloat16, cuda) is kernels.flash_attention
 
 
+def test_scores_near_200_keep_their_digits_in_training_and_in_decoding(device):
+    """Qwen2's biases of queries and keys give such scores."""
+    torch.manual_seed(0)
+    q, k, v = torch.randn(40, 4, 128), *torch.randn(2, 40, 2, 128)
+    bias = torch.zeros(128).index_fill_(0, torch.arange(4), 24)
+    q, k, v = (x.bfloat16().to(device) for x in (q + bias, k + bias, v))
+    spans = kernels.Spans([0, 40], [0, 40], q.device)
+    expected = plain_attention(q.float(), k.float(), v.float(), spans)
+    kernel = kernels.choose_kernel(128, q.dtype, q.device)
+    cache = kv_cache.KVCache(kv_cache.CacheShape([0], 2, 128, q.dtype, q.device), 1, 1, 30, 10)
+    decoded = [kv_cache.Prefill(cache, [0], [0, 30], 30).attend(0, q[:30], k[:30], v[:30], kernel)]
+    for done in range(10):
+        token = (x[30 + done][None] for x in (q, k, v))
+        decoded.append(kv_cache.Decode(cache, [(0, 0, 30, done)]).attend(0, *token, kernel))
+    assert fast.relative_error([kernels.portable_attention(q, k, v, spans)], [expected]) < 0.005
+    assert fast.relative_error(decoded, expected.split([30] + [1] * 10)) < 0.005
+
+
+def _no_compiler(x):
+    raise RuntimeError("Failed to find C compiler.\nMore lines")
+
+
+@pytest.mark.parametrize(
+    ("fast_form", "warning"),
+    [
+        (lambda x: x + x, ""),
+        (lambda x: 2.5 * x, "Doubling is off by 25% in the start-up check"),
+        (lambda x: x * torch.nan, "Doubling is off by nan%"),
+        (_no_compiler, "Doubling failed (RuntimeError: Failed to find C compiler.) in the"),
+    ],
+)
+def test_a_fast_kernel_runs_only_once_it_has_matched(fast_form, warning, monkeypatch):
+    logger, fast_form = Mock(spec=logging.Logger), Mock(side_effect=fast_form)
+    monkeypatch.setattr(fast, "logger", logger)
+    kernel, x = fast.FastKernel(lambda x: 2 * x, fast_form), torch.ones(3, dtype=torch.bfloat16)
+    assert kernel(x).tolist() == [2] * 3 and fast_form.call_count == 0
+    assert fast.approve("Doubling", [kernel], lambda: [kernel(x)], x.device) == (not warning)
+    assert kernel(x).tolist() == kernel(x.float()).tolist() == [2] * 3
+    assert fast_form.call_count == (1 if warning else 2)
+    said = [call.args[0] % call.args[1:] for call in logger.warning.call_args_list]
+    assert [text[: len(warning)] for text in said] == ([warning] if warning else [])
+
+
+@pytest.mark.parametrize("with_norm", [False, True])
+def test_rotation_equals_transformers(device, with_norm):
+    torch.manual_seed(0)
+    heads, norms = torch.randn(7, 2, 5, 16, device=device), torch.randn(2, 16, device=device)
+    angles = torch.randn(7, 1, 1, 8, device=device).repeat(1, 1, 1, 2)
+    signs = torch.tensor([-1] * 8 + [1] * 8, device=device)
+
+    def ours(heads, q_norm=None, k_norm=None):
+        table = angles.cos(), signs * angles.sin()
+        return torch.cat(fused.split_and_rotate(heads, q_norm, k_norm, table, 0.1), dim=1)
+
+    def plain(heads, *norms):
+        q, k, v = heads.split([3, 1, 1], dim=2)
+        if norms:
+            q, k = torch.rms_norm(q, (16,), norms[0], 0.1), torch.rms_norm(k, (16,), norms[1], 0.1)
+        q, k = (x * angles.cos() + rotate_half(x) * angles.sin() for x in (q, k))
+        return torch.cat([x.flatten(1, 2) for x in (q, k, v)], dim=1)
+
+    inputs = (heads, *norms) if with_norm else (heads,)
+    got, expected = (with_gradients(function, *inputs) for function in (ours, plain))
+    torch.testing.assert_close(got, expected, atol=1e-5, rtol=1e-5)
+
+
 @pytest.mark.parametrize("temperature", [1.0, 0.7])
 def test_lm_head_in_blocks(device, temperature, monkeypatch):
     monkeypatch.setitem(lm_head.BLOCK_ELEMENTS, device, 1)
@@ -70,14 +140,17 @@ def test_lm_head_in_blocks(device, temperature, monkeypatch):
     hidden, weight = torch.randn(9, 16, device=device), torch.randn(704, 16, device=device)
     tokens = torch.tensor([0, 255, 256, 699, 5, 511, 512, 300, 300], device=device)
 
-    def ours(hidden, weight):
+    weight.requires_grad_().main_grad = torch.ones_like(weight)
+
+    def ours(hidden):
         return torch.stack(lm_head.target_logprobs(hidden, weight, tokens, 700, temperature, True))
 
     def plain(hidden, weight):
         table = torch.distributions.Categorical(logits=hidden @ weight[:700].T / temperature)
         return torch.stack([table.log_prob(tokens), table.entropy()])
 
-    got, expected = (with_gradients(function, hidden, weight) for function in (ours, plain))
+    got = *with_gradients(ours, hidden), weight.main_grad - 1
+    expected = with_gradients(plain, hidden, weight)
     torch.testing.assert_close(got, expected, atol=5e-5, rtol=1e-4)
 
 

@@ -31,6 +31,8 @@ def with_initial_adapters(train, folder):
 @pytest.mark.parametrize(
     ("name", "settings"),
     [
+        ("qwen3", "dp=1"),
+        ("moe", "trainer.recompute=true"),
         ("llama3", "tp=2"),
         ("llama3", "pp=2 trainer.recompute=true"),
         ("qwen2", "tp=4 sp=false"),

@@ -37,8 +37,8 @@ def samples(rank):
     return [length for microbatch in rank for length in microbatch]
 
 
-def test_the_plan_is_what_training_runs(train):
-    settings = *layout("dp=2"), "data.shuffle=true", "partition.lookahead=2"
+def test_the_plan_is_what_training_runs(train, device):
+    settings = *layout("dp=2"), f"device={device}", "data.shuffle=true", "partition.lookahead=2"
     settings += ("trainer.batch_size=10",)
     planned = train(*settings, "task=plan")
     assert "estimates" in planned.output
@@ -99,12 +99,12 @@ def test_early_stages_hold_more_activations_unless_they_recompute(estimate):
 
 def test_layouts_are_ranked_and_fit(estimate, capsys):
     long = "4096\n2048\n512\n512"
-    roomy = estimate("plan.gpus=4 plan.memory_gb=80", long)["layouts"]
+    roomy = estimate("packing.max_tokens=4096 plan.gpus=4 plan.memory_gb=80", long)["layouts"]
     assert all(one["tp"] * one["pp"] * one["cp"] * one["dp"] == 4 for one in roomy)
     assert roomy == sorted(roomy, key=lambda one: one["time_over_ideal"])
     assert not any(one["recompute"] for one in roomy)
     limit = min(one["memory_gb"] for one in roomy)
-    tight = estimate(f"plan.gpus=4 plan.memory_gb={limit}", long)["layouts"]
+    tight = estimate(f"packing.max_tokens=4096 plan.gpus=4 plan.memory_gb={limit}", long)["layouts"]
     assert tight and all(one["recompute"] and one["memory_gb"] < limit for one in tight)
     assert estimate("plan.gpus=1 plan.memory_gb=0.001", long)["layouts"] == []
     assert "No layout is estimated to fit" in capsys.readouterr().out

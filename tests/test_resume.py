@@ -24,7 +24,7 @@ SCHEDULE = [
 
 def results(run):
     """The metrics without time and memory."""
-    timed = re.compile(r"time/|memory/|.*_s(/|$)")
+    timed = re.compile(r"time/|memory/|train/mfu|.*_s(/|$)")
     return [{k: v for k, v in row.items() if not timed.match(k)} for row in run.metrics]
 
 
@@ -75,6 +75,15 @@ def test_resuming_through_other_layouts(train, whole, device):
     train(*SCHEDULE, f"device={device}", "trainer.stop_after=2", *layout("tp=2 dp=3"))
     train(*SCHEDULE, f"device={device}", "trainer.stop_after=5", *layout("pp=3 cp=2"))
     run = train(*SCHEDULE, f"device={device}", *layout("tp=2 pp=2"))
+    expected = [(row["train/loss"], row["train/grad_norm"]) for row in whole.steps]
+    reference.assert_same_history(run.steps, expected)
+    reference.assert_same_tensors(weights(run.run_dir / "hf"), weights(whole.run_dir / "hf"))
+
+
+def test_resuming_on_one_device_and_then_on_the_cpu(train, whole, device):
+    train(*SCHEDULE, f"device={device}", "trainer.stop_after=2", "parallel.dp=1")
+    train(*SCHEDULE, f"device={device}", "trainer.stop_after=5", *layout("optim.offload=true"))
+    run = train(*SCHEDULE, "device=cpu")
     expected = [(row["train/loss"], row["train/grad_norm"]) for row in whole.steps]
     reference.assert_same_history(run.steps, expected)
     reference.assert_same_tensors(weights(run.run_dir / "hf"), weights(whole.run_dir / "hf"))

@@ -33,6 +33,8 @@ def expected(model_dir, rows):
         "dp=2 packing=padded",
         "tp=2 pp=2 cp=2 packing=padded packing.rows=2 packing.max_tokens=128",
         "tp=2 pp=2 cp=2 trainer.recompute=true",
+        "optim.offload=true checkpoint.every=1",
+        "tp=2 pp=2 dp=2 optim.offload=true checkpoint.every=1 checkpoint.buffer_gb=0",
     ],
 )
 def test_three_steps_equal_transformers(train, expected, device, settings):

@@ -2,7 +2,7 @@
 
 import pytest
 
-from nemo_like.engine import layers
+from nemo_like.engine import kv_cache, layers
 from tests import harness
 from tests.harness import layout
 from tests.reference import edit_config
@@ -12,7 +12,12 @@ from tests.test_grpo import grpo  # noqa: F401
 
 @pytest.mark.parametrize(
     "settings",
-    ["tp=2 pp=2 optim.weight_decay=0.1", "cp=2 precision=bf16", "tp=2 lora.rank=2"],
+    [
+        "tp=2 pp=2 optim.weight_decay=0.1",
+        "cp=2 precision=bf16",
+        "tp=2 lora.rank=2",
+        "precision=bf16",
+    ],
 )
 def test_a_right_layout_passes(train, device, settings):
     run = train("task=verify", f"device={device}", *layout(settings))
@@ -20,10 +25,37 @@ def test_a_right_layout_passes(train, device, settings):
     assert not run.run_dir.exists()
 
 
-def test_grpo_is_verified_on_its_own_rollouts(train, grpo):  # noqa: F811
-    assert (
-        "Verified" in train("task=verify", *grpo, "algorithm.kl_coef=0.1", "parallel.pp=2").output
-    )
+@pytest.mark.parametrize("settings", ["pp=2", "precision=bf16"])
+def test_grpo_is_verified_on_its_own_rollouts(train, grpo, device, settings):  # noqa: F811
+    options = ["task=verify", "algorithm.kl_coef=0.1", f"device={device}"]
+    output = train(*grpo, *options, *layout(settings)).output
+    assert output.count("sampled logprobs differ by") == 3 and "Verified" in output
+
+
+@pytest.mark.gpu
+def test_a_gpu_is_verified_in_fp32_and_in_the_precision_that_it_trains_in(train, cuda):
+    output = train("task=verify", "device=cuda", "precision=auto", "parallel.dp=1").output
+    assert output.count(" in model.") == 6 and output.count("Verified") == 1
+    assert "in fp32 to 0.0001" in output and "in bf16 to 0.05" in output
+
+
+def _forget_the_prompts_values():
+    attend = kv_cache.Prefill.attend
+
+    def faulty(self, *args):
+        output = attend(self, *args)
+        self._cache.prompts[:, 1] = 0
+        return output
+
+    kv_cache.Prefill.attend = faulty
+
+
+@pytest.mark.parametrize("precision", ["fp32", "bf16"])
+def test_a_broken_kv_cache_fails(train, grpo, precision):  # noqa: F811
+    options = ["task=verify", "verify.steps=1", f"precision={precision}"]
+    output = train(*grpo, *options, prepare=_forget_the_prompts_values, status=1).output
+    [line] = [line for line in output.splitlines() if "MISMATCH" in line]
+    assert "sampled logprobs" in line and "Verified" not in output
 
 
 def _forget_to_sum_the_norms_gradients():

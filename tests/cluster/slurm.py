@@ -79,9 +79,10 @@ class Cluster:
     def __init__(self, pid, env):
         self._pid, self._env = pid, env
 
-    def run(self, *command, cwd="/", env=None):
+    def run(self, *command, cwd="/", env=None, status=0):
         enter = "nsenter", f"--target={self._pid}", "--net", "--pid", "--mount", "--uts"
-        return run(*enter, "env", f"--chdir={cwd}", *command, env=self._env | (env or {}))
+        env = self._env | (env or {})
+        return run(*enter, "env", f"--chdir={cwd}", *command, env=env, status=status)
 
     def submit(self, cwd, options, *overrides, env=None):
         command = "sbatch", "--parsable", *options.split(), SCRIPT, *overrides

@@ -1,12 +1,13 @@
-"""SIGKILL at any moment costs no more than the steps since the last checkpoint."""
+"""SIGKILL at any moment costs no more than the steps since the last finished checkpoint."""
 
 import random
 import time
 
 import pytest
 
+from nemo_like.engine.snapshot import Snapshot
 from nemo_like.runtime import checkpoints
-from tests.harness import layout, wait_until
+from tests.harness import is_gone, layout, wait_until
 from tests.test_resume import assert_identical
 
 pytestmark = pytest.mark.cluster
@@ -14,19 +15,28 @@ pytestmark = pytest.mark.cluster
 
 def _slow_saves():
     """A tiny model saves too fast to be hit in the act."""
-    checksums = checkpoints._checksums
+    checksums, take = checkpoints._checksums, Snapshot.take
 
-    def slow(folder, names):
-        time.sleep(0.2 * folder.name.endswith(".draft"))
+    def slow_checksums(folder, names):
+        time.sleep(0.1 * folder.name.endswith(".draft"))
         return checksums(folder, names)
 
-    checkpoints._checksums = slow
+    def slow_take(self, key):
+        time.sleep(0.004)
+        return take(self, key)
+
+    checkpoints._checksums, Snapshot.take = slow_checksums, slow_take
+
+
+def newest_step(run):
+    folders = run.run_dir.glob("checkpoints/step-*")
+    return max((int(folder.name.removeprefix("step-")) for folder in folders), default=0)
 
 
 def test_twenty_kills(start, train):
     options = ["trainer.max_steps=200", "data.shuffle=true", "optim.schedule=cosine"]
     options += layout("pp=2 dp=2")
-    rng, torn_saves = random.Random(0), 0
+    rng, torn_saves, saves_behind_training = random.Random(0), 0, 0
     for kill in range(20):
         run = start(*options, "checkpoint.every=2", "checkpoint.keep=1", prepare=_slow_saves)
         drafts = run.run_dir / "checkpoints"
@@ -40,10 +50,17 @@ def test_twenty_kills(start, train):
         else:
             time.sleep(rng.uniform(0, 1))
         victim = rng.choice([run.process, run.process, *run.family()[:4]])
+        finished, family = newest_step(run), run.family()
         victim.kill()
         run.finish(status=-9 if victim is run.process else 1)
+        wait_until(lambda family=family: all(map(is_gone, family)))
+        assert newest_step(run) >= finished and "damaged" not in run.output
+        for folder in drafts.glob("step-*"):
+            assert checkpoints.find_damage(folder) is None
+        for draft in drafts.glob(".step-*.draft"):
+            saves_behind_training += f"step {int(draft.stem[6:]) + 1}/" in run.output
         torn_saves += any(drafts.glob(".step-*.draft"))
-    assert torn_saves >= 3
+    assert torn_saves >= 3 and saves_behind_training >= 1
     resumed = train(*options)
     assert "Resuming from step" in resumed.output and "damaged" not in resumed.output
     assert_identical(resumed, train(*options, "run_dir=whole"))

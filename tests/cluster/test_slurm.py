@@ -68,6 +68,18 @@ def test_prepared_hub_model_trains_without_a_network(cluster, folder):
     assert sorted((folder / "cache" / "data").iterdir()) == prepared
 
 
+@pytest.mark.parametrize(("gpus", "status"), [("--gpus-per-task=1", 0), ("--gpus-per-node=1", 2)])
+def test_bare_srun_trains_on_its_gpus_or_not_at_all(cluster, folder, base, gpus, status):
+    """Each task sees one simulated GPU: its own, or the same as the other."""
+    program = sys.executable, "-m", "tests.simulated_gpu", *base, "precision=auto"
+    srun = "srun", "--nodes=1", "--ntasks=2", gpus
+    cluster.run(*srun, *program, cwd=folder, env={"PYTHONPATH": str(ROOT)}, status=status)
+    if status == 0:
+        row = read_jsonl(folder / "run/metrics.jsonl")[-1]
+        assert "train/mfu" in row and "tokens/dp_rank_1" in row
+    assert (folder / "run").exists() == (status == 0)
+
+
 def test_cancelled_job_saves_and_does_not_requeue(cluster, folder):
     gated.set_up(folder)
     job = cluster.submit(folder, "--nodes=2", *gated.OVERRIDES)

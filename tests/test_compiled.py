@@ -1,0 +1,59 @@
+"""The real torch.compile on our kernels: right, whole, and compiled once for all lengths.
+
+On a CPU it generates C++ and not Triton, but traces and guards in the same way.
+"""
+
+import pytest
+from torch._dynamo.utils import counters
+
+from nemo_like.engine import fused, kernel_check, lm_head, matmul
+from nemo_like.policy import Objective
+from tests import reference
+from tests.harness import on_ranks, write_jsonl
+from tests.simulated_gpu import state
+from tests.test_families import make
+from tests.test_generation import SAMPLING, generate_each
+from tests.test_packing_and_loss import as_samples
+
+pytestmark = pytest.mark.compiler
+
+KERNELS = [
+    *(fused.swiglu_forward, fused.swiglu_backward, fused.rotate_forward, fused.rotate_backward),
+    *(lm_head.block_sums, lm_head.block_gradient),
+]
+
+
+def _terms(targets):
+    return {"train/loss": -(targets.logprobs + 0.1 * targets.entropy).sum()}
+
+
+def _graphs_before_and_after_work(policy):
+    stage = policy.stages[-1]
+    if stage.topology.device.type == "cpu":  # Only on a GPU does the policy run the check itself.
+        lm_head.BLOCK_ELEMENTS["cpu"] = lm_head.BLOCK_ELEMENTS["cuda"]
+        for kernel in (matmul.add_product, matmul.fp32_bmm):  # Their fast forms need CUDA.
+            kernel._fast = kernel._plain
+        kernel_check.check_fast_kernels(stage, 4096, needs_entropy=True)
+    at_start = counters["stats"]["unique_graphs"]
+    for lengths in ([2], [3], [16], [32], [5, 60], [101], [700, 300], [1000] * 5):
+        samples = as_samples(reference.make_rows(lengths))
+        policy.train_step(samples, Objective(_terms, 0.9, needs_entropy=True), 1e-3)
+        policy.logprobs(samples)
+    generate_each([(2, SAMPLING)], policy)
+    approved = all(kernel.approved for kernel in KERNELS)
+    return approved, dict(counters["graph_break"]), at_start, counters["stats"]["unique_graphs"]
+
+
+@pytest.mark.parametrize(("name", "more"), [("qwen3", []), ("qwen2", ["lora.rank=2"])])
+def test_the_start_up_check_compiles_all_that_a_job_needs(base, tmp_path, device, name, more):
+    if state.device.installed:
+        pytest.skip("the simulated device has no compiler")
+    folder = make(name, tmp_path, num_hidden_layers=2)
+    options = [f"model.name={folder}", f"device={device}", "precision=bf16", "parallel.dp=1", *more]
+    options += ["algorithm=grpo", "algorithm.entropy_coef=0.1", "packing.max_tokens=8192"]
+    options.append(f"data.train={write_jsonl(tmp_path / 'rows.jsonl', [{'input_ids': [5, 6]}])}")
+    [(approved, breaks, at_start, at_end)] = on_ranks(
+        _graphs_before_and_after_work, *base, *options
+    )
+    assert approved and not breaks
+    assert at_start == at_end == 8  # Both ways: SwiGLU, rotation, and the head's two kinds.

@@ -1,0 +1,81 @@
+"""The automatic microbatch size and recomputation, for real models' shapes."""
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from nemo_like.config import Config, PackingConfig, ParallelConfig, TrainerConfig
+from nemo_like.models.families import Architecture
+from nemo_like.models.layout import split_layers
+from nemo_like.planning.packing import Packing
+from nemo_like.tasks.planner_setup import least_max_tokens, make_planner
+from nemo_like.tasks.sizing import Demand, choose_sizes, largest_microbatches
+from tests.harness import compose, layout
+
+QWEN3_SMALL = Architecture(28, 1024, 3072, 16, 8, 128, 151936, 40960, 1e-6, True, qk_norm=True)
+LLAMA3_8B = Architecture(32, 4096, 14336, 32, 8, 128, 128256, 8192, 1e-5, tied=False)
+
+
+def sized(model, length, memory_gb, text=""):
+    device = "cuda" if memory_gb else "cpu"
+    fixed = "precision=bf16", f"device={device}", f"data.max_length={length}"
+    config = compose(*fixed, "trainer.batch_size=128", *layout(text))
+    config.parallel.stage_layers = split_layers(config.parallel, model, 1.0)
+    choose_sizes(config, model, Demand.of(config, np.full(1000, length), length), memory_gb)
+    return config
+
+
+@pytest.mark.parametrize(
+    ("model", "length", "memory_gb", "text", "expected"),
+    [
+        (QWEN3_SMALL, 2048, None, "", (2048, False)),
+        (QWEN3_SMALL, 2048, 80, "", (16384, False)),
+        (QWEN3_SMALL, 2048, 80, "cp=2", (32768, False)),
+        (QWEN3_SMALL, 2048, 80, "trainer.batch_size=2", (4096, False)),
+        (QWEN3_SMALL, 2048, 80, "packing=padded packing.rows=3", (6144, False)),
+        (QWEN3_SMALL, 2048, 24, "", (4096, False)),
+        (QWEN3_SMALL, 8192, 24, "", (16384, True)),
+        (QWEN3_SMALL, 8192, 24, "optim.offload=true", (8192, False)),
+        (QWEN3_SMALL, 2048, 24, "packing.max_tokens=16384", (16384, True)),
+        (LLAMA3_8B, 4096, 80, "lora.rank=16", (8192, False)),
+        (LLAMA3_8B, 4096, 24, "lora.rank=16", (4096, True)),
+        (LLAMA3_8B, 4096, 24, "trainer.recompute=false", (4096, False)),  # Nothing fits.
+    ],
+)
+def test_chosen_sizes(model, length, memory_gb, text, expected):
+    config = sized(model, length, memory_gb, text)
+    assert (config.packing.max_tokens, config.trainer.recompute) == expected
+
+
+def test_the_floor_keeps_a_small_model_from_many_small_microbatches():
+    counts = {}
+    for floor in ("null", "0"):
+        config = sized(QWEN3_SMALL, 2048, 80, f"pp=2 partition.floor_tokens={floor}")
+        planner = make_planner(config, QWEN3_SMALL, 2048)
+        [microbatches] = planner.plan([256] * 64, [128] * 64)
+        counts[config.partition.floor_tokens] = len(microbatches)
+    assert counts[5086] <= 4 < 8 <= counts[0]
+    assert make_planner(sized(QWEN3_SMALL, 2048, None), QWEN3_SMALL, 2048).cost.floor == 0
+
+
+@settings(derandomize=True, deadline=None)
+@given(
+    lengths=st.lists(st.integers(2, 90), min_size=1, max_size=30),
+    sizes=st.tuples(*[st.integers(1, 3)] * 5),
+    room=st.integers(0, 200),
+    padded=st.booleans(),
+)
+def test_the_largest_microbatches_are_legal_and_hold_the_longest_sample(
+    lengths, sizes, room, padded
+):
+    tp, pp, cp, dp, vpp = sizes
+    parallel = ParallelConfig(tp=tp, pp=pp, cp=cp, dp=dp, vpp=vpp if pp > 1 else 1)
+    packing = PackingConfig(name="padded" if padded else "packed")
+    config = Config(parallel=parallel, packing=packing, trainer=TrainerConfig(batch_size=8))
+    packing.max_tokens = least_max_tokens(config, max(lengths)) + room
+    microbatches = largest_microbatches(config, Demand.of(config, np.array(lengths), max(lengths)))
+    slots = Packing(packing.max_tokens, parallel.pad_multiple, padded).slots
+    assert max(microbatches[0]) == max(lengths)
+    assert all(sum(slots(one)) <= packing.max_tokens for one in microbatches)
+    assert len(microbatches) >= (pp if parallel.vpp > 1 else 1)
