@@ -1,12 +1,17 @@
 # One image for GPU hosts and CPU: torch's wheel carries the CUDA libraries. See docs/cluster.md.
-# Any base with Python 3.11 or newer will do, or a Debian or Ubuntu whose apt has it.
+# Any base with Python 3.11 or newer and g++ will do, or a Debian or Ubuntu whose apt has them.
 ARG BASE=python:3.11-slim-bookworm
 FROM ${BASE}
 
-RUN if ! python3 -c 'import ensurepip' 2>/dev/null; then \
+# torch.compile needs a compiler and Python's headers.
+RUN packages=; \
+    command -v g++ >/dev/null || packages=g++; \
+    python3 -c 'import ensurepip' 2>/dev/null || packages="$packages ca-certificates python3-venv"; \
+    python3 -c 'import sysconfig; open(sysconfig.get_path("include") + "/Python.h")' 2>/dev/null \
+        || packages="$packages python3-dev"; \
+    if [ -n "$packages" ]; then \
         apt-get update \
-        && DEBIAN_FRONTEND=noninteractive apt-get install --yes --no-install-recommends \
-            ca-certificates python3-venv \
+        && DEBIAN_FRONTEND=noninteractive apt-get install --yes --no-install-recommends $packages \
         && rm -rf /var/lib/apt/lists/*; \
     fi \
     && python3 -m venv /opt/venv \

@@ -165,6 +165,12 @@ def test_volumes_hold_the_caches_and_runs_and_stray_files_stay_out(image):
     assert "nemo_like" in copied and "secret.env" not in copied
 
 
+def test_the_image_can_build_what_triton_needs(image):
+    check = "echo '#include <Python.h>' | gcc $(python3-config --includes) -E -x c -"
+    run_in = "run", "--isolation=chroot", image.container(), "--"
+    assert "PyObject" in image.buildah(*run_in, "sh", "-c", check)
+
+
 def test_change_to_the_code_keeps_the_dependency_layer(image):
     (image.context / "nemo_like" / "added.py").touch()
     image.build("changed")
