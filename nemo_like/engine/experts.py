@@ -15,6 +15,7 @@ from torch import Tensor
 from nemo_like.engine.fused import swiglu
 from nemo_like.engine.matmul import Groups, add_grouped_products, grouped_product
 from nemo_like.engine.router import Router
+from nemo_like.models.families import Architecture
 
 
 class _Reorder(torch.autograd.Function):
@@ -73,13 +74,13 @@ class ExpertLinear(torch.nn.Module):
 
 
 class MixtureOfExperts(torch.nn.Module):
-    def __init__(self, config: TransformerConfig) -> None:
+    def __init__(self, config: TransformerConfig, architecture: Architecture) -> None:
         super().__init__()
         self._ep = parallel_state.get_expert_model_parallel_group()
         count = config.num_moe_experts // self._ep.size()
         self.own_experts = range(self._ep.rank() * count, (self._ep.rank() + 1) * count)
         hidden, ffn, dtype = config.hidden_size, config.moe_ffn_hidden_size, config.params_dtype
-        self.router = Router(config)
+        self.router = Router(config, architecture)
         self.experts_fc1 = ExpertLinear(count, hidden, 2 * ffn, dtype)
         self.experts_fc2 = ExpertLinear(count, ffn, hidden, dtype)
 

@@ -54,7 +54,7 @@ def block_spec(architecture: Architecture, layers: int) -> TransformerBlockSubmo
     linears = MLPSubmodules(linear_fc1=ColumnLinear, linear_fc2=RowLinear)
     mlp = ModuleSpec(DenseMLP, submodules=linears)
     if architecture.experts:
-        mlp = ModuleSpec(MixtureOfExperts)
+        mlp = ModuleSpec(MixtureOfExperts, params={"architecture": architecture})
     layer = TransformerLayerSubmodules(
         input_layernorm=RMSNorm,
         self_attention=ModuleSpec(

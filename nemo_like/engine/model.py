@@ -34,8 +34,6 @@ def transformer_config(
     experts = {
         "num_moe_experts": architecture.experts,
         "moe_ffn_hidden_size": architecture.ffn,
-        "moe_router_topk": architecture.experts_per_token,
-        "moe_router_pre_softmax": not architecture.normalises_routing,
         "expert_model_parallel_size": parallel.ep,
     }
     interleaving = {

@@ -7,11 +7,13 @@ import torch.distributed as dist
 from megatron.core.transformer import TransformerConfig
 from torch import Tensor
 
+from nemo_like.models.families import Architecture
+
 
 class Router(torch.nn.Module):
-    def __init__(self, config: TransformerConfig) -> None:
+    def __init__(self, config: TransformerConfig, architecture: Architecture) -> None:
         super().__init__()
-        self.top, self.normalises = config.moe_router_topk, not config.moe_router_pre_softmax
+        self.top, self.normalises = architecture.experts_per_token, architecture.normalises_routing
         size = (config.num_moe_experts, config.hidden_size)
         self.weight = torch.nn.Parameter(torch.empty(size, dtype=config.params_dtype))
         vars(self.weight)["sequence_parallel"] = config.sequence_parallel
