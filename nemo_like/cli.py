@@ -118,8 +118,8 @@ def _explain(error: BaseException) -> str:
 
 def main() -> None:
     console.configure()
-    # Megatron overlaps TP's collectives by launch order. CUDA reads this once, as it starts.
-    os.environ.setdefault("CUDA_DEVICE_MAX_CONNECTIONS", "1")
+    # NCCL then takes its buffers when a communicator is made, and not at its first large message.
+    os.environ.setdefault("NCCL_RUNTIME_CONNECT", "0")
     os.environ.setdefault("TORCH_DISABLE_NATIVE_JIT", "1")  # Its Triton kernels need a compiler.
     os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "1")  # No pool of processes a rank.
     if not {"PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF"} & os.environ.keys():

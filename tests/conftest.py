@@ -7,6 +7,8 @@ from tests import harness, reference
 from tests.simulated_gpu import state
 
 os.environ.update(WANDB_MODE="offline", WANDB_ERROR_REPORTING="false", OMP_NUM_THREADS="1")
+for name in [name for name in os.environ if name.startswith("SLURM_")]:
+    del os.environ[name]  # Inside a job with GPUs, the tests' CPU runs would be refused.
 torch.set_num_threads(1)  # Tests run side by side.
 
 # Three steps of six, the last one short.

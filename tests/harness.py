@@ -114,9 +114,17 @@ def compose(*overrides):
         return cli.typed(hydra.compose("config", list(overrides)))
 
 
+def cut_finely():
+    """Give the test models several buckets and optimizer segments, as real ones have."""
+    from nemo_like.engine import data_parallel, optimizer
+
+    data_parallel.BUCKET_ELEMENTS, optimizer.SEGMENT_ELEMENTS = 5000, 2000
+
+
 def _on_rank(function, job, folder, device):
     from nemo_like.tasks.ranks import make_policy
 
+    cut_finely()
     result = function(make_policy(job, device))
     (folder / f"{torch.distributed.get_rank():03}").write_bytes(pickle.dumps(result))
 

@@ -13,13 +13,14 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from megatron.core import dist_checkpointing
 
-from nemo_like.algorithms.sft import Sft
-from nemo_like.engine import optimizer
+from nemo_like.algorithms.sft import Sft, cross_entropy
+from nemo_like.engine.checkpoint import PendingSave, read_weights
 from nemo_like.engine.snapshot import Snapshot
 from nemo_like.errors import RunError
 from nemo_like.runtime import checkpoints
 from tests import harness, reference
-from tests.harness import layout, wait_until
+from tests.harness import assemble, layout, on_ranks, own_pieces, wait_until
+from tests.test_packing_and_loss import as_samples
 from tests.test_resume import kept, weights
 
 
@@ -43,6 +44,29 @@ def test_a_snapshot_keeps_its_values_and_sets_aside_no_more_than_its_room(sizes,
     assert all((taken[key] == key).all() for key in tensors)
 
 
+def _save_across_an_update(rows, folder, policy):
+    def step():
+        policy.train_step(as_samples(rows), cross_entropy(as_samples(rows)), lr=1e-2)
+        return own_pieces(policy, "weight")
+
+    first, pending = step(), PendingSave(policy.optimizer, 2**30)
+    second = step()
+    pending.write(folder)
+    return first, second
+
+
+@pytest.mark.parametrize("offload", [False, True])
+def test_a_save_holds_the_weights_from_before_the_next_update(
+    base, rows, tmp_path, device, offload
+):
+    options = [f"device={device}", "precision=bf16", f"optim.offload={offload}", "parallel.dp=1"]
+    [pieces] = on_ranks(partial(_save_across_an_update, rows, tmp_path), *base, *options)
+    first, second = (assemble([one]) for one in pieces)
+    saved = read_weights(tmp_path, {name: weight.shape for name, weight in first.items()})
+    torch.testing.assert_close(saved, first, rtol=0, atol=0)
+    assert not any(torch.equal(first[name], second[name]) for name in first)
+
+
 def _hold_the_writer(until):
     """No tensor is written before the file `until` exists."""
     take = Snapshot.take
@@ -52,7 +76,7 @@ def _hold_the_writer(until):
         return take(self, key)
 
     Snapshot.take = held
-    optimizer.SEGMENT_ELEMENTS = 1000  # Then a parameter is saved in several pieces.
+    harness.cut_finely()
 
 
 def assert_step_one_was_saved(run, model_dir, rows, tmp_path):
@@ -106,12 +130,12 @@ def test_a_failing_run_finishes_the_save_that_it_began(train):
 
 
 def _fail_on_one_rank_only():
-    def refuse(*_):
-        raise OSError("planted")
+    def rename(path, target):
+        if path.name.startswith(".step-"):  # Only rank 0 publishes a checkpoint.
+            raise OSError("planted")
+        return path.replace(target)
 
-    Path.rename = lambda path, target: (
-        refuse() if path.name.endswith(".draft") else path.replace(target)
-    )
+    Path.rename = rename
 
 
 def test_a_save_that_fails_on_one_rank_ends_the_run(train):

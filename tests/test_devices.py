@@ -72,6 +72,23 @@ def test_a_job_that_was_given_gpus_never_falls_back_to_the_cpu(machine, gpus, en
     assert devices.choose_device("cpu", ParallelConfig(tp=4), find_world()) == ("cpu", 1)
 
 
+def test_a_container_was_given_gpus_if_it_has_their_device_file(machine, monkeypatch):
+    machine(1, {"NVIDIA_VISIBLE_DEVICES": "all"})
+    monkeypatch.setattr(os.path, "exists", lambda path: False)
+    assert devices.choose_device("auto", ParallelConfig(pp=2), None) == ("cpu", 1)
+    monkeypatch.setattr(os.path, "exists", lambda path: path == "/dev/nvidiactl")
+    with pytest.raises(UserError, match="by its container"):
+        devices.choose_device("auto", ParallelConfig(pp=2), None)
+    monkeypatch.undo()
+
+
+@pytest.mark.parametrize(("tp", "queues"), [(1, None), (2, "1")])
+def test_only_tp_limits_cuda_to_one_queue(machine, tp, queues):
+    machine(2)
+    devices.choose_device("cuda", ParallelConfig(tp=tp), None)
+    assert os.environ.get("CUDA_DEVICE_MAX_CONNECTIONS") == queues
+
+
 @pytest.mark.parametrize(
     ("gpus", "env", "overrides", "dp"),
     [

@@ -67,6 +67,13 @@ def test_running_out_of_memory_comes_before_step_one_with_its_cure(
         assert len(cured.steps) == 2
 
 
+def test_a_pipeline_is_sized_for_a_step_that_fills_its_last_microbatch_in_part(
+    simulated, train, long_job
+):
+    run = train(*long_job, "trainer.batch_size=62", "parallel.pp=4", env={GPU_GB: "0.028"})
+    assert len(run.steps) == 2 and chosen_sizes(run) == (1024, False)
+
+
 def _bytes_on_the_gpu(policy):
     return torch.cuda.memory_allocated()
 

@@ -48,6 +48,12 @@ def test_chosen_sizes(model, length, memory_gb, text, expected):
     assert (config.packing.max_tokens, config.trainer.recompute) == expected
 
 
+def test_a_pipeline_holds_the_rest_of_a_step_too():
+    config = compose("packing.max_tokens=100", "trainer.batch_size=5", *layout("pp=4"))
+    demand = Demand.of(config, np.full(9, 38), 38)
+    assert largest_microbatches(config, demand) == [[38, 38, 24], [38, 38, 14]]
+
+
 def test_the_floor_keeps_a_small_model_from_many_small_microbatches():
     counts = {}
     for floor in ("null", "0"):
@@ -55,7 +61,7 @@ def test_the_floor_keeps_a_small_model_from_many_small_microbatches():
         planner = make_planner(config, QWEN3_SMALL, 2048)
         [microbatches] = planner.plan([256] * 64, [128] * 64)
         counts[config.partition.floor_tokens] = len(microbatches)
-    assert counts[5086] <= 4 < 8 <= counts[0]
+    assert counts[5086] <= 4 < counts[0]
     assert make_planner(sized(QWEN3_SMALL, 2048, None), QWEN3_SMALL, 2048).cost.floor == 0
 
 

@@ -34,7 +34,7 @@ class DataParallel(DistributedDataParallel):
         return self.buffers + self.expert_parallel_buffers
 
     def _make_backward_post_hook(self, parameter: Any) -> Callable[..., None]:
-        """Megatron's would insist on a `grad`, even from a layer that fills `main_grad` itself."""
+        """Unlike megatron's hook, it needs no `grad` from a layer that has filled `main_grad`."""
 
         def hook(*unused: Any) -> None:
             if parameter.grad is not None and not parameter.grad_added_to_main_grad:

@@ -10,7 +10,7 @@ from nemo_like.engine.topology import Topology
 
 
 class _Lookup(torch.autograd.Function):
-    """torch's would make a gradient of the whole table for every microbatch."""
+    """Adds gradients to the rows that it read. torch's lookup makes one for the whole table."""
 
     @staticmethod
     def forward(ctx: Any, weight: Tensor, rows: Tensor, held: Tensor, trained: Tensor) -> Tensor:

@@ -12,7 +12,7 @@ _Shape = tuple[int, int, int]
 
 
 class PlannedExchange(P2PCommunicator):
-    """megatron's would send each shape ahead, and wait for the device in order to read it."""
+    """Knows each shape. megatron's class sends it ahead, and waits for the device to read it."""
 
     def __init__(
         self, pp: dist.ProcessGroup, config: TransformerConfig, rows: Sequence[int]

@@ -57,7 +57,7 @@ def compiled(plain: Callable[..., Result]) -> FastKernel[Result]:
 
 
 def relative_error(got: Iterable[Tensor], expected: Iterable[Tensor]) -> float:
-    """Of the worst tensor. It is NaN if any value is."""
+    """The largest error among the tensors. It is NaN if any value is."""
     errors, norm = [], partial(torch.linalg.vector_norm, dtype=torch.float32)
     for ours, plain in zip(got, expected, strict=True):
         errors.append(norm(ours - plain) / norm(plain))

@@ -19,7 +19,7 @@ _GROUPED_KERNEL_MAJORS = (9, 10)  # On other GPUs torch loops, and waits for the
 
 
 def check_fast_kernels(stage: Stage, max_tokens: int, needs_entropy: bool) -> None:
-    """`stage` is the rank's last one, and in bf16."""
+    """Switch on each fast kernel that matches. `stage` is the rank's last one, and in bf16."""
     model, device = stage.architecture, stage.topology.device
     tokens = min(max(max_tokens, _TOKENS.start), _TOKENS.stop)
     attention = stage.decoder.layers[0].self_attention

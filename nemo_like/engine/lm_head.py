@@ -14,7 +14,7 @@ from nemo_like.engine.matmul import add_product
 WIDEST_BLOCK = 8192
 # Logits alive at once. A CPU wants them in its cache; a GPU wants one width to compile for.
 BLOCK_ELEMENTS = {"cpu": 2**20, "cuda": math.inf}
-KEPT_BYTES = 2**27  # Of logits, for backward. The rest are computed again.
+KEPT_BYTES = 2**27  # This much of the logits is kept for backward, which computes the rest.
 
 
 def _blocks(hidden: Tensor, rows: int) -> Iterator[slice]:

@@ -4,6 +4,7 @@ import threading
 from collections.abc import Callable
 from datetime import timedelta
 
+import torch
 import torch.distributed as dist
 
 from nemo_like import collectives
@@ -13,7 +14,8 @@ from nemo_like.runtime import rank, watchdog
 class Background:
     """All ranks create it, and start the same jobs in the same order."""
 
-    def __init__(self, timeout_s: float) -> None:
+    def __init__(self, device: torch.device, timeout_s: float) -> None:
+        self._device = device
         # A group of its own keeps a job's collectives apart from those of the training loop.
         self._group = dist.new_group(backend="gloo", timeout=timedelta(seconds=timeout_s + 60))
         self._thread: threading.Thread | None = None
@@ -23,6 +25,8 @@ class Background:
 
         def run() -> None:
             with rank.ending_run_on_failure(), collectives.within(self._group):
+                if self._device.type == "cuda":  # A new thread would open a context on GPU 0.
+                    torch.cuda.set_device(self._device.index)
                 job()
             watchdog.made_progress()
 

@@ -35,6 +35,10 @@ _PEAK_TFLOPS = {
 
 def choose_device(requested: str, parallel: ParallelConfig, world: World | None) -> tuple[str, int]:
     """The device type and the DP size."""
+    if parallel.tp > 1:
+        # Megatron overlaps TP's collectives by launch order, which takes one queue for all streams.
+        # Other overlap is better without that. CUDA reads this once, as it starts.
+        os.environ.setdefault("CUDA_DEVICE_MAX_CONNECTIONS", "1")
     replica, gpus = parallel.replica_size, torch.cuda.device_count()
     if world is not None:
         _check_world(parallel, world.size)
@@ -71,6 +75,10 @@ def _gpu_grant() -> str | None:
     for name in _GRANTS:
         if os.environ.get(name, "") not in ("", "-1", "NoDevFiles"):  # These mean none.
             return f"{name}={os.environ[name]}"
+    # An image sets this variable in any case, but only a container with GPUs has the device file.
+    in_container = "NVIDIA_VISIBLE_DEVICES" in os.environ and os.path.exists("/dev/nvidiactl")
+    if in_container and "CUDA_VISIBLE_DEVICES" not in os.environ:
+        return "by its container"
     return None
 
 

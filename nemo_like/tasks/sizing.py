@@ -2,6 +2,7 @@
 
 import copy
 from dataclasses import dataclass
+from itertools import accumulate, pairwise
 
 import numpy as np
 from numpy.typing import NDArray
@@ -24,7 +25,7 @@ class Demand:
 
     longest: int  # The longest sample in all the data.
     longest_trained: int
-    step: int  # A step made of the longest rows.
+    step_tokens: int  # Of a step that is made of the longest rows.
 
     @classmethod
     def of(cls, config: Config, train_lengths: NDArray, longest_row: int) -> "Demand":
@@ -37,23 +38,33 @@ class Demand:
 
     def of_rank(self, config: Config) -> int:
         """A DP rank's share of that step, with room for padding."""
-        share = max(self.longest_trained, -(-self.step // (config.parallel.dp or 1)))
+        share = max(self.longest_trained, -(-self.step_tokens // (config.parallel.dp or 1)))
         return round_up(share, config.parallel.pad_multiple)
 
 
 def largest_microbatches(config: Config, demand: Demand) -> list[list[int]]:
-    """The sample lengths of the fullest microbatch, as often as a pipeline can hold it at once."""
-    parallel, packing, share = config.parallel, config.packing, demand.of_rank(config)
-    assert packing.max_tokens
-    tokens, multiple = min(packing.max_tokens, share), parallel.pad_multiple
-    rows, spare = divmod(tokens, round_up(demand.longest_trained, multiple))
-    lengths = [demand.longest_trained] * min(rows, packing.rows or rows)
-    if packing.name == "packed" and spare >= multiple:
-        lengths.append(spare // multiple * multiple)
+    """The sample lengths of the fullest microbatches that a pipeline can come to hold at once."""
+    parallel, max_tokens = config.parallel, config.packing.max_tokens
+    assert max_tokens
     interleaves = parallel.vpp > 1
-    count = max(1, min(share // tokens, parallel.pp * (2 if interleaves else 1)))
-    missing = parallel.pp - count if interleaves else 0  # Its schedule needs one for each rank.
-    return [lengths] * count + [[]] * missing
+    most_held = parallel.pp * (2 if interleaves else 1)
+    tokens = min(demand.of_rank(config), most_held * max_tokens)
+    microbatches = []
+    for start in range(0, tokens, max_tokens):
+        size = min(max_tokens, tokens - start)
+        microbatches.append(_filled(config, size, demand.longest_trained))
+    missing = parallel.pp - len(microbatches) if interleaves else 0  # It needs one for each rank.
+    return microbatches + [[]] * missing
+
+
+def _filled(config: Config, tokens: int, longest: int) -> list[int]:
+    """The lengths of a microbatch of up to this many tokens, in samples as long as they come."""
+    packing, multiple = config.packing, config.parallel.pad_multiple
+    rows, spare = divmod(tokens, round_up(longest, multiple))
+    lengths = [longest] * min(rows, packing.rows or rows)
+    if spare >= multiple and (packing.name == "packed" or not lengths):
+        lengths.append(spare // multiple * multiple)
+    return lengths
 
 
 def choose_sizes(
@@ -84,9 +95,10 @@ def _peak_gb(config: Config, model: Architecture, demand: Demand) -> float:
     config = copy.deepcopy(config)
     planner = make_planner(config, model, demand.longest)
     microbatches = largest_microbatches(config, demand)
-    fullest = microbatches[0]
-    lengths = fullest * -(-demand.step // sum(fullest))  # The whole step sizes the KV cache.
-    plan = [[list(range(len(one))) for one in microbatches]]
+    lengths = [length for one in microbatches for length in one]
+    starts = accumulate(map(len, microbatches), initial=0)
+    plan = [[list(range(*span)) for span in pairwise(starts)]]
+    lengths *= -(-demand.step_tokens // sum(lengths))  # The whole step sizes the KV cache.
     stages = estimate_memory(config, model, planner, [Step(lengths, lengths)], [plan])
     return max(stage.total for stage in stages)
 

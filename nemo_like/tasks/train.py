@@ -104,7 +104,7 @@ class Loop:
         if device.type == "cuda" and self.peak_tflops is None:
             logger.info("This GPU's peak is unknown. Set trainer.peak_tflops to log train/mfu.")
         checkpoints.tidy(state.step)
-        self.background = Background(self.config.trainer.timeout_s)
+        self.background = Background(device, self.config.trainer.timeout_s)
         self.saved_at = time.monotonic()
 
     def run(self, run_dir: Path, model_dir: Path) -> None:

@@ -31,6 +31,9 @@ def _set_device(index):
     """A rank's first act. From here on the process and its new threads pay for the modes."""
     if index >= len(_visible_gpus()):
         raise RuntimeError("CUDA error: invalid device ordinal")
+    state.thread.index = index
+    if threading.current_thread() is not threading.main_thread():
+        return
     state.device.index = index
     modes.Functions().__enter__()
     modes.Operators().__enter__()
@@ -52,6 +55,12 @@ class _Stream:
 
     def synchronize(self):
         state.synchronise()
+
+
+def _on_stream(stream):
+    if state.thread.index != state.device.index:
+        raise RuntimeError("This thread has set no device, and would open a context on GPU 0.")
+    return nullcontext()
 
 
 def _set_sync_debug_mode(mode):
@@ -95,7 +104,7 @@ def install():
         Stream=_Stream,
         Event=_Stream,
         current_stream=_Stream,
-        stream=lambda _: nullcontext(),
+        stream=_on_stream,
         is_current_stream_capturing=lambda: False,
     )
     torch.Tensor.record_stream = lambda *_: None

@@ -1,5 +1,6 @@
 """Operators that only CUDA has, or that behave differently there, with the demands they make."""
 
+from functools import partial
 from itertools import pairwise
 
 import torch
@@ -32,7 +33,16 @@ def _grouped_product(left, right, ends, *options):
     return product
 
 
+def _product(operator, left, right):
+    """A GPU sums in fp32 and rounds once. So does a CPU without bf16, but far more slowly."""
+    if left.dtype == right.dtype == torch.bfloat16:
+        return operator(left.float(), right.float()).bfloat16()
+    return operator(left, right)
+
+
 CUDA_KERNELS = {
+    aten.mm.default: partial(_product, aten.mm.default),
+    aten.bmm.default: partial(_product, aten.bmm.default),
     aten.addmm.dtype_out: _add_product_in_fp32,
     aten.bmm.dtype: _batched_product_in_fp32,
     aten._grouped_mm.default: _grouped_product,

@@ -10,7 +10,6 @@ from pathlib import Path
 
 import pytest
 
-from nemo_like.engine import data_parallel, optimizer
 from tests import harness, simulated_gpu
 from tests.simulated_gpu import modes, replay, state
 
@@ -33,9 +32,7 @@ class ReplayedLaunch(harness.Launch):
 
 
 simulated_gpu.install()
-# The test models then have several buckets, and parameters of several segments, as real ones do.
-data_parallel.BUCKET_ELEMENTS = 5000
-optimizer.SEGMENT_ELEMENTS = 2000
+harness.cut_finely()
 harness.Launch = ReplayedLaunch
 harness.context.set_forkserver_preload([__name__])
 

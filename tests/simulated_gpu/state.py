@@ -29,6 +29,7 @@ class Device:
 class Thread(threading.local):
     on_gpu = False  # Whether a tensor that an operator makes from nothing is on the GPU.
     in_kernel = False  # Inside one fused kernel, whose parts neither launch nor allocate.
+    index = 0  # Each thread has its own current device.
     batch = None  # The running batch_isend_irecv.
 
 
