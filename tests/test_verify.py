@@ -1,6 +1,7 @@
 """task=verify passes what is right and catches what is not."""
 
 import pytest
+import torch
 
 from nemo_like.engine import kv_cache, layers
 from tests import harness
@@ -37,6 +38,17 @@ def test_a_gpu_is_verified_in_fp32_and_in_the_precision_that_it_trains_in(train,
     output = train("task=verify", "device=cuda", "precision=auto", "parallel.dp=1").output
     assert output.count(" in model.") == 6 and output.count("Verified") == 1
     assert "in fp32 to 0.0001" in output and "in bf16 to 0.05" in output
+
+
+def test_in_bf16_the_reference_rounds_small_updates_away_as_the_job_does(train, tmp_path):
+    folder = make("qwen3", tmp_path, dtype=torch.bfloat16)
+    options = ["task=verify", f"model.name={folder}", "trainer.batch_size=16", "optim.lr=2e-5"]
+    gains = []
+    for precision in ("fp32", "bf16"):
+        lines = train(*options, f"precision={precision}").output.splitlines()
+        first, _, last = (float(line.split()[2]) for line in lines if " in model." in line)
+        gains.append(first - last)
+    assert 0 < gains[1] < gains[0] / 2
 
 
 def _forget_the_prompts_values():

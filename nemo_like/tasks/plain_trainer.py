@@ -22,10 +22,15 @@ class PlainTrainer:
         self._config, self._architecture = config, source.architecture
         self._model = AutoModelForCausalLM.from_pretrained(source.folder, dtype=torch.float32)
         self._trained = self._add_adapters() or dict(self._model.named_parameters())
+        self._masters: dict[str, Tensor] = dict(self._trained)
+        if config.precision == "bf16":
+            self._masters = {name: p.detach().clone() for name, p in self._trained.items()}
+            for parameter in (*self._model.parameters(), *self._trained.values()):
+                parameter.data.copy_(parameter.data.bfloat16())
         optim = config.optim
         groups: list[dict[str, Any]] = [
-            {"params": [p for p in self._trained.values() if p.dim() > 1]},
-            {"params": [p for p in self._trained.values() if p.dim() == 1], "weight_decay": 0.0},
+            {"params": [p for p in self._masters.values() if p.dim() > 1]},
+            {"params": [p for p in self._masters.values() if p.dim() == 1], "weight_decay": 0.0},
         ]
         betas = optim.betas[0], optim.betas[1]
         self._optimizer = torch.optim.AdamW(groups, optim.lr, betas, optim.eps, optim.weight_decay)
@@ -38,7 +43,8 @@ class PlainTrainer:
         inputs: Mapping[str, Tensor],
     ) -> tuple[float, float, dict[str, Tensor]]:
         """The loss, the gradient's norm, and the clipped gradients by their names on disk."""
-        self._optimizer.zero_grad()
+        for parameter in self._trained.values():
+            parameter.grad = None
         total, start = 0.0, 0
         for index, sample in enumerate(samples):
             at = torch.from_numpy(sample.target_positions)
@@ -64,10 +70,22 @@ class PlainTrainer:
         if self._config.optim.clip_grad:
             limit = self._config.optim.clip_grad
             torch.nn.utils.clip_grads_with_norm_(parameters, limit, torch.as_tensor(norm).float())
+        self._update(lr)
+        return total, float(norm), self._gradients()
+
+    def _update(self, lr: float) -> None:
+        """A bf16 job computes with its master weights rounded, and so the reference does too.
+
+        Small updates are then unseen for some steps, in which an fp32 model would run ahead.
+        """
         for group in self._optimizer.param_groups:
             group["lr"] = lr
+        for name, master in self._masters.items():
+            master.grad = self._trained[name].grad
         self._optimizer.step()
-        return total, float(norm), self._gradients()
+        if self._config.precision == "bf16":
+            for name, master in self._masters.items():
+                self._trained[name].data.copy_(master.bfloat16())
 
     @torch.no_grad()
     def logprobs(self, prompt: Tokens, completion: list[int], temperature: float) -> Tensor:
