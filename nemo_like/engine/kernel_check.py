@@ -49,7 +49,8 @@ def check_fast_kernels(stage: Stage, max_tokens: int, needs_entropy: bool) -> No
         rows = lm_head.real_rows(stage.head_weight, model.vocab, stage.topology.tp.rank())
         # One whole block and the last, narrower one are all the widths that there are.
         rows = min(max(rows, 1), lm_head.WIDEST_BLOCK + rows % lm_head.WIDEST_BLOCK)
-        hidden = normal(tokens, model.hidden) * model.hidden**-0.5
+        # Logits this large make a few tokens likely, without which the softmax would hardly count.
+        hidden = normal(tokens, model.hidden) * 4 * model.hidden**-0.5
         check(
             "The compiled LM head",
             [lm_head.block_sums, lm_head.block_gradient],
