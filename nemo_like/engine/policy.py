@@ -4,7 +4,6 @@ import time
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property, partial
-from itertools import accumulate, pairwise
 from typing import Any
 
 import numpy as np
@@ -31,6 +30,8 @@ from nemo_like.engine.transfer import wait_for_compute
 from nemo_like.engine.weights import Placement, add_adapters, load_pieces, load_weights, place
 from nemo_like.models.adapters import InitialAdapters, adapter_shapes
 from nemo_like.models.source import ModelSource
+from nemo_like.planning.bundles import Bundle
+from nemo_like.planning.packing import numbered
 from nemo_like.planning.planner import Planner
 from nemo_like.policy import (
     Completion,
@@ -152,13 +153,11 @@ class MegatronPolicy:
     def try_microbatches(self, microbatches: Sequence[Sequence[int]]) -> None:
         """Take the memory that training on samples of these lengths would, and change nothing."""
         rng, samples = np.random.default_rng(0), []
-        for length in (length for lengths in microbatches for length in lengths):
+        lengths, indices = numbered(microbatches)
+        for length in lengths:
             ids = rng.integers(self._source.architecture.vocab, size=length, dtype=np.int32)
             samples.append(Sample(ids, ids))
-        starts = accumulate(map(len, microbatches), initial=0)
-        own: list[list[tuple[int, ...]]] = [
-            [(index,) for index in range(*span)] for span in pairwise(starts)
-        ]
+        own: list[list[Bundle]] = [[(index,) for index in members] for members in indices]
         plan = Schedule(process_global_batch(samples), [own] * self.topology.dp.size(), {})
         if self._config.has_reference_model:
             _ = self._reference

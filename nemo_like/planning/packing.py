@@ -2,10 +2,18 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import accumulate, pairwise
 
 
 def round_up(value: int, multiple: int) -> int:
     return -(-value // multiple) * multiple
+
+
+def numbered(microbatches: Sequence[Sequence[int]]) -> tuple[list[int], list[list[int]]]:
+    """From microbatches of sample lengths: all the lengths, and each microbatch's indices."""
+    starts = accumulate(map(len, microbatches), initial=0)
+    lengths = [length for microbatch in microbatches for length in microbatch]
+    return lengths, [list(range(*span)) for span in pairwise(starts)]
 
 
 @dataclass(frozen=True)

@@ -2,14 +2,13 @@
 
 import copy
 from dataclasses import dataclass
-from itertools import accumulate, pairwise
 
 import numpy as np
 from numpy.typing import NDArray
 
 from nemo_like.config import Config, GrpoConfig
 from nemo_like.models.families import Architecture
-from nemo_like.planning.packing import round_up
+from nemo_like.planning.packing import numbered, round_up
 from nemo_like.planning.workload import Step
 from nemo_like.tasks.plan_memory import estimate_memory
 from nemo_like.tasks.planner_setup import least_max_tokens, make_planner
@@ -94,12 +93,9 @@ def choose_sizes(
 def _peak_gb(config: Config, model: Architecture, demand: Demand) -> float:
     config = copy.deepcopy(config)
     planner = make_planner(config, model, demand.longest)
-    microbatches = largest_microbatches(config, demand)
-    lengths = [length for one in microbatches for length in one]
-    starts = accumulate(map(len, microbatches), initial=0)
-    plan = [[list(range(*span)) for span in pairwise(starts)]]
+    lengths, microbatches = numbered(largest_microbatches(config, demand))
     lengths *= -(-demand.step_tokens // sum(lengths))  # The whole step sizes the KV cache.
-    stages = estimate_memory(config, model, planner, [Step(lengths, lengths)], [plan])
+    stages = estimate_memory(config, model, planner, [Step(lengths, lengths)], [[microbatches]])
     return max(stage.total for stage in stages)
 
 
