@@ -2,13 +2,17 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/.installed
 
-.PHONY: run test test-simulated-gpu test-compiler test-cluster gpu-bundle lint bench setup
+.PHONY: run test test-scenarios test-simulated-gpu test-compiler test-cluster gpu-bundle lint bench setup
 
 run: $(INSTALLED)
 	$(BIN)/python train.py experiment=demo
 
 test: $(INSTALLED)
 	$(BIN)/python -m pytest -n 2
+
+# Whole jobs, as users start them, that check a default or a fault.
+test-scenarios: $(INSTALLED)
+	$(BIN)/python -m pytest -n 2 -m 'scenario and not gpu' tests/scenarios
 
 # The GPU tests, on a simulated device.
 test-simulated-gpu: $(INSTALLED)

@@ -70,10 +70,6 @@ def test_later_overrides_beat_the_experiment():
 
 
 def test_the_manual_lists_exactly_the_keys():
-    pages = [
-        (ROOT / "docs" / name).read_text()
-        for name in ("configuration.md", "data.md", "planning.md", "grpo.md")
-    ]
-    text = "".join(page.split("## Keys")[1] for page in pages)
+    text = "".join(page.read_text().partition("## Keys")[2] for page in ROOT.glob("docs/*.md"))
     keys = {key for key, *_ in settings(Config(algorithm=GrpoConfig()))}
     assert set(re.findall(r"^\| `([\w.]+)` \|", text, re.MULTILINE)) == keys

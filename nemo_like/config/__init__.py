@@ -13,6 +13,7 @@ from nemo_like.config.planning import PartitionConfig, PlanConfig
 @dataclass
 class ModelConfig:
     name: str = "HuggingFaceTB/SmolLM2-135M-Instruct"
+    revision: str | None = None
     trust_remote_code: bool = False
     router_aux_coef: float = bounded(0.0, 0)
 
@@ -83,6 +84,7 @@ class LoraConfig:
     rank: int = bounded(0, 0)
     alpha: float | None = bounded(None, 1e-6)
     targets: list[str] = field(default_factory=lambda: ["attention", "mlp"])
+    tokens: list[int] | None = None
 
     @property
     def scale(self) -> float:
@@ -108,7 +110,7 @@ class CheckpointConfig:
 @dataclass
 class ExportConfig:
     dir: str | None = None
-    dtype: str = one_of("source", "bf16", "fp16", "fp32")
+    dtype: str = one_of("auto", "source", "bf16", "fp16", "fp32")
     shard_gb: float = bounded(2.0, 0)
 
 
@@ -144,6 +146,10 @@ class Config:
     checkpoint: CheckpointConfig = field(default_factory=CheckpointConfig)
     export: ExportConfig = field(default_factory=ExportConfig)
     logger: LoggerConfig = field(default_factory=LoggerConfig)
+
+    def __post_init__(self) -> None:
+        # The dotted keys that the user set, on the command line or in a recipe.
+        self.given: frozenset[str] = frozenset()
 
     @property
     def new_tokens(self) -> int:

@@ -25,9 +25,10 @@ class Corpus:
     validation: Dataset | None
     notes: list[str]  # Lines for the user: what was truncated or dropped, and why.
     stop_ids: list[int]
-    chat_template: str | None
+    chat_template: str | dict[str, str] | None  # To export: one, or several by name.
     # Each named source's rows within `validation`; empty for one source.
     validation_parts: dict[str, range] = field(default_factory=dict)
+    end_of_turn: int | None = None  # The token with which the chat template ends a reply.
 
 
 def prepare_corpus(
@@ -74,7 +75,15 @@ def prepare_corpus(
         parts = dict(zip(names["validation"], map(range, [0, *ends], ends), strict=True))
     if validation is not None and config.validation_fraction:
         notes.append(f"data.train: {len(validation):,} rows are held out for validation.")
-    return Corpus(train, validation, notes, encoder.stop_ids, encoder.chat_template, parts)
+    return Corpus(
+        train,
+        validation,
+        notes,
+        encoder.stop_ids,
+        encoder.chat_template,
+        parts,
+        encoder.end_of_turn,
+    )
 
 
 def _stores(

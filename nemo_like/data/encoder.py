@@ -45,13 +45,15 @@ class Encoder:
         self._eos_ids = [token for token in (*own_eos, *source.eos_ids()) if token is not None]
         self.stop_ids = list(dict.fromkeys(source.eos_ids() + self._eos_ids))
         self.chat_template: str | None = None
+        self.end_of_turn: int | None = None
         self._templates: dict[str, ChatTemplate] = {}  # By a row's own template arguments.
         if tokenizer is not None and config.template:
             tokenizer.chat_template = _read_template(config.template)
         try:
             end = self._template({}).markers.end
             assert tokenizer is not None
-            self.stop_ids = list(dict.fromkeys([*self.stop_ids, tokenizer.get_added_vocab()[end]]))
+            self.end_of_turn = tokenizer.get_added_vocab()[end]
+            self.stop_ids = list(dict.fromkeys([*self.stop_ids, self.end_of_turn]))
         except RowError as error:
             # Otherwise a template that cannot be used is reported by the first row that needs it.
             if config.template or config.template_args:

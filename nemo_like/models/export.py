@@ -20,7 +20,11 @@ _DTYPE_NAMES = {"bf16": "bfloat16", "fp16": "float16", "fp32": "float32"}
 
 
 def write_description(
-    folder: Path, source: ModelSource, stop_ids: Sequence[int], chat_template: str | None
+    folder: Path,
+    source: ModelSource,
+    stop_ids: Sequence[int],
+    chat_template: str | dict[str, str] | None,
+    end_of_turn: int | None = None,
 ) -> None:
     """Everything of a model but its weights, so that an export needs no source model."""
     folder.mkdir()

@@ -7,40 +7,16 @@ import re
 import shutil
 import zlib
 from collections.abc import Callable
-from dataclasses import asdict, dataclass, field
 from pathlib import Path
-from typing import Any
 
 from nemo_like.collectives import from_all_ranks, own_rank, rank_count
 from nemo_like.errors import UserError
 from nemo_like.runtime.durable import publishing, remove
+from nemo_like.runtime.run_state import FORMAT, RunState, write_state
 
 logger = logging.getLogger(__name__)
 
-FORMAT = 1
-_STATE, _MANIFEST = "state.json", "manifest.json"
-
-
-@dataclass
-class RunState:
-    """All that a resume needs beside the tensors. Random streams follow from the seed and step."""
-
-    data_fingerprint: str
-    model_fingerprint: str
-    model_locator: str  # Where the frozen weights of a LoRA run were.
-    settings: dict[str, Any]
-    wandb_id: str = ""
-    step: int = 0
-    position: int = 0  # Rows taken so far, over all epochs.
-    pending: list[int] = field(default_factory=list)  # The rest of the lookahead window.
-    updates: int = 0  # Adam's step count.
-    skipped: int = 0
-    skipped_in_a_row: int = 0
-    best: dict[str, Any] = field(default_factory=dict)  # "metric", "data", "value" and "step"
-
-
-def read_state(folder: Path) -> RunState:
-    return RunState(**json.loads((folder / _STATE).read_text()))
+_MANIFEST = "manifest.json"
 
 
 def identity(folder: Path) -> str:
@@ -123,7 +99,7 @@ class Checkpoints:
         with publishing(self.folder(state.step)) as draft:
             own_checksums = write(draft)
             if own_rank() == 0:
-                (draft / _STATE).write_text(json.dumps(asdict(state), indent=2))
+                write_state(draft, state)
             checksums: dict[str, int | None] = {}
             for found in from_all_ranks(own_checksums):
                 checksums |= found

@@ -12,10 +12,10 @@ from pathlib import Path
 from typing import Any
 
 from nemo_like.config import Config
-from nemo_like.runtime.checkpoints import RunState
 from nemo_like.runtime.durable import replace_text, writing
 from nemo_like.runtime.progress import ProgressDisplay
 from nemo_like.runtime.rank import on_abort
+from nemo_like.runtime.run_state import RunState
 from nemo_like.runtime.wandb_run import as_table, run_id, start_wandb
 
 logger = logging.getLogger(__name__)

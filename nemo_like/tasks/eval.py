@@ -11,9 +11,10 @@ from filelock import FileLock
 from nemo_like.collectives import own_rank
 from nemo_like.config import Config, LoraConfig
 from nemo_like.errors import RunError
-from nemo_like.runtime.checkpoints import Checkpoints, read_state
+from nemo_like.runtime.checkpoints import Checkpoints
 from nemo_like.runtime.report import write_records
 from nemo_like.runtime.run_dir import default_run_dir, enter_run_dir
+from nemo_like.runtime.run_state import read_state
 from nemo_like.tasks.export import check_replaceable, choose_checkpoint, export, is_export_of
 from nemo_like.tasks.job import Job, prepare_job
 from nemo_like.tasks.ranks import make_algorithm, make_policy, on_all_ranks

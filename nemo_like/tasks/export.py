@@ -19,8 +19,9 @@ from nemo_like.models.adapters import adapter_shapes, merged, peft_config
 from nemo_like.models.export import write_adapter, write_json, write_model
 from nemo_like.models.families import Shapes
 from nemo_like.models.source import ModelSource
-from nemo_like.runtime.checkpoints import Checkpoints, RunState, find_damage, identity, read_state
+from nemo_like.runtime.checkpoints import Checkpoints, find_damage, identity
 from nemo_like.runtime.durable import publishing
+from nemo_like.runtime.run_state import RunState, read_state
 from nemo_like.runtime.world import find_world
 from nemo_like.tasks.job import load_source
 

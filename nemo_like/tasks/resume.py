@@ -1,13 +1,14 @@
 """Where a run starts from: the beginning, or a checkpoint that fits the job."""
 
 import logging
+import secrets
 from dataclasses import replace
 from pathlib import Path
 
 from nemo_like.collectives import from_all_ranks, own_rank
 from nemo_like.config.fields import settings
 from nemo_like.errors import UserError
-from nemo_like.runtime.checkpoints import RunState, read_state
+from nemo_like.runtime.run_state import RunState, read_state
 from nemo_like.tasks.job import Job
 
 logger = logging.getLogger(__name__)
@@ -19,6 +20,7 @@ def starting_state(job: Job, checkpoint: Path | None) -> RunState:
         model_fingerprint=from_all_ranks(job.source.fingerprint() if own_rank() == 0 else "")[0],
         model_locator=job.source.locator,
         settings={key: value for key, value, _ in settings(job.config) if key != "run_dir"},
+        run_id=from_all_ranks(secrets.token_hex(8))[0],
     )
     if checkpoint is None:
         return fresh

@@ -22,12 +22,13 @@ from nemo_like.models.export import write_description
 from nemo_like.policy import Metrics
 from nemo_like.runtime import signals, watchdog
 from nemo_like.runtime.background import Background
-from nemo_like.runtime.checkpoints import Checkpoints, RunState
+from nemo_like.runtime.checkpoints import Checkpoints
 from nemo_like.runtime.devices import peak_tflops
 from nemo_like.runtime.hardware import peak_memory_gb
 from nemo_like.runtime.profiling import profiled
 from nemo_like.runtime.report import Report
 from nemo_like.runtime.run_dir import enter_run_dir
+from nemo_like.runtime.run_state import RunState
 from nemo_like.tasks.export import DESCRIPTION, check_replaceable, export, exported_step
 from nemo_like.tasks.job import Job, prepare_job
 from nemo_like.tasks.ranks import make_algorithm, make_policy, on_all_ranks, try_largest_microbatch
@@ -232,7 +233,11 @@ class Loop:
             if own_rank() == 0:
                 corpus, source = self.job.corpus, self.job.source
                 write_description(
-                    folder / DESCRIPTION, source, corpus.stop_ids, corpus.chat_template
+                    folder / DESCRIPTION,
+                    source,
+                    corpus.stop_ids,
+                    corpus.chat_template,
+                    corpus.end_of_turn,
                 )
             return checksums
 
