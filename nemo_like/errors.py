@@ -11,3 +11,7 @@ class UserError(RunError):
     """Bad config or data. The message names the key, or the file and line, and the cure."""
 
     exit_status = 2
+
+
+class Diverged(RunError):
+    """The weights are no longer sound, so the failing run must not save them."""

@@ -55,7 +55,7 @@ class PackingConfig:
 @dataclass
 class TrainerConfig:
     batch_size: int = bounded(16, 1)
-    epochs: int = bounded(1, 1)
+    epochs: float = bounded(1.0, 1e-9)
     max_steps: int | None = bounded(None, 1)
     validate_every: int = bounded(0, 0)
     recompute: bool | None = None
@@ -69,7 +69,7 @@ class TrainerConfig:
 
 @dataclass
 class OptimConfig:
-    lr: float = bounded(2e-5, 0)
+    lr: float | None = bounded(None, 0)
     betas: list[float] = field(default_factory=lambda: [0.9, 0.999])
     eps: float = bounded(1e-8, 1e-30)
     weight_decay: float = bounded(0.0, 0)
@@ -77,6 +77,11 @@ class OptimConfig:
     warmup_steps: int = bounded(0, 0)
     schedule: str = one_of("constant", "linear", "cosine")
     offload: bool = False
+
+    @property
+    def peak_lr(self) -> float:
+        assert self.lr is not None  # Config fills it in.
+        return self.lr
 
 
 @dataclass
@@ -150,6 +155,14 @@ class Config:
     def __post_init__(self) -> None:
         # The dotted keys that the user set, on the command line or in a recipe.
         self.given: frozenset[str] = frozenset()
+        if self.optim.lr is None:
+            self.optim.lr = self._default_lr()
+
+    def _default_lr(self) -> float:
+        """RL's gradients are noisy and need small steps. Adapters need ten times larger ones."""
+        if isinstance(self.algorithm, GrpoConfig):
+            return 1e-5 if self.lora.rank else 1e-6
+        return 2e-4 if self.lora.rank else 2e-5
 
     @property
     def new_tokens(self) -> int:

@@ -2,7 +2,7 @@
 
 import math
 
-from nemo_like.config import Config, GrpoConfig
+from nemo_like.config import Config, GrpoConfig, LoraConfig
 from nemo_like.config.fields import settings
 from nemo_like.errors import UserError
 
@@ -45,8 +45,13 @@ def check(config: Config) -> None:
         raise UserError("checkpoint.best has nothing to go by. Set data.validation.")
     if set(config.logger.project or "") & set("/\\#?%:"):
         raise UserError("logger.project cannot hold any of /\\#?%:. A team goes in logger.entity.")
-    if config.lora.alpha and not config.lora.rank:
-        raise UserError("lora.alpha needs adapters. Set lora.rank.")
+    for key, value, _ in settings(config.lora):
+        is_set = f"lora.{key}" in config.given or value != getattr(LoraConfig(), key)
+        if is_set and value and not config.lora.rank:
+            raise UserError(
+                f"lora.{key} needs adapters, and lora.rank=0 trains all weights. "
+                f"Set lora.rank, or remove lora.{key}."
+            )
     if not config.lora.targets or not set(config.lora.targets) <= {"attention", "mlp"}:
         raise UserError(f"lora.targets={config.lora.targets}: list attention, mlp or both.")
     if config.verify.shrink and config.task != "verify":

@@ -1,36 +1,70 @@
 """Which rows make up each global batch."""
 
+import math
+from dataclasses import dataclass
+
 import numpy as np
 from numpy.typing import NDArray
 
 from nemo_like.planning.lookahead import regroup
 
 
-class BatchOrder:
-    """Batches as a function of the samples consumed, so a resume needs only that one number."""
+@dataclass(frozen=True)
+class EpochOrder:
+    epoch: int
+    shuffle: bool
+    seed: int
 
-    def __init__(self, size: int, batch_size: int, shuffle: bool, seed: int) -> None:
+    def rows(self, size: int) -> NDArray[np.int64]:
+        if self.shuffle:
+            return np.random.default_rng([self.seed, self.epoch]).permutation(size)
+        return np.arange(size, dtype=np.int64)
+
+
+class BatchOrder:
+    """Batches as a function of the samples consumed, so a resume needs only that one number.
+
+    An epoch that was `begun` under another seed keeps its order, or it would repeat some rows and
+    miss others.
+    """
+
+    def __init__(
+        self, size: int, batch_size: int, shuffle: bool, seed: int, begun: EpochOrder | None = None
+    ) -> None:
         self.size = size
         self.batch_size = batch_size
         self.shuffle = shuffle
         self.seed = seed
+        self._begun = begun
         self._epoch: int | None = None
-        self._permutation = np.empty(0, np.int64)
+        self._rows = np.empty(0, np.int64)
 
     @property
     def steps_per_epoch(self) -> int:
-        return -(-self.size // self.batch_size)
+        return math.ceil(self.size / self.batch_size)
+
+    def steps_for(self, epochs: float, position: int = 0) -> int:
+        """The steps from `position` to the end of so many epochs. No batch spans two of them."""
+        end = math.ceil(round(epochs * self.size, 6)) or 1
+        if end <= position:
+            return 0
+        in_this_epoch = min(end - position, -position % self.size)
+        whole_epochs, in_last_epoch = divmod(end - position - in_this_epoch, self.size)
+        return (
+            math.ceil(in_this_epoch / self.batch_size)
+            + whole_epochs * self.steps_per_epoch
+            + math.ceil(in_last_epoch / self.batch_size)
+        )
 
     def batch(self, position: int) -> NDArray[np.int64]:
         """The rows that follow `position` samples, over all epochs. It stops at an epoch's end."""
         epoch, start = divmod(position, self.size)
-        rows = np.arange(start, min(start + self.batch_size, self.size), dtype=np.int64)
-        if not self.shuffle:
-            return rows
         if epoch != self._epoch:
-            self._permutation = np.random.default_rng([self.seed, epoch]).permutation(self.size)
-            self._epoch = epoch
-        return self._permutation[rows]
+            order = EpochOrder(epoch, self.shuffle, self.seed)
+            if self._begun and self._begun.epoch == epoch:
+                order = self._begun
+            self._epoch, self._rows = epoch, order.rows(self.size)
+        return self._rows[start : start + self.batch_size].copy()
 
 
 class Lookahead:
