@@ -1,15 +1,16 @@
 """From the `data` settings to the data sets of a run, with an account of what was changed."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
-from functools import partial
+from functools import cache, partial
 from itertools import accumulate
 from pathlib import Path
 
 import numpy as np
 
 from nemo_like.config import DataConfig
-from nemo_like.data.dataset import Dataset
+from nemo_like.data.cache import digest
+from nemo_like.data.dataset import Dataset, Store
 from nemo_like.data.encoder import Encoder
 from nemo_like.data.files import find_files
 from nemo_like.data.mixture import Split, combine
@@ -29,6 +30,10 @@ class Corpus:
     # Each named source's rows within `validation`; empty for one source.
     validation_parts: dict[str, range] = field(default_factory=dict)
     end_of_turn: int | None = None  # The token with which the chat template ends a reply.
+    # The ids of the special tokens and stop tokens that are targets in `train`, in order.
+    special_targets: list[int] = field(default_factory=list)
+    train_files: list[Path] = field(default_factory=list)
+    train_files_digest: str = ""  # Of their content in order, whatever their names.
 
 
 def prepare_corpus(
@@ -48,13 +53,16 @@ def prepare_corpus(
         raise UserError("data.split_turns is for SFT. In GRPO, give each prompt a row of its own.")
     encoder, notes = Encoder(source, config), list[str]()
     recipe = partial(Recipe, config, encoder, max_length=max_length, prompts=prompts)
+    special_ids = cache(partial(_special_ids, source, encoder.stop_ids))
     try:
         if trains or config.validation_fraction:
-            stores = _stores(config, ("train", "validation"), recipe, cache_dir, notes)
+            stores, files = _stores(
+                config, ("train", "validation"), recipe, special_ids, cache_dir, notes
+            )
             train, validation = _combine(config, stores, cache_dir)
         else:
             key = "validation" if config.validation else "train"
-            stores = _stores(config, (key,), recipe, cache_dir, notes)
+            stores, files = _stores(config, (key,), recipe, special_ids, cache_dir, notes)
             train = validation = combine(cache_dir, list(stores[key].values()))
     except OSError as error:
         raise UserError(
@@ -83,16 +91,27 @@ def prepare_corpus(
         encoder.chat_template,
         parts,
         encoder.end_of_turn,
+        train.special_targets,
+        [path for path, _ in files],
+        digest([content for _, content in files]),
     )
+
+
+def _special_ids(source: ModelSource, stop_ids: list[int]) -> set[int]:
+    if (tokenizer := source.tokenizer()) is None:
+        return set()
+    added = {number for number, token in tokenizer.added_tokens_decoder.items() if token.special}
+    return added | set(tokenizer.all_special_ids) | set(stop_ids)
 
 
 def _stores(
     config: DataConfig,
     keys: tuple[str, ...],
     recipe: partial[Recipe],
+    special_ids: Callable[[], set[int]],
     cache_dir: Path,
     notes: list[str],
-) -> dict[str, dict[str, Dataset]]:
+) -> tuple[dict[str, dict[str, Store]], list[tuple[Path, str]]]:
     """Each source tokenised on its own, by key and name, so that a new mixture reuses them."""
 
     def note(key: str, text: str) -> None:
@@ -104,15 +123,20 @@ def _stores(
         for key in keys
         for entry in config.sources(key)
     ]
-    stores: dict[str, dict[str, Dataset]] = {}
+    stores: dict[str, dict[str, Store]] = {}
+    train_files = []
     for key, entry, files in found:
-        store = tokenise(f"data.{key}", files, recipe(entry.columns), cache_dir, partial(note, key))
+        store, digests = tokenise(
+            f"data.{key}", files, recipe(entry.columns), special_ids, cache_dir, partial(note, key)
+        )
+        if key == "train":
+            train_files += zip(files, digests, strict=True)
         stores.setdefault(key, {})[entry.name] = store
-    return stores
+    return stores, train_files
 
 
 def _combine(
-    config: DataConfig, stores: dict[str, dict[str, Dataset]], cache_dir: Path
+    config: DataConfig, stores: dict[str, dict[str, Store]], cache_dir: Path
 ) -> tuple[Dataset, Dataset | None]:
     train = list(stores["train"].values())
     weights = [entry.weight for entry in config.sources("train") if entry.weight]

@@ -1,12 +1,13 @@
 """Tokenised rows on disk: written once as a stream, then memory-mapped by every rank.
 
 A folder's `index` has one entry a row. The entries point into the `payload` of this folder or, for
-a mixture or a split, into those of its neighbours, so that no token is stored twice.
+a mixture or a split, into those of its neighbours, so that no token is stored twice. A folder with
+a payload of its own is a store, and one without is a view.
 """
 
 import hashlib
 import json
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -28,6 +29,22 @@ ENTRY = np.dtype([(name, "<i8") for name in _FIELDS])
 
 Packed = tuple[bytes, int, int, int, int]  # The bytes, then the fields from `length` on.
 
+_MOST_MAPPED = 32  # Each mapped payload holds a file open, and a process may be allowed only 256.
+
+
+class Store:
+    """One tokenised source. It holds no file open, because a mixture can have hundreds."""
+
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        about = json.loads((folder / "about.json").read_bytes())
+        self.rows: int = about["rows"]
+        self.column_names: list[str] = about["column_names"]
+        self.special_targets: list[int] = about["special_targets"]
+
+    def read_index(self) -> NDArray[Any]:
+        return np.fromfile(self.folder / "index", ENTRY)
+
 
 class Dataset:
     def __init__(self, folder: Path) -> None:
@@ -35,8 +52,10 @@ class Dataset:
         about = json.loads((folder / "about.json").read_bytes())
         self.fingerprint: str = about["fingerprint"]  # Of the rows in their order, and no more.
         self.column_names: list[str] = about["column_names"]
-        stores = [folder.parent / name for name in about["stores"]] or [folder]
-        self._payloads = [_map(store / "payload", np.uint8) for store in stores]
+        self.special_targets: list[int] = about["special_targets"]
+        stores = [self.folder.parent / name for name in about["stores"]] or [self.folder]
+        self._payloads = [store / "payload" for store in stores]
+        self._mapped = [_map(payload, np.uint8) for payload in self._payloads[:_MOST_MAPPED]]
         self.index = _map(folder / "index", ENTRY)
         self.lengths: NDArray[np.int64] = self.index["length"]
         self.target_counts: NDArray[np.int64] = self.index["targets"]
@@ -59,7 +78,10 @@ class Dataset:
 
     def _halves(self, row: int) -> tuple[NDArray[np.int32], NDArray[np.uint8]]:
         source, start, size, length = self.index[row].item()[:4]
-        data = self._payloads[source][start : start + size].copy()
+        if source < len(self._mapped):
+            data = self._mapped[source][start : start + size].copy()
+        else:
+            data = np.fromfile(self._payloads[source], np.uint8, count=size, offset=start)
         return data[: 4 * length].view("<i4"), data[4 * length :]
 
 
@@ -71,6 +93,13 @@ def pack(record: Sample | Prompt, origin: int) -> Packed:
         rest, targets = json.dumps(values, default=str).encode(), 0
     data = record.input_ids.astype("<i4").tobytes() + rest
     return data, len(record.input_ids), targets, short_hash(data), origin
+
+
+def targets_among(samples: list[Packed], token_ids: Collection[int]) -> set[int]:
+    """Those of `token_ids` that are a target in one of the samples."""
+    # The labels follow the ids, and a sample's first label is never a target.
+    labels = b"".join(data[4 * (length + 1) :] for data, length, *_ in samples)
+    return set(np.unique(np.frombuffer(labels, "<i4")).tolist()).intersection(token_ids)
 
 
 def short_hash(data: bytes) -> int:
@@ -89,16 +118,28 @@ def write_rows(folder: Path, batches: Iterable[list[Packed]]) -> None:
             index.write(np.array(entries, ENTRY).tobytes())
 
 
-def write_view(folder: Path, stores: Sequence[Dataset], entries: NDArray[Any]) -> None:
+def write_view(folder: Path, stores: Sequence[Store], entries: NDArray[Any]) -> None:
     """A data set of `entries`, whose `source` is a position in `stores`."""
-    entries.tofile(folder / "index")
+    (folder / "index").write_bytes(entries.tobytes())
     columns = {name for store in stores for name in store.column_names}
-    finish(folder, columns, [store.folder.name for store in stores])
+    special_targets = {token for store in stores for token in store.special_targets}
+    finish(folder, columns, special_targets, [store.folder.name for store in stores])
 
 
-def finish(folder: Path, column_names: Iterable[str], stores: Sequence[str] = ()) -> None:
-    fingerprint = hashlib.sha256(_map(folder / "index", ENTRY)["content"].tobytes()).hexdigest()
-    about = {"fingerprint": fingerprint, "column_names": sorted(column_names), "stores": stores}
+def finish(
+    folder: Path,
+    column_names: Iterable[str],
+    special_targets: Iterable[int],
+    stores: Sequence[str] = (),
+) -> None:
+    index = _map(folder / "index", ENTRY)
+    about = {
+        "fingerprint": hashlib.sha256(index["content"].tobytes()).hexdigest(),
+        "rows": len(index),
+        "column_names": sorted(column_names),
+        "special_targets": sorted(special_targets),
+        "stores": stores,
+    }
     (folder / "about.json").write_text(json.dumps(about), encoding="ascii")
 
 

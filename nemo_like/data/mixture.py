@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from nemo_like.data.cache import build_once, cache_folder
-from nemo_like.data.dataset import Dataset, write_view
+from nemo_like.data.dataset import Dataset, Store, write_view
 from nemo_like.errors import UserError
 
 _MAX_GROWTH = 100  # An epoch's rows, over those of all its sources.
@@ -24,17 +24,17 @@ class Split:
 
 def combine(
     cache_dir: Path,
-    stores: Sequence[Dataset],
+    stores: Sequence[Store],
     weights: Sequence[float] = (),
     split: Split | None = None,
     seed: int = 0,
 ) -> Dataset:
     """The stores' rows one after the other or, given weights, interleaved in those shares."""
     if len(stores) == 1 and split is None:
-        return stores[0]
+        return Dataset(stores[0].folder)
 
     def build(draft: Path) -> None:
-        parts = [np.array(store.index) for store in stores]
+        parts = [store.read_index() for store in stores]
         for number, part in enumerate(parts):
             part["source"] = number
         if split:

@@ -1,7 +1,7 @@
 """One pass over a source's files into the cache, with an account of what happened to its rows."""
 
 import json
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import closing
 from dataclasses import asdict, dataclass, field
 from functools import partial
@@ -12,7 +12,7 @@ from rich import progress
 from rich.console import Console
 
 from nemo_like.data.cache import build_once, cache_folder, file_digest
-from nemo_like.data.dataset import Dataset, Packed, finish, write_rows
+from nemo_like.data.dataset import Packed, Store, finish, targets_among, write_rows
 from nemo_like.data.files import listing
 from nemo_like.data.formats import read_rows, suffix
 from nemo_like.data.recipe import Overlong, Recipe
@@ -56,24 +56,35 @@ class Report:
             yield f"in {files[file]}, {remark}"
 
 
-def tokenise(key: str, files: list[Path], recipe: Recipe, cache_dir: Path, note: Note) -> Dataset:
+def tokenise(
+    key: str,
+    files: list[Path],
+    recipe: Recipe,
+    special_ids: Callable[[], set[int]],
+    cache_dir: Path,
+    note: Note,
+) -> tuple[Store, list[str]]:
+    """The files' rows in the cache, and the digest of each file."""
     contents = [(file_digest(path, cache_dir), suffix(path)) for path in files]
     folder = cache_folder(cache_dir, contents, recipe.identity)
-    build_once(folder, partial(_build, key, files, recipe))
-    dataset, report = Dataset(folder), Report(**json.loads((folder / "report.json").read_bytes()))
+    build_once(folder, partial(_build, key, files, recipe, special_ids))
+    store, report = Store(folder), Report(**json.loads((folder / "report.json").read_bytes()))
     lines = list(report.lines(files))
     if not report.rows:
         raise UserError(f"{key}: {listing([*map(str, files)]) or 'it'} has no rows.")
-    if not len(dataset):
+    if not store.rows:
         raise UserError(f"{key}: no row is left to use: {'; '.join(lines)}.")
     if report.columns and not recipe.prompts:
         lines.append(f"columns that are not trained on: {listing(sorted(report.columns))}")
     for line in lines:
         note(line)
-    return dataset
+    return store, [content for content, _ in contents]
 
 
-def _build(key: str, files: list[Path], recipe: Recipe, folder: Path) -> None:
+def _build(
+    key: str, files: list[Path], recipe: Recipe, special_ids: Callable[[], set[int]], folder: Path
+) -> None:
+    special_targets: set[int] = set()
     report, console = Report(), Console(stderr=True)
     # Refreshed from here: a thread of its own would be running as the workers fork.
     bar = progress.Progress(
@@ -105,13 +116,15 @@ def _build(key: str, files: list[Path], recipe: Recipe, folder: Path) -> None:
     def batches() -> Iterator[list[Packed]]:
         for records, part in results:
             report.add(part)
+            if not recipe.prompts:
+                special_targets.update(targets_among(records, special_ids()))
             yield records
             bar.update(task, description=f"Tokenising {key}: {report.rows:,} rows", refresh=True)
 
     results = parallel_map(partial(_process, files, recipe), chunks(), recipe.config.workers)
     with bar, closing(results):
         write_rows(folder, batches())
-    finish(folder, report.columns if recipe.prompts else [])
+    finish(folder, report.columns if recipe.prompts else [], special_targets)
     (folder / "report.json").write_text(json.dumps(asdict(report)), encoding="ascii")
 
 

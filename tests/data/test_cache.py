@@ -117,3 +117,20 @@ def test_the_bundled_data_is_what_its_script_writes(tmp_path, monkeypatch):
         assert text == (tmp_path / name).read_text()
         lines += text.splitlines()
     assert len(set(lines)) == 256 + 32
+
+
+def test_the_special_tokens_that_are_targets_are_recorded(prepare, tiny, save):
+    start, end = tiny.tokenizer().convert_tokens_to_ids(["<|im_start|>", "<|im_end|>"])
+    assert prepare(ROWS).special_targets == [end]
+    assert prepare(ROWS, prompts=True).special_targets == []
+    first_only = save([{"input_ids": [start, 5, 6]}], "first.jsonl")
+    later = save([{"input_ids": [5, start, 6]}], "later.jsonl")
+    assert prepare(train=first_only, validation=later).special_targets == []
+    assert prepare(train=[save(ROWS), later]).special_targets == sorted([start, end])
+
+
+def test_the_training_files_are_known_by_their_content(prepare, tmp_path):
+    first, copy = prepare(ROWS), prepare(ROWS, "copy.jsonl", system_prompt="Be brief.")
+    assert copy.train_files == [tmp_path / "copy.jsonl"]
+    assert copy.train_files_digest == first.train_files_digest
+    assert prepare(ROWS[1:]).train_files_digest != first.train_files_digest
