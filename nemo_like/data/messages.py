@@ -1,6 +1,7 @@
 """The dialects of chat messages (OpenAI, ShareGPT), reduced to the one that templates read."""
 
 import reprlib
+from collections.abc import Callable
 from typing import Any
 
 from nemo_like.data.rows import RowError, decoded, fold
@@ -98,3 +99,18 @@ def _tool_call(call: dict[str, Any], key: str) -> dict[str, Any]:
     # OpenAI's arguments are JSON in a string, which most templates would quote a second time.
     arguments = decoded(function.get("arguments") or {})
     return {"type": "function", **call, "function": function | {"arguments": arguments}}
+
+
+def unused_keys(messages: list[Message], render: Callable[[list[Message]], str]) -> list[str]:
+    """The keys of `messages` that mean nothing to us, and that do not change their rendering."""
+    keys = {key for message in messages for key in message}
+    keys -= {"role", "content", "reasoning_content", "tool_calls", "tool_call_id", "weight"}
+    unused = []
+    for key in sorted(keys):
+        without = [{name: item[name] for name in item if name != key} for item in messages]
+        try:
+            if render(without) == render(messages):
+                unused.append(key)
+        except RowError:  # The template cannot do without it.
+            continue
+    return unused

@@ -2,11 +2,11 @@
 
 import reprlib
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from nemo_like.data.messages import Message, as_messages, as_objects, as_text, as_turns, is_text
-from nemo_like.data.rows import KNOWN, LEADING, Row, RowError, decoded, fold
+from nemo_like.data.rows import KNOWN, LEADING, Note, Row, RowError, decoded, fold
 from nemo_like.sample import IGNORE
 
 
@@ -110,7 +110,12 @@ class Cells:
         return [name for name in self._unread if self._peek(name) not in (None, "", [])]
 
 
-def recognise(cells: Cells) -> Example:
+def recognise(
+    cells: Cells, note: Note = lambda remark: None, *, prompts: bool = False, template: str = ""
+) -> Example | None:
+    """None is a row with nothing to train on. `template` is the chat template's source."""
+    for name in cells.absent:
+        note(f"have no `{name}`")
     lead = cells.leading()
     value = cells.take(lead)
     if lead == "input_ids":
@@ -131,7 +136,9 @@ def _prompt_and_completion(prompt: Any, cells: Cells) -> Example:
         reply = None if completion is None else as_text(completion, "completion")
         return Text(as_text(prompt, "prompt"), reply, cells.others())
     replies = [] if completion is None else as_turns(completion, "completion", "assistant")
-    return _chat(as_turns(prompt, "prompt", "user"), replies, cells)
+    chat = _chat(as_turns(prompt, "prompt", "user"), replies, cells)
+    # An assistant message that ends a `prompt` is a prefill, which the model continues.
+    return chat if replies else replace(chat, prompt_length=len(chat.messages))
 
 
 def _question_and_answer(lead: str, question: Any, cells: Cells) -> Chat:
