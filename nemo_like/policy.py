@@ -4,6 +4,9 @@ Every rank calls each method with the same arguments and gets the same result, s
 reads as a single-process program. "One value a target" means a flat tensor, in the order of the
 samples and then of their target positions. `needed` lists the samples that matter, if not all do:
 the others may be left out, and then add nothing to a loss and get logprobs of 0.
+
+Inside `heartbeat.interruptible()`, a request to stop makes `generate` and `logprobs` raise
+`heartbeat.Interrupted` on every rank.
 """
 
 from collections.abc import Callable, Mapping, Sequence

@@ -10,19 +10,21 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from nemo_like import heartbeat
 from nemo_like.collectives import from_all_ranks
 from nemo_like.engine.cpu_matmul import constant_weights
+from nemo_like.engine.interruption import raise_if_interrupted
 from nemo_like.engine.kv_cache import CacheShape
 from nemo_like.engine.lane import Lane, Step
 from nemo_like.engine.lm_head import whole_logits
 from nemo_like.engine.model import Stage
-from nemo_like.engine.sampling import sample_tokens
+from nemo_like.engine.sampling import ROWS_SAMPLED_AT_ONCE, sample_tokens
 from nemo_like.engine.transfer import to_device
 from nemo_like.errors import RunError
+from nemo_like.planning.decoding import tokens_per_lane
 from nemo_like.planning.packing import Packing
 from nemo_like.policy import Completion, Request, Sampling
 
-_ROWS_SAMPLED_AT_ONCE = 256
 _SAMPLED_TAG = 1  # On a CPU, activations may take the same way as the sampled tokens.
 
 
@@ -33,6 +35,7 @@ def generate(
     count: int,
     sampling: Sampling,
     prefill_tokens: int,
+    stage_layers: Sequence[int],
 ) -> list[list[Completion]]:
     topology, architecture = stages[0].topology, stages[0].architecture
     shape = CacheShape(
@@ -42,24 +45,17 @@ def generate(
         dtype=stages[0].config.params_dtype,
         device=topology.device,
     )
-    # A rank holds 1/PP of the layers for PP lanes: one whole model's worth of a lane's tokens.
-    token_bytes = 2 * architecture.layers * shape.kv_heads * shape.dim * shape.dtype.itemsize
+    pp, layer_bytes = topology.pp.size(), 2 * shape.kv_heads * shape.dim * shape.dtype.itemsize
+    room = tokens_per_lane(sampling.kv_cache_bytes, layer_bytes, stage_layers, pp)
     packing = Packing(prefill_tokens, topology.tp.size() if topology.sequence_parallel else 1)
     share = list(enumerate(requests))[topology.replicas.rank() :: topology.replicas.size()]
     lanes = [
-        Lane(
-            dict(share[index :: topology.pp.size()]),
-            count,
-            sampling,
-            packing,
-            shape,
-            cached_tokens=sampling.kv_cache_bytes // token_bytes,
-        )
-        for index in range(topology.pp.size())
+        Lane(dict(share[index::pp]), count, sampling, packing, shape, room) for index in range(pp)
     ]
     weights = [weight for stage in stages for weight in stage.parameters()]
     with constant_weights(reversed(weights)):  # The embedding last: it may never be multiplied.
         _Pipeline(stages, sampling).run(list(lanes))
+    raise_if_interrupted()
     own = [lane.completions for lane in lanes] if topology.leads_weights else []
     done = {
         key: value for rank in from_all_ranks(own) for lane in rank for key, value in lane.items()
@@ -94,9 +90,13 @@ class _Pipeline:
             sampled = self._sampled.pop(lane, None)
             if sampled is None:
                 pp = self._topology.pp
-                sampled = torch.empty(len(step.drafts), 3, dtype=torch.float64)
+                sampled = torch.empty(len(step.drafts) + 1, 3, dtype=torch.float64)
                 dist.recv(sampled, group=pp, group_src=pp.size() - 1, tag=_SAMPLED_TAG)
-            lane.absorb(step, sampled.tolist())
+            *rows, (interrupted, _, _) = sampled.tolist()
+            lane.absorb(step, rows)
+            heartbeat.beat()
+            if interrupted:
+                lane.abandon()
         has_work = torch.tensor(int(lane.has_work))
         if self._stages[0].config.expert_model_parallel_size > 1:
             # Other replicas need this one's experts, so it runs padding until they too are done.
@@ -157,16 +157,20 @@ class _Pipeline:
             send.wait()
 
     def _sample(self, stage: Stage, step: Step, hidden: Tensor) -> Tensor:
-        """A row for each draft: its token, its logprob and the entropy."""
+        """A row for each draft: its token, its logprob and the entropy.
+
+        One more row says whether to stop, so that all ranks of the replica do so at the same step.
+        """
         tp = self._topology.tp
         draws = torch.tensor([draft.random.random() for draft in step.drafts], dtype=torch.float64)
-        sampled = torch.empty(len(draws), 3, dtype=torch.float64)
-        for start in range(0, len(draws), _ROWS_SAMPLED_AT_ONCE):
-            block = slice(start, start + _ROWS_SAMPLED_AT_ONCE)
+        sampled = torch.empty(len(draws) + 1, 3, dtype=torch.float64)
+        for start in range(0, len(draws), ROWS_SAMPLED_AT_ONCE):
+            block = slice(start, min(start + ROWS_SAMPLED_AT_ONCE, len(draws)))
             rows = hidden[to_device(torch.tensor(step.rows[block]), hidden.device)]
             logits = whole_logits(rows, stage.head_weight, stage.architecture.vocab, tp)
             choice = sample_tokens(logits, to_device(draws[block], hidden.device), self._sampling)
             sampled[block] = torch.stack([values.double() for values in choice], dim=1)
+        sampled[-1] = heartbeat.should_interrupt()
         if tp.size() > 1:  # A GPU's cumulative sum may round differently from rank to rank.
             dist.broadcast(sampled, group=tp, group_src=0)
         if not sampled.isfinite().all():

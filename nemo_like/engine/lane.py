@@ -12,6 +12,7 @@ import numpy as np
 
 from nemo_like.engine.attention import Visibility
 from nemo_like.engine.kv_cache import CacheShape, Decode, KVCache, Prefill
+from nemo_like.planning.decoding import fit_cache
 from nemo_like.planning.packing import Packing, round_up
 from nemo_like.policy import Completion, Request, Sampling
 
@@ -50,18 +51,26 @@ class Lane:
         shape: CacheShape,
         cached_tokens: int,
     ) -> None:
-        self._waiting, self._count = deque(requests.items()), count
         self._sampling, self._packing = sampling, packing
-        longest = max((len(request.prompt) for request in requests.values()), default=0)
-        fitting = cached_tokens // (longest + count * sampling.max_new_tokens)
-        self._slots = min(len(requests), max(1, fitting))
-        self._cache = KVCache(shape, self._slots, count, longest, sampling.max_new_tokens)
+        lengths = [len(request.prompt) for request in requests.values()]
+        size = fit_cache(lengths, count, sampling.max_new_tokens, cached_tokens)
+        self._slots, self._group = size.prompts, size.group
+        self._cache = KVCache(shape, size.prompts, size.group, size.prompt_tokens, size.new_tokens)
+        # Each entry is a request, with those of its completions that are decoded together.
+        self._waiting: deque[tuple[int, Request, range]] = deque()
+        for index, request in requests.items():
+            for first in range(0, count, size.group):
+                self._waiting.append((index, request, range(count)[first : first + size.group]))
         self._open: list[Draft] = []  # In the order of the cache's rows.
         self.completions: dict[tuple[int, int], Completion] = {}
 
     @property
     def has_work(self) -> bool:
         return bool(self._waiting or self._open)
+
+    def abandon(self) -> None:
+        self._waiting.clear()
+        self._open.clear()
 
     def next_step(self) -> Step:
         free = sorted(set(range(self._slots)) - {draft.slot for draft in self._open})
@@ -93,7 +102,7 @@ class Lane:
         positions: list[int] = []
         offsets, drafts, rows = [0], [], []
         for slot in free[: len(self._waiting)]:
-            index, request = self._waiting[0]
+            index, request, members = self._waiting[0]
             length = len(request.prompt)
             if input_ids and len(input_ids) + length > self._packing.max_tokens:
                 break
@@ -101,7 +110,7 @@ class Lane:
             input_ids += request.prompt.tolist()
             positions += range(length)
             offsets.append(len(input_ids))
-            for member in range(self._count):
+            for member in members:
                 random = np.random.default_rng([*request.identity, member])
                 drafts.append(Draft(index, member, slot, length, random))
                 rows.append(len(input_ids) - 1)
@@ -112,7 +121,9 @@ class Lane:
 
     def _decode(self) -> Step:
         drafts = list(self._open)
-        places = [(d.slot, d.member, d.prompt_length, len(d.tokens) - 1) for d in drafts]
+        places = [
+            (d.slot, d.member % self._group, d.prompt_length, len(d.tokens) - 1) for d in drafts
+        ]
         return Step(
             input_ids=self._padded([draft.tokens[-1] for draft in drafts]),
             positions=self._padded([prompt + cached for _, _, prompt, cached in places]),

@@ -9,8 +9,10 @@ from megatron.core.pipeline_parallel import get_forward_backward_func
 from megatron.core.process_groups_config import ProcessGroupCollection
 from torch import Tensor
 
+from nemo_like import heartbeat
 from nemo_like.engine.broadcast import StageRole
 from nemo_like.engine.exchange import PlannedExchange
+from nemo_like.engine.interruption import stage_is_interrupted
 from nemo_like.engine.microbatches import (
     Prefetcher,
     ProcessedTargets,
@@ -33,10 +35,16 @@ def run_passes(
     packing: Packing,
     on_last_stage: LastStage,
     trained: Sequence[torch.nn.Module] | None = None,
+    interruptible: bool = False,
 ) -> list[Terms]:
-    """Each microbatch's terms. Given the stages' data-parallel wrappers, it also runs backward."""
+    """Each microbatch's terms. Given the stages' data-parallel wrappers, it also runs backward.
+
+    megatron's schedule cannot be left midway, so once `interruptible` forward passes are asked to
+    stop they compute nothing, and hand on zeros. The caller must then discard the result.
+    """
     topology, config = stages[0].topology, stages[0].config
     microbatches = plan.ranks[topology.dp.rank()]
+    token_shares = topology.tp.size() if topology.sequence_parallel else 1
 
     def loss(targets: ProcessedTargets, hidden: Tensor) -> tuple[Tensor, int, Terms]:
         terms = on_last_stage(hidden, targets)
@@ -48,7 +56,13 @@ def run_passes(
     ) -> tuple[Tensor, Callable[..., Any] | None]:
         microbatch = next(iterator)
         inputs, targets = microbatch.inputs, microbatch.targets
+        if interruptible and stage_is_interrupted(topology):
+            size = len(inputs.position_ids) // token_shares, 1, config.hidden_size
+            return torch.zeros(size, dtype=config.params_dtype, device=topology.device), None
         output = model(inputs.input_ids, inputs.position_ids, inputs.visibility, inputs.padding)
+        heartbeat.beat()
+        if output.requires_grad:  # A pipeline ends its step with backward passes alone.
+            output.register_hook(lambda _: heartbeat.beat())
         iterator.prefetch()
         return output, None if targets is None else partial(loss, targets)
 
@@ -60,7 +74,7 @@ def run_passes(
     config.microbatch_group_size_per_vp_stage = interleave_group(count, topology.pp.size())
     exchange = None
     if topology.pp.size() > 1:
-        shares = topology.cp.size() * (topology.tp.size() if topology.sequence_parallel else 1)
+        shares = topology.cp.size() * token_shares
         rows = [sum(padded_lengths(plan.batch, one, packing)) // shares for one in microbatches]
         exchange = PlannedExchange(topology.pp, config, rows)
     return get_forward_backward_func()(

@@ -13,9 +13,11 @@ from megatron.core.distributed import finalize_model_grads
 from megatron.core.tensor_parallel import reduce_from_tensor_model_parallel_region
 from torch import Tensor
 
+from nemo_like import heartbeat
 from nemo_like.collectives import from_all_ranks
 from nemo_like.config import Config
 from nemo_like.engine.generation import generate
+from nemo_like.engine.interruption import raise_if_interrupted
 from nemo_like.engine.kernel_check import check_fast_kernels
 from nemo_like.engine.lm_head import target_logprobs
 from nemo_like.engine.lora import adapters_off
@@ -56,7 +58,8 @@ class MegatronPolicy:
         self._adapters = InitialAdapters(
             adapter_shapes(source.architecture, config.lora), config.seed
         )
-        self.topology = create_topology(config.parallel, device, config.trainer.timeout_s)
+        timeout_s = heartbeat.GROUP_TIMEOUT.total_seconds()
+        self.topology = create_topology(config.parallel, device, timeout_s)
         if device.type == "cuda":
             connect(self.topology, source.architecture, config.parallel.vpp > 1)
         dtype = torch.bfloat16 if config.precision == "bf16" else torch.float32
@@ -83,7 +86,8 @@ class MegatronPolicy:
         self, requests: Sequence[Request], count: int, sampling: Sampling
     ) -> list[list[Completion]]:
         self._prepare_inference(self.stages)
-        return generate(self.stages, requests, count, sampling, self._planner.packing.max_tokens)
+        max_tokens, layers = self._planner.packing.max_tokens, self._planner.pipeline.stage_layers
+        return generate(self.stages, requests, count, sampling, max_tokens, layers)
 
     @torch.no_grad()
     def logprobs(
@@ -109,7 +113,9 @@ class MegatronPolicy:
 
         plan = schedule_batch(batch, needed, self._planner, self._config, quick=True)
         with adapters_off(stages if reference else []):
-            run_passes(stages, plan, self._planner.packing, record)
+            interruptible = heartbeat.is_interruptible()
+            run_passes(stages, plan, self._planner.packing, record, interruptible=interruptible)
+        raise_if_interrupted()
         dist.all_reduce(result)
         return result.cpu()
 

@@ -5,6 +5,8 @@ from torch import Tensor
 
 from nemo_like.policy import Sampling
 
+ROWS_SAMPLED_AT_ONCE = 256
+
 
 def sample_tokens(
     logits: Tensor, draws: Tensor, sampling: Sampling
