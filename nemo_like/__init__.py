@@ -1,1 +1,5 @@
-"""SFT and GRPO on megatron-core. The public interface is the command line and its config."""
+"""SFT and GRPO on megatron-core. The command line, its config and `rewards` are public."""
+
+from nemo_like import rewards
+
+__all__ = ["rewards"]

@@ -7,12 +7,12 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
-from nemo_like.algorithms import built_in_rewards
 from nemo_like.algorithms.scoring import Group, Scorer
 from nemo_like.config import GrpoConfig
 from nemo_like.errors import RunError, UserError
 from nemo_like.models.tiny import byte_tokenizer
 from nemo_like.policy import Completion
+from nemo_like.rewards import built_in as built_in_rewards
 from nemo_like.sample import Prompt
 
 ONE_RANK = SimpleNamespace(map=lambda function, items: [function(items)])

@@ -1,6 +1,7 @@
 """GRPO: sample a group for each prompt, and move towards the completions that beat their group."""
 
 import logging
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -72,19 +73,29 @@ def update(
         updates = [batch.train(policy, lr) for _ in range(config.epochs) for batch in minibatches]
     computed = [batch.computed_targets for batch in minibatches] * config.epochs
     names = dict.fromkeys(name for metrics in updates for name in metrics)
-    return {name: _combine(name, updates, computed, config.epochs) for name in names}
+    combined = {name: _combine(name, updates, computed, config.epochs) for name in names}
+    return combined | {"train/skipped_updates": sum(map(_was_skipped, updates))}
+
+
+def _was_skipped(metrics: Metrics) -> bool:
+    return not math.isfinite(metrics["train/grad_norm"])
 
 
 def _combine(name: str, updates: Sequence[Metrics], computed: Sequence[int], epochs: int) -> float:
     values = [metrics.get(name, 0.0) for metrics in updates]
-    if name in ("train/clip_fraction", "train/logprob_gap", "train/kl") and any(computed):
-        return float(np.average(values, weights=computed))
     if name.startswith("max_seq"):
         return max(values)
     if name.endswith(("/tokens", "_tokens")) or name.startswith("tokens/"):
         return sum(values) // epochs
     if name.startswith(("compute_s/", "time/")) or name == "train/flops":
         return sum(values)
+    # The rest are means over the updates that were made.
+    made = [index for index, metrics in enumerate(updates) if not _was_skipped(metrics)]
+    if not made:
+        return math.nan if name == "train/grad_norm" else sum(values) / len(values)
+    values, computed = [values[index] for index in made], [computed[index] for index in made]
+    if name in ("train/clip_fraction", "train/logprob_gap", "train/kl") and any(computed):
+        return float(np.average(values, weights=computed))
     return sum(values) / len(values)
 
 

@@ -15,10 +15,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from nemo_like.algorithms import built_in_rewards
 from nemo_like.algorithms.time_limit import TimeIsUp, time_limit
 from nemo_like.config import GrpoConfig
 from nemo_like.errors import UserError
+from nemo_like.rewards import built_in as built_in_rewards
 
 Arguments = dict[str, Any]
 Outcome = NDArray[np.float64] | str  # A group's scores, NaN where there is none; or what failed.

@@ -47,7 +47,7 @@ class Rollouts:
             max_new_tokens=config.max_new_tokens,
             temperature=config.temperature,
             stop_ids=frozenset(corpus.stop_ids),
-            kv_cache_bytes=int(config.kv_cache_gb * 1e9),
+            kv_cache_bytes=config.kv_cache_bytes,
             top_p=config.top_p,
             top_k=config.top_k,
             ends=partial(_ends_in, config.stop, tokenizer) if tokenizer and config.stop else None,

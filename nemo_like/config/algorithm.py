@@ -54,6 +54,36 @@ class GrpoConfig(AlgorithmConfig):
     pass_at: int = bounded(0, 0)
     pass_reward: float = 1.0
 
+    @property
+    def reward_names(self) -> list[str]:
+        """As metrics name them. A name that is taken gets its place in the list."""
+        names: list[str] = []
+        for number, spec in enumerate(self.rewards, 1):
+            name = spec.rpartition(":")[2]
+            while name in names:
+                name += f"_{number}"
+            names.append(name)
+        return names
+
+    @property
+    def validation_metrics(self) -> list[str]:
+        """What checkpoint.best may name. For each of them, higher is better."""
+        metrics = ["val/reward", "val/accuracy"]
+        if self.pass_at:
+            metrics += dict.fromkeys(["val/pass@1", f"val/pass@{self.pass_at}"])
+        for name, weight in zip(self.reward_names, self.weights, strict=True):
+            if weight >= 0:
+                metrics.append(f"val/rewards/{name}")
+        return metrics
+
+    @property
+    def weights(self) -> list[float]:
+        return self.reward_weights or [1.0] * len(self.rewards)
+
+    @property
+    def kv_cache_bytes(self) -> int:
+        return int(self.kv_cache_gb * 2**30)
+
     def rewarded_by(self, reward: str) -> "GrpoConfig":
         return replace(self, rewards=[reward], reward_weights=None, format_regex=None)
 
