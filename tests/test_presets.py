@@ -15,6 +15,8 @@ RECIPES = {
     "llama3_1_70b_sft": (("llama", 80, 8192, 64, 8, 128, 28672, 128256), 32),
     "qwen3_30b_a3b_sft": (("qwen3_moe", 48, 2048, 32, 4, 128, 6144, 151936), 16),
 }
+# The length that each recipe is meant for.
+LENGTHS = dict(zip(RECIPES, (1024, 32768, 8192, 4096), strict=True))
 KEYS = ["num_hidden_layers", "hidden_size", "num_attention_heads", "num_key_value_heads"]
 KEYS += ["head_dim", "intermediate_size", "vocab_size"]
 
@@ -26,7 +28,7 @@ def test_a_recipe_fits_with_every_sample_at_full_length(name, tmp_path):
     AutoConfig.for_model(family, max_position_embeddings=32768, **shape).save_pretrained(tmp_path)
     config = harness.compose(f"experiment={name}")
     (tmp_path / "lengths").write_text(
-        f"{config.data.max_length - config.new_tokens}\n" * config.trainer.batch_size
+        f"{LENGTHS[name] - config.new_tokens}\n" * config.trainer.batch_size
     )
     options = [f"experiment={name}", f"model.name={tmp_path}", "plan.lengths=lengths"]
     options += [f"parallel.dp={gpus // config.parallel.replica_size}", "partition.budget=0"]

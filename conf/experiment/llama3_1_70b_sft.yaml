@@ -8,8 +8,6 @@ model:
 parallel:
   tp: 8
   pp: 4
-data:
-  max_length: 8192
 trainer:
   batch_size: 128
 optim:

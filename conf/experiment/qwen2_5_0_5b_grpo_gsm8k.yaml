@@ -11,7 +11,6 @@ data:
   train: {path: openai/gsm8k, subset: main}
   validation: {path: openai/gsm8k, subset: main}
   prompt_suffix: "\n\nReason step by step, and put the final answer in \\boxed{}."
-  max_length: 1024
 algorithm:
   max_new_tokens: 512
   rewards: [math]

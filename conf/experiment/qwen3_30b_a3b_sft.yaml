@@ -10,8 +10,6 @@ parallel:
   tp: 2
   pp: 2
   ep: 8
-data:
-  max_length: 4096
 trainer:
   batch_size: 128
 optim:

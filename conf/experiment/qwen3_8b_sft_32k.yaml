@@ -8,8 +8,6 @@ model:
 parallel:
   tp: 4
   cp: 2
-data:
-  max_length: 32768
 trainer:
   batch_size: 64
 optim:

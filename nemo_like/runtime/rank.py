@@ -112,7 +112,7 @@ def join(work: Work, world: World) -> None:
         with suppress(RuntimeError):  # The store may have gone with its rank.
             first = store.add("failures", 1) == 1
         if first:  # Later failures only echo the first one's broken connections.
-            print(f"Error: {error}", file=sys.stderr, flush=True)
+            console.print_error(error)
         abort(error.exit_status)
 
     work_in_group(work, world, store, fail)

@@ -1,6 +1,7 @@
 """The Hydra entry point. Below it, the config is plain dataclasses."""
 
 import difflib
+import logging
 import os
 import re
 import sys
@@ -18,22 +19,24 @@ from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from nemo_like import config as schema
+from nemo_like.cli import loader
+from nemo_like.cli.arguments import with_quotes
+from nemo_like.cli.yaml_files import CONF as CONF
+from nemo_like.cli.yaml_files import PACKAGE
 from nemo_like.config.checks import check
-from nemo_like.config.fields import settings
 from nemo_like.errors import RunError, UserError
 from nemo_like.runtime import console, signals
 from nemo_like.runtime.world import find_world
 
-_PACKAGE = Path(__file__).parent
-# A wheel carries conf/ inside the package; a checkout has it beside.
-CONF = _PACKAGE / "conf" if (_PACKAGE / "conf").is_dir() else _PACKAGE.parent / "conf"
+logger = logging.getLogger(__name__)
 
+loader.install()
 _store = ConfigStore.instance()
 _store.store(name="schema", node=schema.Config)
 _store.store(group="algorithm", name="sft_schema", node=schema.SftConfig)
 _store.store(group="algorithm", name="grpo_schema", node=schema.GrpoConfig)
 OmegaConf.register_new_resolver(
-    "bundled", lambda name: str(_PACKAGE / "data" / "bundled" / name), replace=True
+    "bundled", lambda name: str(PACKAGE / "data" / "bundled" / name), replace=True
 )
 OmegaConf.register_new_resolver("either", lambda first, second: first or second, replace=True)
 
@@ -56,6 +59,10 @@ def typed(composed: DictConfig) -> schema.Config:
     values = OmegaConf.to_container(composed, resolve=False)
     config = OmegaConf.to_object(OmegaConf.merge(schema.Config(algorithm=algorithm()), values))
     assert isinstance(config, schema.Config)
+    origins = loader.origins_of(composed)
+    config.given = frozenset(origins.given)
+    if "data.train" not in config.given and not origins.model_is_preset:
+        config.data.train = None  # The demo rows are only for trying the presets out.
     check(config)
     return config
 
@@ -78,6 +85,8 @@ def _exit_on_failure() -> Iterator[None]:
 @hydra.main(config_path=str(CONF), config_name="config", version_base="1.3")
 def _run(composed: DictConfig) -> None:
     with _exit_on_failure():
+        for path in loader.origins_of(composed).replacing:
+            logger.info("Using %s in place of the built-in config of that name.", path)
         config = typed(composed)
         sweeps = HydraConfig.get().mode == RunMode.MULTIRUN
         with _as_job_of_sweep(config) if sweeps else nullcontext():
@@ -107,7 +116,7 @@ def _explain(error: BaseException) -> str:
         return re.sub(r"\s*\w+_schema\n", "\n", text.split("Config search path")[0]).strip()
     if " not in " not in text:
         return f"{key}: {text.splitlines()[0]}. See docs/configuration.md."
-    known = [name for name, *_ in settings(schema.Config(algorithm=schema.GrpoConfig()))]
+    known = loader.KEYS
     if key in known:
         return f"{key} is a GRPO setting. Add algorithm=grpo, or remove it."
     close = difflib.get_close_matches(key, known)
@@ -117,7 +126,8 @@ def _explain(error: BaseException) -> str:
 
 
 def main() -> None:
-    console.configure()
+    world = find_world()
+    console.configure(speaks=world is None or world.rank == 0)
     # NCCL then takes its buffers when a communicator is made, and not at its first large message.
     os.environ.setdefault("NCCL_RUNTIME_CONNECT", "0")
     os.environ.setdefault("TORCH_DISABLE_NATIVE_JIT", "1")  # Its Triton kernels need a compiler.
@@ -127,4 +137,5 @@ def main() -> None:
         os.environ["PYTORCH_CUDA_ALLOC_CONF"] = "expandable_segments:True"
     os.environ["HYDRA_FULL_ERROR"] = "1"  # Hydra then raises, and leaves the exit status to us.
     with _exit_on_failure():
+        sys.argv[1:] = map(with_quotes, sys.argv[1:])
         _run()
