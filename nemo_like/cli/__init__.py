@@ -39,6 +39,9 @@ OmegaConf.register_new_resolver(
     "bundled", lambda name: str(PACKAGE / "data" / "bundled" / name), replace=True
 )
 OmegaConf.register_new_resolver("either", lambda first, second: first or second, replace=True)
+OmegaConf.register_new_resolver(
+    "at_most", lambda value, limit: max(1, min(value, limit)), replace=True
+)
 
 
 def _ranks_that_fit(wanted: int, device: str) -> int:
@@ -61,9 +64,9 @@ def typed(composed: DictConfig) -> schema.Config:
     assert isinstance(config, schema.Config)
     origins = loader.origins_of(composed)
     config.given = frozenset(origins.given)
+    check(config)
     if "data.train" not in config.given and not origins.model_is_preset:
         config.data.train = None  # The demo rows are only for trying the presets out.
-    check(config)
     return config
 
 

@@ -15,7 +15,7 @@ from nemo_like.models.families import Architecture
 
 @dataclass(frozen=True)
 class Topology:
-    """On CUDA only `tp`, `pp` and, under EP, `replicas` can also carry CPU tensors."""
+    """On CUDA only `tp`, `pp`, `cp` and, under EP, `replicas` can also carry CPU tensors."""
 
     device: torch.device
     tp: dist.ProcessGroup
@@ -58,6 +58,7 @@ def create_topology(parallel: ParallelConfig, device: torch.device, timeout_s: f
 
 def _create_groups(parallel: ParallelConfig, device: torch.device, timeout_s: float) -> None:
     used_by_hosts = {"TENSOR_MODEL_PARALLEL_GROUP", "PIPELINE_MODEL_PARALLEL_GROUP"}
+    used_by_hosts.add("CONTEXT_PARALLEL_GROUP")
     if parallel.ep > 1:
         used_by_hosts.add("DATA_PARALLEL_GROUP_WITH_CP")
     with gloo_only_for(used_by_hosts) if device.type == "cuda" else nullcontext():
@@ -68,7 +69,7 @@ def _create_groups(parallel: ParallelConfig, device: torch.device, timeout_s: fl
             expert_model_parallel_size=parallel.ep,
             expert_tensor_parallel_size=1,
             context_parallel_size=parallel.cp,
-            distributed_timeout_minutes=int(timeout_s / 60) + 2,  # The watchdog comes first.
+            distributed_timeout_minutes=int(timeout_s / 60) + 2,
             create_gloo_process_groups=False,
         )
 

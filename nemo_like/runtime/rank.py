@@ -12,7 +12,7 @@ from typing import NoReturn
 import torch
 import torch.distributed as dist
 
-from nemo_like.collectives import wait_for_all
+from nemo_like import heartbeat
 from nemo_like.errors import RunError
 from nemo_like.runtime import console, signals, watchdog
 from nemo_like.runtime.devices import check_own_gpus
@@ -71,11 +71,10 @@ def work_in_group(
         console.configure(speaks=world.rank == 0)
         device = claim_share(work.device_type, world.local_rank, world.local_size)
         _connect(work, world, store)
-        watchdog.watch(work.timeout_s, world.rank, fail)
-        if device.type == "cuda":
-            check_own_gpus()
-        work.function(device)
-        wait_for_all()
+        with watchdog.watching(store, work.timeout_s, world.rank, fail):
+            if device.type == "cuda":
+                check_own_gpus()
+            work.function(device)
         _on_abort.clear()
 
 
@@ -87,13 +86,15 @@ def _connect(work: Work, world: World, store: dist.Store) -> None:
             store=store,
             rank=world.rank,
             world_size=world.size,
-            timeout=timedelta(seconds=work.timeout_s + 60),  # The watchdog comes first.
+            timeout=timedelta(seconds=work.timeout_s + 60),
         )
     except (RuntimeError, OSError) as error:
         raise RunError(
             f"Rank {world.rank} could not connect to the others ({error}). Set GLOO_SOCKET_IFNAME "
             "and NCCL_SOCKET_IFNAME to the network interface that joins the nodes."
         ) from None
+    assert dist.group.WORLD
+    dist.group.WORLD.set_timeout(heartbeat.GROUP_TIMEOUT)
 
 
 def join(work: Work, world: World) -> None:
