@@ -1,92 +1,123 @@
 """Writing a Hugging Face model folder, a safetensors shard at a time."""
 
-import json
 import math
 import shutil
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import torch
+from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 
-from nemo_like.config import ExportConfig
+from nemo_like import heartbeat
+from nemo_like.models.description import (
+    CONFIG,
+    TENSORS,
+    edit_json,
+    read_json,
+    write_description,
+    write_json,
+)
 from nemo_like.models.families import EMBEDDING, Shapes
-from nemo_like.models.source import ModelSource
 from nemo_like.models.weight_files import INDEX, SINGLE_FILE
 
-_TENSORS = "tensors.json"
+__all__ = ["write_description"]
+
+ADAPTER_CONFIG = "adapter/adapter_config.json"
+ADAPTER_WEIGHTS = "adapter/adapter_model.safetensors"
 _DTYPE_NAMES = {"bf16": "bfloat16", "fp16": "float16", "fp32": "float32"}
+_HEADER_DTYPES = {"BF16": "bfloat16", "F16": "float16", "F32": "float32"}
 
 
-def write_description(
+@dataclass(frozen=True)
+class ExportedTensors:
+    shapes: Shapes
+    dtypes: dict[str, str]  # By torch's names.
+
+    @classmethod
+    def choose(cls, description: Path, dtype: str, validated_in_bf16: bool) -> "ExportedTensors":
+        """`dtype` is export.dtype. `validated_in_bf16` says that every weight was rounded to it.
+
+        Rounding loses the updates that are small beside their weight, so "auto" rounds only where
+        the run itself did, and the source is in bf16 too.
+        """
+        tensors = read_json(description / TENSORS)
+        if dtype == "auto":
+            source_is_bf16 = tensors[EMBEDDING]["dtype"] == "bfloat16"
+            has_fp16 = any(item["dtype"] == "float16" for item in tensors.values())
+            dtype = "source" if validated_in_bf16 and source_is_bf16 and not has_fp16 else "fp32"
+        shapes = {name: tuple(item["shape"]) for name, item in tensors.items()}
+        dtypes = {name: _DTYPE_NAMES.get(dtype, item["dtype"]) for name, item in tensors.items()}
+        return cls(shapes, dtypes)
+
+    def sizes(self) -> dict[str, int]:
+        sizes = {}
+        for name, shape in self.shapes.items():
+            sizes[name] = math.prod(shape) * getattr(torch, self.dtypes[name]).itemsize
+        return sizes
+
+    def are_in(self, paths: list[Path]) -> bool:
+        """Whether these safetensors files are whole, and hold the tensors in these dtypes."""
+        found = {}
+        for path in paths:
+            try:
+                file = safe_open(path, framework="pt")
+            except (OSError, SafetensorError):
+                return False
+            for name in file.keys():  # noqa: SIM118
+                found[name] = _HEADER_DTYPES.get(file.get_slice(name).get_dtype())
+        return found == self.dtypes
+
+
+def write_weights(
     folder: Path,
-    source: ModelSource,
-    stop_ids: Sequence[int],
-    chat_template: str | dict[str, str] | None,
-    end_of_turn: int | None = None,
-) -> None:
-    """Everything of a model but its weights, so that an export needs no source model."""
-    folder.mkdir()
-    # The source's own spelling stays, for the older readers that it suited.
-    shutil.copyfile(source.folder / "config.json", folder / "config.json")
-    generation = source.generation_settings()
-    generation.pop("_from_model_config", None)
-    if stop_ids:
-        generation["eos_token_id"] = list(stop_ids)
-    write_json(folder / "generation_config.json", generation)
-    if (tokenizer := source.tokenizer()) is not None:
-        tokenizer.chat_template = chat_template or tokenizer.chat_template
-        tokenizer.save_pretrained(folder)
-    files = source.weights()
-    tensors = {
-        name: {"shape": shape, "dtype": str(files.dtype(name)).removeprefix("torch.")}
-        for name, shape in source.architecture.tensor_shapes().items()
-    }
-    write_json(folder / _TENSORS, tensors)
-
-
-def write_model(
-    folder: Path,
-    description: Path,
+    tensors: ExportedTensors,
     read: Callable[[Shapes], dict[str, torch.Tensor]],
-    config: ExportConfig,
+    shard_gb: float,
     rank: int,
     ranks: int,
 ) -> None:
-    """Write this rank's share of the folder. `read` gives whole tensors by name."""
-    tensors = json.loads((description / _TENSORS).read_text())
-    dtypes = {name: _DTYPE_NAMES.get(config.dtype, item["dtype"]) for name, item in tensors.items()}
-    sizes = {
-        name: math.prod(item["shape"]) * getattr(torch, dtypes[name]).itemsize
-        for name, item in tensors.items()
-    }
-    shards = _shards(sizes, config.shard_gb * 1e9)
+    """Write this rank's share of the shards. `read` gives whole tensors by name."""
+    sizes = tensors.sizes()
+    shards = _shards(sizes, shard_gb * 1e9)
     for file, names in list(shards.items())[rank::ranks]:
-        shard = read({name: tuple(tensors[name]["shape"]) for name in names})
+        shard = read({name: tensors.shapes[name] for name in names})
         for name in names:
-            shard[name] = shard[name].to(getattr(torch, dtypes[name]))
+            shard[name] = shard[name].to(getattr(torch, tensors.dtypes[name]))
         save_file(shard, folder / file, metadata={"format": "pt"})
-    if rank > 0:
-        return
-    shutil.copytree(
-        description, folder, ignore=shutil.ignore_patterns(_TENSORS), dirs_exist_ok=True
-    )
-    model = json.loads((folder / "config.json").read_text(encoding="utf-8"))
-    for key in [key for key in ("torch_dtype", "dtype") if key in model] or ["dtype"]:
-        model[key] = dtypes[EMBEDDING]
-    write_json(folder / "config.json", model)
-    if len(shards) > 1:
+        heartbeat.beat()
+    if rank == 0 and len(shards) > 1:
         files = {name: file for file, names in shards.items() for name in names}
         index = {"metadata": {"total_size": sum(sizes.values())}, "weight_map": files}
         write_json(folder / INDEX, index)
 
 
+def declare_dtype(folder: Path, tensors: ExportedTensors) -> None:
+    """The source's spelling of the key stays, for the readers that it suited."""
+    config = read_json(folder / CONFIG)
+    keys = [key for key in ("torch_dtype", "dtype") if key in config] or ["dtype"]
+    edit_json(folder / CONFIG, **dict.fromkeys(keys, tensors.dtypes[EMBEDDING]))
+
+
+def copy_files(source: Path, names: list[str], target: Path) -> None:
+    for name in names:
+        (target / name).parent.mkdir(parents=True, exist_ok=True)
+        shutil.copyfile(source / name, target / name)
+
+
 def write_adapter(folder: Path, adapters: dict[str, torch.Tensor], config: dict[str, Any]) -> None:
-    folder.mkdir()
+    """Add adapter/ to a folder that so far holds only a description, and give it a copy of that.
+
+    config.json is left out: beside one, transformers would look there for the base weights too.
+    """
+    names = [str(path.relative_to(folder)) for path in folder.rglob("*") if path.is_file()]
+    names.remove(CONFIG)
+    copy_files(folder, names, (folder / ADAPTER_CONFIG).parent)
     tensors = {f"base_model.model.{name}": tensor for name, tensor in adapters.items()}
-    save_file(tensors, folder / "adapter_model.safetensors", metadata={"format": "pt"})
-    write_json(folder / "adapter_config.json", config)
+    save_file(tensors, folder / ADAPTER_WEIGHTS, metadata={"format": "pt"})
+    write_json(folder / ADAPTER_CONFIG, config)
 
 
 def _shards(sizes: dict[str, int], limit: float) -> dict[str, list[str]]:
@@ -102,7 +133,3 @@ def _shards(sizes: dict[str, int], limit: float) -> dict[str, list[str]]:
         return {SINGLE_FILE: shards[0]}
     count = len(shards)
     return {f"model-{n:05}-of-{count:05}.safetensors": names for n, names in enumerate(shards, 1)}
-
-
-def write_json(path: Path, content: object) -> None:
-    path.write_text(json.dumps(content, indent=2) + "\n", encoding="utf-8")

@@ -3,20 +3,44 @@
 import hashlib
 import json
 import logging
+import os
 import re
 import shutil
 import zlib
 from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass
 from pathlib import Path
 
 from nemo_like.collectives import from_all_ranks, own_rank, rank_count
 from nemo_like.errors import UserError
-from nemo_like.runtime.durable import publishing, remove
-from nemo_like.runtime.run_state import FORMAT, RunState, write_state
+from nemo_like.runtime.durable import publishing
+from nemo_like.runtime.run_state import FORMAT, STATE, VALIDATION, RunState, write_state
+from nemo_like.storage import remove_folder, staged
+from nemo_like.storage.publish import unused_name
+from nemo_like.storage.shared_folder import is_file_in
 
 logger = logging.getLogger(__name__)
 
 _MANIFEST = "manifest.json"
+_LEFTOVER = re.compile(
+    r"\.step-\d{6,}\.(staging_dir|old)"
+)  # Of a save or a removal that was killed.
+
+
+@dataclass(frozen=True)
+class Manifest:
+    format: int
+    checksums: dict[str, int]  # The CRC-32 of each file, by its path within the checkpoint.
+
+
+def read_manifest(folder: Path) -> Manifest | None:
+    """None if it is missing or unreadable."""
+    try:
+        content = json.loads((folder / _MANIFEST).read_bytes())
+        return Manifest(int(content["format"]), dict(content["crc32"].items()))
+    except (OSError, ValueError, KeyError, TypeError, AttributeError):
+        return None
 
 
 def identity(folder: Path) -> str:
@@ -28,31 +52,45 @@ def _checksums(folder: Path, names: list[str]) -> dict[str, int | None]:
     """The CRC-32 of each file, or None if it cannot be read. The ranks share the reading."""
     own: dict[str, int | None] = {}
     for name in names[own_rank() :: rank_count()]:
-        try:
-            with (folder / name).open("rb") as file:
-                checksum = 0
-                while block := file.read(2**22):
-                    checksum = zlib.crc32(block, checksum)
+        own[name] = None
+        if not is_file_in(folder, name):  # The manifest may be a stranger's.
+            continue
+        with suppress(OSError), (folder / name).open("rb") as file:
+            checksum = 0
+            while block := file.read(2**22):
+                checksum = zlib.crc32(block, checksum)
             own[name] = checksum
-        except OSError:
-            own[name] = None
     return {name: value for found in from_all_ranks(own) for name, value in found.items()}
 
 
 def find_damage(folder: Path) -> str | None:
-    try:
-        manifest = json.loads((folder / _MANIFEST).read_text())
-        version, expected = int(manifest["format"]), dict(manifest["crc32"])
-    except (OSError, ValueError, KeyError, TypeError):
+    manifest = read_manifest(folder)
+    if manifest is None:
         return f"{_MANIFEST} is missing or unreadable"
-    if version > FORMAT:
+    if manifest.format > FORMAT:
         raise UserError(
-            f"{folder} has checkpoint format {version}, and this release reads up to {FORMAT}. "
-            "Upgrade nemo-like."
+            f"{folder} has checkpoint format {manifest.format}, and this release reads up to "
+            f"{FORMAT}. Upgrade nemo-like."
         )
-    found = _checksums(folder, sorted(expected))
-    changed = [name for name in expected if found[name] != expected[name]]
-    return f"{changed[0]} is missing or has changed" if changed else None
+    found = _checksums(folder, sorted({STATE, *manifest.checksums}))
+    for name, checksum in found.items():
+        if checksum is None and os.path.exists(folder / name) and not is_file_in(folder, name):
+            return f"{name} is a link, or is not a file within the checkpoint"
+        if checksum is None or checksum != manifest.checksums.get(name):
+            return f"{name} is missing or has changed"
+    return None
+
+
+def _holds_only_our_files(folder: Path) -> bool:
+    manifest = read_manifest(folder)
+    if manifest is None or folder.is_symlink():
+        return False
+    ours = {_MANIFEST, VALIDATION, *manifest.checksums}
+    for path in folder.rglob("*"):
+        is_staging_file = path.name.startswith(f".{VALIDATION}.")
+        if not (path.is_dir() or is_staging_file or str(path.relative_to(folder)) in ours):
+            return False
+    return True
 
 
 class Checkpoints:
@@ -60,13 +98,18 @@ class Checkpoints:
 
     def __init__(self, run_dir: Path) -> None:
         self.root = run_dir / "checkpoints"
+        self._spared: set[int] = set()
 
     def folder(self, step: int) -> Path:
         return self.root / f"step-{step:06}"
 
     def steps(self) -> list[int]:
-        names = (re.fullmatch(r"step-(\d+)", path.name) for path in self.root.glob("step-*"))
-        return from_all_ranks(sorted(int(name[1]) for name in names if name))[0]
+        steps = []
+        for path in self.root.glob("step-*"):
+            number = path.name.removeprefix("step-")
+            if number.isdecimal() and path == self.folder(int(number)):
+                steps.append(int(number))
+        return from_all_ranks(sorted(steps))[0]
 
     def newest(self) -> Path | None:
         """The newest whole checkpoint, or None if the run has none at all."""
@@ -89,27 +132,42 @@ class Checkpoints:
         later = [self.folder(other) for other in self.steps() if other > step]
         if own_rank() == 0:
             for leftover in self.root.glob(".step-*"):
-                shutil.rmtree(leftover, ignore_errors=True)
+                if _LEFTOVER.fullmatch(leftover.name):
+                    shutil.rmtree(leftover, ignore_errors=True)
             for folder in later:
-                remove(self.root / f"damaged-{folder.name}")
-                folder.rename(self.root / f"damaged-{folder.name}")
+                folder.rename(unused_name(self.root / f"damaged-{folder.name}"))
 
     def save(self, state: RunState, write: Callable[[Path], dict[str, int]], keep: int) -> None:
         """`write` fills a folder, and returns the checksums that it has taken on the way."""
-        with publishing(self.folder(state.step)) as draft:
-            own_checksums = write(draft)
+        folder = self.folder(state.step)
+        with publishing(folder, staged(folder)) as staging_dir:
+            own_checksums = write(staging_dir)
             if own_rank() == 0:
-                write_state(draft, state)
+                write_state(staging_dir, state)
             checksums: dict[str, int | None] = {}
             for found in from_all_ranks(own_checksums):
                 checksums |= found
-            names = {str(path.relative_to(draft)) for path in draft.rglob("*") if path.is_file()}
-            checksums |= _checksums(draft, sorted(from_all_ranks(names)[0] - checksums.keys()))
+            paths = filter(Path.is_file, staging_dir.rglob("*"))
+            names = {str(path.relative_to(staging_dir)) for path in paths}
+            checksums |= _checksums(
+                staging_dir, sorted(from_all_ranks(names)[0] - checksums.keys())
+            )
             if unreadable := [name for name, value in checksums.items() if value is None]:
                 raise OSError(f"{unreadable[0]} cannot be read back")
             if own_rank() == 0:
                 manifest = {"format": FORMAT, "crc32": checksums}
-                (draft / _MANIFEST).write_text(json.dumps(manifest, indent=2))
-        for step in self.steps()[:-keep]:
-            if own_rank() == 0 and step != state.best.get("step"):
-                remove(self.folder(step))
+                (staging_dir / _MANIFEST).write_text(json.dumps(manifest, indent=2))
+        self.prune(state, keep)
+
+    def prune(self, state: RunState, keep: int) -> None:
+        """Remove all but the newest `keep`, and those that are or were the best."""
+        old_steps = set(self.steps()[:-keep]) - {state.best.get("step"), *state.kept_steps}
+        if own_rank() > 0:
+            return
+        for step in sorted(old_steps):
+            folder = self.folder(step)
+            if _holds_only_our_files(folder):
+                remove_folder(folder)
+            elif step not in self._spared:
+                self._spared.add(step)
+                logger.info("%s is not pruned, as it holds files that no run wrote.", folder)

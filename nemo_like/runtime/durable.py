@@ -1,28 +1,20 @@
-"""Writing so that a kill or a full disk at any moment leaves the old content or the new."""
+"""A run's use of `nemo_like.storage`: all ranks write together, and a failure is explained."""
 
-import os
 import re
 import shutil
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from pathlib import Path
 
 from safetensors import SafetensorError
 from torch.distributed.checkpoint import CheckpointException
 
-from nemo_like.collectives import own_rank, wait_for_all
+from nemo_like import storage
+from nemo_like.collectives import from_all_ranks, own_rank, wait_for_all
 from nemo_like.errors import RunError
 
 # torch.save and tokenizers have no error class for these.
 _UNTYPED_WRITE_ERROR = re.compile(r"inline_container|iostream error|\(os error \d+\)")
-
-
-def sync(path: Path) -> None:
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)
 
 
 @contextmanager
@@ -46,39 +38,22 @@ def writing(target: Path) -> Iterator[None]:
 
 
 def replace_text(path: Path, text: str) -> None:
-    draft = path.with_name(f".{path.name}.draft")
     with writing(path):
-        draft.write_text(text, encoding="utf-8")
-        sync(draft)
-        draft.replace(path)
-
-
-def remove(folder: Path) -> None:
-    """Renamed first, so that no half-deleted folder is left under its name."""
-    doomed = folder.with_name(f".{folder.name}.old")
-    shutil.rmtree(doomed, ignore_errors=True)
-    if folder.exists():
-        shutil.rmtree(folder.rename(doomed), ignore_errors=True)
+        storage.replace_text(path, text)
 
 
 @contextmanager
-def publishing(folder: Path) -> Iterator[Path]:
-    """All ranks fill a draft, which then takes the place of `folder`."""
-    draft = folder.with_name(f".{folder.name}.draft")
-    try:
-        with writing(folder):
-            if own_rank() == 0:
-                shutil.rmtree(draft, ignore_errors=True)
-                draft.mkdir(parents=True)
-            wait_for_all()
-            yield draft
-            wait_for_all()
-            if own_rank() == 0:
-                for path in (*draft.rglob("*"), draft):
-                    sync(path)
-                remove(folder)
-                sync(draft.rename(folder).parent)
-    except RunError:
-        shutil.rmtree(draft, ignore_errors=True)
-        raise
+def publishing(target: Path, staging: AbstractContextManager[Path]) -> Iterator[Path]:
+    """All ranks fill the folder that `staging` gives to rank 0, which then publishes it."""
+    with writing(target), ExitStack() as stack:
+        own_staging_dir = stack.enter_context(staging) if own_rank() == 0 else None
+        staging_dir = from_all_ranks(own_staging_dir)[0]
+        assert staging_dir is not None
+        try:
+            yield staging_dir
+        except BaseException:
+            # Rank 0 is about to be ended without a chance to free the room.
+            shutil.rmtree(staging_dir, ignore_errors=True)
+            raise
+        wait_for_all()
     wait_for_all()

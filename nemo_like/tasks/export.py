@@ -1,34 +1,43 @@
 """`task=export`: a checkpoint as a Hugging Face model folder. Training ends with the same step."""
 
-import json
 import logging
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 from torch import Tensor
 
-from nemo_like.collectives import own_rank, rank_count, wait_for_all
+from nemo_like.collectives import from_all_ranks, own_rank, rank_count, wait_for_all
 from nemo_like.config import Config, LoraConfig
 from nemo_like.engine.checkpoint import read_weights
-from nemo_like.errors import UserError
+from nemo_like.errors import RunError, UserError
 from nemo_like.models.adapters import adapter_shapes, merged, peft_config
-from nemo_like.models.export import write_adapter, write_json, write_model
+from nemo_like.models.description import CONFIG, TENSORS, upgrade_description
+from nemo_like.models.export import (
+    ADAPTER_CONFIG,
+    ExportedTensors,
+    copy_files,
+    declare_dtype,
+    write_adapter,
+    write_weights,
+)
 from nemo_like.models.families import Shapes
 from nemo_like.models.source import ModelSource
-from nemo_like.runtime.checkpoints import Checkpoints, find_damage, identity
+from nemo_like.runtime.checkpoints import Checkpoints, find_damage, identity, read_manifest
 from nemo_like.runtime.durable import publishing
 from nemo_like.runtime.run_state import RunState, read_state
 from nemo_like.runtime.world import find_world
+from nemo_like.storage.shared_folder import is_edited, own_files, read_record, updating
+from nemo_like.tasks.export_folder import check_contents, check_destination, check_writable
 from nemo_like.tasks.job import load_source
+
+__all__ = ["check_destination"]
 
 logger = logging.getLogger(__name__)
 
 DESCRIPTION = "model"  # A checkpoint's folder of config and tokenizer files.
-_ORIGIN = "nemo_like.json"
 
 
 def run(config: Config) -> None:
@@ -40,8 +49,7 @@ def run(config: Config) -> None:
     newest = config.checkpoint.load is None and step >= (exported_step(run_dir / "hf") or 0)
     default = run_dir / ("hf" if newest else f"hf-step-{step:06}")
     folder = Path(config.export.dir or default).expanduser().absolute()
-    check_replaceable(folder)
-    export(checkpoint, folder, config)
+    export(checkpoint, folder, config, again=True)
     logger.info("Exported step %d to %s", step, folder)
 
 
@@ -74,61 +82,105 @@ def choose_checkpoint(config: Config) -> Path:
 
 
 def check_replaceable(folder: Path) -> None:
-    """An export replaces the whole folder, so it may hold only what an export wrote."""
-    if others := set(_names(folder)) - {_ORIGIN, *_origin(folder).get("files", [])}:
-        raise UserError(
-            f"{folder} holds something else, such as {min(others)}. Move it, or set export.dir."
-        )
+    """TEMPORARY until train and eval call check_destination."""
 
 
 def exported_step(folder: Path) -> int | None:
-    return _origin(folder).get("step")
+    """None if the folder holds no export, or one that was not finished."""
+    step = read_record(folder).get("step")
+    return step if isinstance(step, int) else None
 
 
-def is_export_of(checkpoint: Path, folder: Path) -> bool:
-    return _origin(folder).get("checkpoint") == identity(checkpoint)
+def is_export_of(checkpoint: Path, folder: Path, config: Config) -> bool:
+    """Whether the folder holds all of this checkpoint's model, in the dtype that is asked for."""
+    record = read_record(folder)
+    if record.get("checkpoint") != identity(checkpoint):
+        return False
+    if own_files(folder) != set(record["files"]):
+        return False
+    shards = [name for name in record["files"] if Path(name).match("model*.safetensors")]
+    if any(is_edited(folder, name, record) for name in shards):
+        return False
+    return _exported_tensors(checkpoint, config).are_in([folder / name for name in shards])
 
 
-def _origin(folder: Path) -> dict[str, Any]:
-    with suppress(OSError, ValueError):
-        return json.loads((folder / _ORIGIN).read_text())
-    return {}
+def export(checkpoint: Path, folder: Path, config: Config, *, again: bool = False) -> None:
+    """All ranks call this. Unless `again` is set, a folder that is this export already stays."""
+    try:
+        _export(checkpoint, folder, config, again)
+    except Exception:
+        if checkpoint.exists():
+            raise
+        raise RunError(
+            f"{checkpoint} was pruned while it was being exported, so {folder} is as it was. "
+            "Run again, or raise checkpoint.keep in the run."
+        ) from None
 
 
-def _names(folder: Path) -> list[str]:
-    return sorted(path.name for path in folder.glob("*"))
-
-
-def export(checkpoint: Path, folder: Path, config: Config) -> None:
-    """The ranks share the shards out, and each holds one at a time."""
+def _export(checkpoint: Path, folder: Path, config: Config, again: bool) -> None:
     state = read_state(checkpoint)
-    lora = LoraConfig(*(state.settings[f"lora.{key}"] for key in ("rank", "alpha", "targets")))
+    check_writable(folder)
+    details = {"step": state.step, "checkpoint": identity(checkpoint)}
+    check = partial(check_contents, folder, state.run_id, checkpoint)
+    staging = updating(folder, state.run_id, details, (CONFIG, ADAPTER_CONFIG), check)
+    with publishing(folder, staging) as staging_dir:
+        # Asked under the lock, as another process may just have made this same export.
+        is_current = own_rank() == 0 and not again and is_export_of(checkpoint, folder, config)
+        if not from_all_ranks(is_current)[0]:
+            _write(staging_dir, checkpoint, state, config)
+
+
+def _write(folder: Path, checkpoint: Path, state: RunState, config: Config) -> None:
+    """The ranks share the shards out, and each holds one at a time."""
+    tensors = _exported_tensors(checkpoint, config)
+    if own_rank() == 0:
+        _copy_description(checkpoint, folder)
+        declare_dtype(folder, tensors)
+
     read: Callable[[Shapes], dict[str, Tensor]] = partial(read_weights, checkpoint)
-    if lora.rank:
+    if state.settings["lora.rank"]:
+        keys = ("rank", "alpha", "targets", "tokens")
+        lora = LoraConfig(**{key: state.settings.get(f"lora.{key}") for key in keys})
         base = _base_model(state, config)
         shapes, files = adapter_shapes(base.architecture, lora), base.weights()
         adapters = read(shapes)
+        if own_rank() == 0:
+            write_adapter(folder, adapters, peft_config(shapes, lora, base.locator))
 
         def read(shapes: Shapes) -> dict[str, Tensor]:
             return {name: merged(name, files.read(name), adapters, lora.scale) for name in shapes}
 
-    with publishing(folder) as draft:
-        write_model(draft, checkpoint / DESCRIPTION, read, config.export, own_rank(), rank_count())
-        wait_for_all()
-        if own_rank() == 0:
-            if lora.rank:
-                write_adapter(draft / "adapter", adapters, peft_config(shapes, lora, base.locator))
-            origin = {"step": state.step, "checkpoint": identity(checkpoint)}
-            write_json(draft / _ORIGIN, origin | {"files": _names(draft)})
+    wait_for_all()  # Or the adapter's copy of the description would take in other ranks' shards.
+    write_weights(folder, tensors, read, config.export.shard_gb, own_rank(), rank_count())
+    # Pruning renames a checkpoint before it deletes any of it. If it is still here, all was read.
+    checkpoint.stat()
+
+
+def _exported_tensors(checkpoint: Path, config: Config) -> ExportedTensors:
+    settings = read_state(checkpoint).settings
+    # With LoRA the run kept the adapters apart, and never rounded their sum with the weights.
+    validated_in_bf16 = settings["precision"] == "bf16" and not settings["lora.rank"]
+    return ExportedTensors.choose(checkpoint / DESCRIPTION, config.export.dtype, validated_in_bf16)
+
+
+def _copy_description(checkpoint: Path, folder: Path) -> None:
+    """Only the files in the manifest, which are known to be whole and to lie in the checkpoint."""
+    manifest = read_manifest(checkpoint)
+    assert manifest is not None
+    paths = [Path(name) for name in manifest.checksums if name.startswith(f"{DESCRIPTION}/")]
+    names = [str(path.relative_to(DESCRIPTION)) for path in paths if path.name != TENSORS]
+    copy_files(checkpoint / DESCRIPTION, names, folder)
+    if manifest.format == 1:
+        upgrade_description(folder)
 
 
 def _base_model(state: RunState, config: Config) -> ModelSource:
     """A LoRA checkpoint holds only the adapters."""
-    for name in (state.model_locator, config.model.name):
+    places = [(state.model_locator, state.model_commit), (config.model.name, config.model.revision)]
+    for name, revision in places:
         with suppress(UserError):
-            source = load_source(
-                replace(config, model=replace(config.model, name=name)), weights=True
-            )
+            model = replace(config.model, name=name, revision=revision)
+            source = load_source(replace(config, model=model), weights=True)
             if source.fingerprint() == state.model_fingerprint:
                 return source
     raise UserError(

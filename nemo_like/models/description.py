@@ -1,0 +1,212 @@
+"""Everything of a model but its weights: its config, generation settings and tokenizer.
+
+Each checkpoint holds a description, so that an export needs no source model. It is a copy of the
+source's own files, which therefore load wherever the source does. A file is rewritten only where
+training has made it untrue.
+"""
+
+import json
+import re
+import shutil
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from transformers import GenerationConfig, PreTrainedTokenizerBase, PreTrainedTokenizerFast
+from transformers.dynamic_module_utils import get_relative_import_files
+
+from nemo_like.models.source import ModelSource
+
+CONFIG = "config.json"
+TENSORS = "tensors.json"  # The shape and dtype of each of the source's tensors.
+GENERATION = "generation_config.json"
+TEMPLATE = "chat_template.jinja"
+TOKENIZER_CONFIG = "tokenizer_config.json"
+_NAMED_TEMPLATES = "additional_chat_templates"
+_SPECIAL_TOKENS = "special_tokens_map.json"
+_TOKENIZER_FILES = (
+    *("tokenizer.json", "tokenizer.*.json", TOKENIZER_CONFIG, _SPECIAL_TOKENS, "added_tokens.json"),
+    *("*.model", "tokenizer.model.*", "*.tiktoken", "vocab.json", "vocab.txt", "merges.txt"),
+)
+
+Templates = str | dict[str, str] | None  # One chat template, or several by name.
+
+
+def write_description(
+    folder: Path,
+    source: ModelSource,
+    stop_ids: Sequence[int],
+    chat_template: Templates,
+    end_of_turn: int | None = None,
+) -> None:
+    """`end_of_turn` is the token with which the model has learnt to end a reply, if any."""
+    folder.mkdir()
+    for name in carried_files(source.folder):
+        shutil.copyfile(source.folder / name, folder / name)
+    shutil.copyfile(source.folder / CONFIG, folder / CONFIG)
+    generation = source.generation_settings()
+    if generation.pop("_from_model_config", not generation):
+        generation = _generation_settings_in_config(folder) | generation
+    write_json(folder / GENERATION, generation)
+    tokenizer = source.tokenizer()
+    _set_stop_ids(folder, stop_ids, end_of_turn)
+    if tokenizer is not None:
+        for name in tokenizer.vocab_files_names.values():  # Remote code names its own files.
+            if (source.folder / name).is_file() and not (folder / name).exists():
+                shutil.copyfile(source.folder / name, folder / Path(name).name)
+        _edit_tokenizer(folder, tokenizer, chat_template or tokenizer.chat_template, end_of_turn)
+
+    files, tensors = source.weights(), {}
+    for name, shape in source.architecture.tensor_shapes().items():
+        tensors[name] = {"shape": shape, "dtype": str(files.dtype(name)).removeprefix("torch.")}
+    write_json(folder / TENSORS, tensors)
+
+
+def upgrade_description(folder: Path) -> None:
+    """Bring a copy of a format 1 description, which transformers 5 wrote, up to date."""
+    generation = read_json(folder / GENERATION)
+    stop_ids = _as_list(generation.get("eos_token_id"))
+    if generation.keys() <= {"eos_token_id"}:  # The source had no such file.
+        write_json(folder / GENERATION, _generation_settings_in_config(folder) | generation)
+    if not (folder / "tokenizer.json").exists():
+        return
+
+    # These two spellings are the ones that transformers 4 does not know.
+    settings = read_json(folder / TOKENIZER_CONFIG)
+    if isinstance(settings.get("extra_special_tokens"), list):
+        settings["additional_special_tokens"] = settings.pop("extra_special_tokens")
+    write_json(folder / TOKENIZER_CONFIG, settings)
+    if settings.get("tokenizer_class") == "TokenizersBackend":
+        _use_generic_class(folder)
+
+    # An end of turn that the source did not name was appended to the stop ids.
+    tokenizer = PreTrainedTokenizerFast.from_pretrained(folder)
+    named = [tokenizer.eos_token_id, *_as_list(read_json(folder / CONFIG).get("eos_token_id"))]
+    end_of_turn = None
+    if stop_ids and stop_ids[-1] not in named:
+        last_token = tokenizer.convert_ids_to_tokens(stop_ids[-1])
+        if last_token and last_token in str(tokenizer.chat_template):
+            end_of_turn = stop_ids[-1]
+    _set_stop_ids(folder, stop_ids, end_of_turn)
+    _edit_tokenizer(folder, tokenizer, tokenizer.chat_template, end_of_turn)
+
+
+def carried_files(folder: Path) -> list[str]:
+    """The names of a model's tokenizer files, and of the code that its settings refer to."""
+    paths = [path for pattern in _TOKENIZER_FILES for path in folder.glob(pattern)]
+    if not (folder / "tokenizer.json").exists():
+        paths.append(folder / "tekken.json")  # If it is read, chat templates are ignored.
+    for settings in (CONFIG, TOKENIZER_CONFIG):
+        classes = json.dumps(read_json(folder / settings).get("auto_map"))
+        for module in re.findall(r'"(\w+)\.\w+"', classes):
+            if (code := folder / f"{module}.py").is_file():
+                paths += [code, *map(Path, get_relative_import_files(code))]
+    return sorted({path.name for path in paths if path.is_file() and path.parent == folder})
+
+
+def _generation_settings_in_config(folder: Path) -> dict[str, Any]:
+    """transformers reads them only while a model has no generation_config.json."""
+    keys = GenerationConfig().to_dict().keys() - {"transformers_version", "_from_model_config"}
+    config = read_json(folder / CONFIG)
+    return {key: value for key, value in config.items() if key in keys and value is not None}
+
+
+def _set_stop_ids(folder: Path, stop_ids: Sequence[int], end_of_turn: int | None) -> None:
+    if end_of_turn is not None:
+        stop_ids = list(dict.fromkeys([end_of_turn, *stop_ids]))  # Some readers take the first.
+        if set(_as_list(read_json(folder / CONFIG).get("eos_token_id"))) != set(stop_ids):
+            edit_json(folder / CONFIG, eos_token_id=stop_ids if stop_ids[1:] else end_of_turn)
+    if stop_ids:
+        edit_json(folder / GENERATION, eos_token_id=list(stop_ids))
+
+
+def _edit_tokenizer(
+    folder: Path, tokenizer: PreTrainedTokenizerBase, templates: Templates, end_of_turn: int | None
+) -> None:
+    tokens = {}
+    if end_of_turn is not None and end_of_turn != tokenizer.eos_token_id:
+        tokens["eos_token"] = tokenizer.convert_ids_to_tokens(end_of_turn)
+    if tokenizer.pad_token is None and (pad := tokenizer.eos_token or tokens.get("eos_token")):
+        tokens["pad_token"] = pad
+        if read_json(folder / GENERATION).get("pad_token_id") is None:
+            edit_json(folder / GENERATION, pad_token_id=tokenizer.convert_tokens_to_ids(pad))
+    edit_json(folder / TOKENIZER_CONFIG, **tokens)
+    if (folder / _SPECIAL_TOKENS).exists():
+        edit_json(folder / _SPECIAL_TOKENS, **tokens)
+    if _needs_generic_class(folder):
+        _use_generic_class(folder)
+
+    named = _by_name(templates)
+    for name, template in named.items():
+        if "eos_token" in tokens and re.search(r"\beos_token\b", template):
+            # The template must go on writing the token that it wrote in training.
+            value = json.dumps(tokenizer.eos_token or "", ensure_ascii=False)
+            named[name] = f"{{% set eos_token = {value} %}}\n{template}"
+    _write_templates(folder, named)
+
+
+def _needs_generic_class(folder: Path) -> bool:
+    """Llama's class replaces a byte-level tokenizer's rules with its own, and then drops spaces."""
+    settings = read_json(folder / TOKENIZER_CONFIG)
+    if "auto_map" in settings or not (folder / "tokenizer.json").exists():
+        return False
+    if not (settings.get("tokenizer_class") or "").startswith("LlamaTokenizer"):
+        return False
+    return "ByteLevel" in json.dumps(read_json(folder / "tokenizer.json").get("decoder"))
+
+
+def _use_generic_class(folder: Path) -> None:
+    edit_json(
+        folder / TOKENIZER_CONFIG,
+        tokenizer_class="PreTrainedTokenizerFast",
+        model_input_names=["input_ids", "attention_mask"],  # transformers 4 would add a third.
+    )
+
+
+def _write_templates(folder: Path, templates: dict[str, str]) -> None:
+    for name, template in templates.items():
+        path = folder / TEMPLATE
+        if name != "default":
+            path = folder / _NAMED_TEMPLATES / f"{Path(name).name}.jinja"
+        path.parent.mkdir(exist_ok=True)
+        path.write_text(template, encoding="utf-8")
+
+    # Readers that know only the copy in the tokenizer's settings must not find an outdated one.
+    inline = read_json(folder / TOKENIZER_CONFIG).get("chat_template")
+    if inline is None or _by_name(inline) == templates:
+        return
+    listed = [{"name": name, "template": template} for name, template in templates.items()]
+    is_single = list(templates) == ["default"]
+    edit_json(
+        folder / TOKENIZER_CONFIG, chat_template=templates["default"] if is_single else listed
+    )
+
+
+def _by_name(templates: Templates | list[dict[str, str]]) -> dict[str, str]:
+    if isinstance(templates, str):
+        return {"default": templates}
+    if isinstance(templates, list):
+        return {item["name"]: item["template"] for item in templates}
+    return dict(templates or {})
+
+
+def _as_list(ids: int | list[int] | None) -> list[int]:
+    if ids is None:
+        return []
+    return ids if isinstance(ids, list) else [ids]
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    """Empty if the file does not exist."""
+    return json.loads(path.read_bytes()) if path.exists() else {}
+
+
+def edit_json(path: Path, **changes: object) -> None:
+    """A file that already has these values keeps its bytes."""
+    content = read_json(path)
+    if content | changes != content:
+        write_json(path, content | changes)
+
+
+def write_json(path: Path, content: object) -> None:
+    path.write_text(json.dumps(content, indent=2, ensure_ascii=False) + "\n", encoding="utf-8")
