@@ -1,9 +1,7 @@
-"""Cache folders that are named by their inputs, and that exist either whole or not at all."""
+"""Cache folders that are named by their inputs, and built again if a file is damaged."""
 
 import hashlib
 import json
-import os
-import shutil
 import time
 from collections.abc import Callable
 from contextlib import suppress
@@ -11,8 +9,9 @@ from functools import cache
 from importlib.metadata import version
 from pathlib import Path
 
-from filelock import FileLock
+from nemo_like.storage import build_once
 
+_SIZES = "sizes.json"
 _LARGE_BYTES = 1 << 20
 _SETTLED_S = 2  # Within a file system's clock tick, a second write would leave the same times.
 
@@ -21,8 +20,23 @@ def digest(value: object) -> str:
     return hashlib.sha256(json.dumps(value).encode()).hexdigest()[:32]
 
 
-def cache_folder(cache_dir: Path, *inputs: object) -> Path:
-    return cache_dir / "data" / digest([_code_digest(), inputs])
+def cached(cache_dir: Path, inputs: object, build: Callable[[Path], None]) -> Path:
+    """The folder that `build` fills from these inputs. One process builds it; the others wait."""
+
+    def build_with_sizes(staging_dir: Path) -> None:
+        build(staging_dir)
+        sizes = {path.name: path.stat().st_size for path in staging_dir.iterdir()}
+        (staging_dir / _SIZES).write_text(json.dumps(sizes), encoding="ascii")
+
+    folder = cache_dir / "data" / digest([_code_digest(), inputs])
+    build_once(folder, build_with_sizes, _is_whole)
+    return folder
+
+
+def file_state(path: Path) -> list[int]:
+    """What changes when a file is written or replaced."""
+    status = path.stat()
+    return [status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns]
 
 
 def file_digest(path: Path, cache_dir: Path) -> str:
@@ -30,8 +44,7 @@ def file_digest(path: Path, cache_dir: Path) -> str:
     status = path.stat()
     if status.st_size < _LARGE_BYTES or time.time() - status.st_ctime < _SETTLED_S:
         return _read_digest(path)
-    state = [status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns]
-    memo = cache_dir / "data" / f"{digest([str(path.resolve()), state])}.digest"
+    memo = cache_dir / "data" / f"{digest([str(path.resolve()), file_state(path)])}.digest"
     with suppress(OSError):
         if len(known := memo.read_text()) == 64:  # Shorter while another rank writes it.
             return known
@@ -42,25 +55,13 @@ def file_digest(path: Path, cache_dir: Path) -> str:
     return found
 
 
-def build_once(folder: Path, build: Callable[[Path], None]) -> None:
-    """Have one of the processes that ask for `folder` fill it, while the others wait."""
-    if folder.exists():
-        return
-    folder.parent.mkdir(parents=True, exist_ok=True)
-    with FileLock(f"{folder}.lock"):
-        if folder.exists():
-            return
-        draft = Path(f"{folder}.draft")
-        shutil.rmtree(draft, ignore_errors=True)  # Left by a process that was killed.
-        draft.mkdir()
-        try:
-            build(draft)
-            for path in filter(Path.is_file, draft.rglob("*")):
-                with path.open("rb") as file:
-                    os.fsync(file.fileno())
-            draft.rename(folder)
-        finally:
-            shutil.rmtree(draft, ignore_errors=True)
+def _is_whole(folder: Path) -> bool:
+    """A copy that was interrupted, or a purge of old files, can damage a folder later on."""
+    try:
+        sizes = json.loads((folder / _SIZES).read_bytes())
+        return all((folder / name).stat().st_size == size for name, size in sizes.items())
+    except (FileNotFoundError, ValueError):
+        return False
 
 
 @cache

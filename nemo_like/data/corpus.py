@@ -1,6 +1,6 @@
 """From the `data` settings to the data sets of a run, with an account of what was changed."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from functools import cache, partial
 from itertools import accumulate
@@ -9,10 +9,11 @@ from pathlib import Path
 import numpy as np
 
 from nemo_like.config import DataConfig
+from nemo_like.config.data import Source
 from nemo_like.data.cache import digest
 from nemo_like.data.dataset import Dataset, Store
 from nemo_like.data.encoder import Encoder
-from nemo_like.data.files import find_files
+from nemo_like.data.files import find_files, is_folder_of_files, listing
 from nemo_like.data.mixture import Split, combine
 from nemo_like.data.recipe import Recipe
 from nemo_like.data.tokenise import tokenise
@@ -36,6 +37,13 @@ class Corpus:
     train_files_digest: str = ""  # Of their content in order, whatever their names.
 
 
+@dataclass
+class _SourceFiles:
+    key: str  # train or validation.
+    entry: Source
+    files: list[Path]
+
+
 def prepare_corpus(
     config: DataConfig,
     source: ModelSource,
@@ -44,26 +52,41 @@ def prepare_corpus(
     max_length: int,
     prompts: bool,
     trains: bool = True,
+    hub_cache: Path | None = None,
 ) -> Corpus:
     """Tokenise the data or find it in the cache. `max_length` bounds a sample, or a prompt.
 
     Without `trains`, only the rows to score are read, and both data sets hold each of them once.
+    `hub_cache` takes downloads in place of the user's Hugging Face cache.
     """
     if prompts and config.split_turns:
         raise UserError("data.split_turns is for SFT. In GRPO, give each prompt a row of its own.")
     encoder, notes = Encoder(source, config), list[str]()
     recipe = partial(Recipe, config, encoder, max_length=max_length, prompts=prompts)
     special_ids = cache(partial(_special_ids, source, encoder.stop_ids))
+    only_scores = not (trains or config.validation_fraction)
+    keys = ["train", "validation"]
+    if only_scores:
+        keys = ["validation" if config.validation else "train"]
+    stores: dict[str, dict[str, Store]] = {}
+    train_files: list[Path] = []
+    train_digests: list[str] = []
+    validation: Dataset | None
     try:
-        if trains or config.validation_fraction:
-            stores, files = _stores(
-                config, ("train", "validation"), recipe, special_ids, cache_dir, notes
+        # Each source is tokenised on its own, so that a new mixture reuses it.
+        for item in _find(config, keys, cache_dir, hub_cache, notes):
+            key, note = item.key, partial(_note, notes, item.key)
+            store, digests = tokenise(
+                f"data.{key}", item.files, recipe(item.entry.columns), special_ids, cache_dir, note
             )
-            train, validation = _combine(config, stores, cache_dir)
+            stores.setdefault(key, {})[item.entry.name] = store
+            if key == "train":
+                train_files += item.files
+                train_digests += digests
+        if only_scores:
+            train = validation = combine(cache_dir, list(stores[keys[0]].values()))
         else:
-            key = "validation" if config.validation else "train"
-            stores, files = _stores(config, (key,), recipe, special_ids, cache_dir, notes)
-            train = validation = combine(cache_dir, list(stores[key].values()))
+            train, validation = _combine(config, stores, cache_dir)
     except OSError as error:
         raise UserError(
             f"Cannot prepare the data: {error}. The data files must be readable, and "
@@ -92,8 +115,8 @@ def prepare_corpus(
         parts,
         encoder.end_of_turn,
         train.special_targets,
-        [path for path, _ in files],
-        digest([content for _, content in files]),
+        train_files,
+        digest(train_digests),
     )
 
 
@@ -104,35 +127,46 @@ def _special_ids(source: ModelSource, stop_ids: list[int]) -> set[int]:
     return added | set(tokenizer.all_special_ids) | set(stop_ids)
 
 
-def _stores(
-    config: DataConfig,
-    keys: tuple[str, ...],
-    recipe: partial[Recipe],
-    special_ids: Callable[[], set[int]],
-    cache_dir: Path,
-    notes: list[str],
-) -> tuple[dict[str, dict[str, Store]], list[tuple[Path, str]]]:
-    """Each source tokenised on its own, by key and name, so that a new mixture reuses them."""
+def _find(
+    config: DataConfig, keys: list[str], cache_dir: Path, hub_cache: Path | None, notes: list[str]
+) -> list[_SourceFiles]:
+    """All at once, so that a mistyped path does not wait for other sources to be tokenised."""
+    found = []
+    for key in keys:
+        for entry in config.sources(key):
+            files = find_files(
+                f"data.{key}", entry, cache_dir, hub_cache, partial(_note, notes, key)
+            )
+            found.append(_SourceFiles(key, entry, files))
+    _keep_validation_apart(found, notes)
+    return found
 
-    def note(key: str, text: str) -> None:
-        notes.append(f"data.{key}: {text}.")
 
-    # A mistyped validation path should not wait for the training data to be tokenised.
-    found = [
-        (key, entry, find_files(f"data.{key}", entry, cache_dir, partial(note, key)))
-        for key in keys
-        for entry in config.sources(key)
-    ]
-    stores: dict[str, dict[str, Store]] = {}
-    train_files = []
-    for key, entry, files in found:
-        store, digests = tokenise(
-            f"data.{key}", files, recipe(entry.columns), special_ids, cache_dir, partial(note, key)
-        )
-        if key == "train":
-            train_files += zip(files, digests, strict=True)
-        stores.setdefault(key, {})[entry.name] = store
-    return stores, train_files
+def _keep_validation_apart(found: list[_SourceFiles], notes: list[str]) -> None:
+    """A folder or a glob can take in the validation files without the user's noticing."""
+    scored: dict[Path, Source] = {}
+    for item in found:
+        if item.key == "validation":
+            scored |= {path.resolve(): item.entry for path in item.files}
+    for item in found:
+        if item.key != "train":
+            continue
+        shared = [path for path in item.files if path.resolve() in scored]
+        if 0 < len(shared) < len(item.files):
+            item.files = [path for path in item.files if path.resolve() not in scored]
+            names = listing([path.name for path in shared])
+            _note(notes, "train", f"in data.validation, so not trained on: {names}")
+        elif shared:
+            entry = scored[shared[0].resolve()]
+            if is_folder_of_files(Path(entry.path).expanduser()) and not entry.split:
+                raise UserError(
+                    f"data.validation={entry.path} gives the files that data.train takes. Add a "
+                    "file such as validation.jsonl, or set data.validation_fraction instead."
+                )
+
+
+def _note(notes: list[str], key: str, text: str) -> None:
+    notes.append(f"data.{key}: {text}.")
 
 
 def _combine(

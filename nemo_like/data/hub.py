@@ -1,68 +1,100 @@
-"""Hub data sets: downloaded once into the cache, and from then on read like a local folder.
+"""Hub data sets: a split is copied once into the cache, and from then on read like a local folder.
 
-`datasets` runs in a process of its own. It takes its cache folder from the environment as it is
-imported, and leaves threads behind that a fork would break.
+The copy has the layout of a saved `DatasetDict`, of which only the splits in use exist. One rank
+makes it, in a process of its own, because a download leaves threads behind that a fork would break.
 """
 
 import json
 import os
-import signal
 import subprocess
 import sys
-import tempfile
-import threading
+import uuid
+from contextlib import suppress
 from pathlib import Path
 
 from nemo_like.config.data import Source
-from nemo_like.data.cache import build_once, digest
+from nemo_like.data.cache import digest
+from nemo_like.data.splits import first_split, wanted_splits
 from nemo_like.errors import UserError
+from nemo_like.storage import locked, replace_text
+
+_END_OF_ARROW_STREAM = b"\xff\xff\xff\xff\0\0\0\0"
 
 
-def download(key: str, source: Source, cache_dir: Path) -> Path:
-    request = [source.path, source.subset, source.revision]
+def download(key: str, source: Source, cache_dir: Path, hub_cache: Path | None) -> Path:
+    """`hub_cache` takes the hub's own files. Without it they go to the user's usual cache."""
+    request, wanted = [source.path, source.subset, source.revision], wanted_splits(key, source)
     folder = cache_dir / "hub-data" / f"{source.path.replace('/', '--')}-{digest(request)[:8]}"
-
-    def build(draft: Path) -> None:
-        command = [sys.executable, "-P", "-m", __name__, json.dumps([str(draft), *request])]
-        with tempfile.TemporaryDirectory(dir=draft) as scratch:
-            caches = dict.fromkeys(("HF_HUB_CACHE", "HF_DATASETS_CACHE", "HF_XET_CACHE"), scratch)
-            env = os.environ | caches | {"PYTHONPATH": os.pathsep.join(sys.path)}
-            with subprocess.Popen(command, stdin=subprocess.PIPE, env=env) as process:
-                status = process.wait()
-        if status:
-            failure = draft / "failure"
-            reason = failure.read_text("utf-8") if failure.exists() else f"status {status}"
-            raise UserError(
-                f"{key}={source.path} is not a local path, and could not be loaded from the hub "
-                f"({reason}). A subset is given as '{key}={{path:{source.path},subset:NAME}}'. "
-                "For a private set run `hf auth login`. For a node without a network, first run "
-                "task=prepare on one that has it."
-            )
-
-    build_once(folder, build)
-    return folder
-
-
-def _end_with_parent() -> None:
-    os.read(0, 1)  # Returns when the parent closes the pipe, or dies.
-    os._exit(1)
+    if _is_settled(folder, wanted):
+        return folder
+    folder.mkdir(parents=True, exist_ok=True)
+    failure_file = folder / f".failure-{digest(wanted)[:8]}"
+    earlier_failure = _read(failure_file)
+    with locked(folder / ".lock"):
+        if _is_settled(folder, wanted):
+            return folder
+        # The ranks that waited share a failure, or each would ask a hub that has just refused.
+        if (failure := _read(failure_file)) == earlier_failure:
+            if (reason := _run_download(folder, request, wanted, hub_cache)) is None:
+                return folder
+            failure = {"reason": reason, "attempt": uuid.uuid4().hex}
+            with suppress(OSError):
+                replace_text(failure_file, json.dumps(failure))
+    raise UserError(
+        f"{key}={source.path} is not a local path, and could not be loaded from the hub into "
+        f"{folder.parent} ({failure.get('reason')}). A subset is given as "
+        f"'{key}={{path:{source.path},subset:NAME}}'. For a private set run `hf auth login`. For "
+        "a node without a network, first run task=prepare on one that has it."
+    )
 
 
-def _save(folder: str, name: str, subset: str | None, revision: str | None) -> None:
-    signal.signal(signal.SIGINT, signal.SIG_IGN)  # The parent handles Ctrl-C.
-    threading.Thread(target=_end_with_parent, daemon=True).start()
-    import datasets
+def _is_settled(folder: Path, wanted: list[str]) -> bool:
+    """Whether the wanted split is here, or is known not to exist."""
+    if not (splits := _read(folder / "dataset_dict.json").get("splits")):
+        return False
+    split = first_split(wanted, splits)
+    return split is None or _is_whole(folder / split)
 
-    datasets.config.USE_PARQUET_EXPORT = False  # That would ask a host other than HF_ENDPOINT.
-    if not sys.stderr.isatty():
-        datasets.disable_progress_bars()
+
+def _is_whole(split_dir: Path) -> bool:
+    """Arrow reads a stream that was cut between two batches without complaint."""
+    if not (state := _read(split_dir / "state.json")):
+        return False
     try:
-        datasets.load_dataset(name, subset, revision=revision).save_to_disk(folder)
-    except Exception as error:  # Network failures come from several HTTP libraries.
-        reason = " ".join(f"{error} {error.__cause__ or ''}".split("Example of usage")[0].split())
-        Path(folder, "failure").write_text(reason, "utf-8")
-        sys.exit(1)
+        for item in state["_data_files"]:
+            with (split_dir / item["filename"]).open("rb") as file:
+                file.seek(-len(_END_OF_ARROW_STREAM), os.SEEK_END)
+                if file.read() != _END_OF_ARROW_STREAM:
+                    return False
+    except OSError:
+        return False
+    return True
 
 
-if __name__ == "__main__":
-    _save(*json.loads(sys.argv[1]))
+def _read(path: Path) -> dict:
+    """Empty for a file that is missing or cut short."""
+    try:
+        return json.loads(path.read_bytes())
+    except (FileNotFoundError, ValueError):
+        return {}
+
+
+def _run_download(
+    folder: Path, request: list[str | None], wanted: list[str], hub_cache: Path | None
+) -> str | None:
+    """Gives the reason if it fails."""
+    commit = _read(folder / "dataset_dict.json").get("commit")
+    arguments = json.dumps([str(folder), *request, commit, wanted, hub_cache is not None])
+    command = [sys.executable, "-P", "-m", "nemo_like.data.hub_worker", arguments]
+    env = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
+    if hub_cache is not None:
+        env |= {"HF_HUB_CACHE": str(hub_cache), "HF_XET_CACHE": str(hub_cache.with_name("xet"))}
+    pipe = subprocess.PIPE
+    # The process ends when its input is closed. In a session of its own, Ctrl-C reaches only us.
+    with subprocess.Popen(
+        command, stdin=pipe, stdout=pipe, env=env, start_new_session=True
+    ) as process:
+        assert process.stdout is not None
+        reason = process.stdout.read().decode(errors="replace").strip()
+        status = process.wait()
+    return (reason or f"status {status}") if status else None

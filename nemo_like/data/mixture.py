@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from nemo_like.data.cache import build_once, cache_folder
+from nemo_like.data.cache import cached
 from nemo_like.data.dataset import Dataset, Store, write_view
 from nemo_like.errors import UserError
 
@@ -33,19 +33,17 @@ def combine(
     if len(stores) == 1 and split is None:
         return Dataset(stores[0].folder)
 
-    def build(draft: Path) -> None:
+    def build(folder: Path) -> None:
         parts = [store.read_index() for store in stores]
         for number, part in enumerate(parts):
             part["source"] = number
         if split:
             parts = _side(parts, split)
         entries = _interleave(parts, weights, seed) if weights else np.concatenate(parts)
-        write_view(draft, stores, entries)
+        write_view(folder, stores, entries)
 
     names = [store.folder.name for store in stores]
-    folder = cache_folder(cache_dir, names, weights, repr(split), seed)
-    build_once(folder, build)
-    return Dataset(folder)
+    return Dataset(cached(cache_dir, [names, weights, repr(split), seed], build))
 
 
 def _side(parts: list[NDArray[Any]], split: Split) -> list[NDArray[Any]]:

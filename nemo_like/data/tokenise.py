@@ -11,7 +11,7 @@ from pathlib import Path
 from rich import progress
 from rich.console import Console
 
-from nemo_like.data.cache import build_once, cache_folder, file_digest
+from nemo_like.data.cache import cached, file_digest, file_state
 from nemo_like.data.dataset import Packed, Store, finish, targets_among, write_rows
 from nemo_like.data.files import listing
 from nemo_like.data.formats import read_rows, suffix
@@ -65,9 +65,27 @@ def tokenise(
     note: Note,
 ) -> tuple[Store, list[str]]:
     """The files' rows in the cache, and the digest of each file."""
-    contents = [(file_digest(path, cache_dir), suffix(path)) for path in files]
-    folder = cache_folder(cache_dir, contents, recipe.identity)
-    build_once(folder, partial(_build, key, files, recipe, special_ids))
+    states = [file_state(path) for path in files]
+    digests = [file_digest(path, cache_dir) for path in files]
+
+    def require_unchanged() -> None:
+        # The times show a change that was undone, and the digest one within a tick of the clock.
+        for path, state, content in zip(files, states, digests, strict=True):
+            if file_state(path) != state or file_digest(path, cache_dir) != content:
+                raise UserError(
+                    f"{key}: {path} changed while it was read, so nothing was kept. "
+                    "Start again once it is complete, or give a copy of it."
+                )
+
+    def build(folder: Path) -> None:
+        try:
+            _build(key, files, recipe, special_ids, folder)
+        except UserError:
+            require_unchanged()  # A half-written row is then not the cause.
+            raise
+        require_unchanged()
+
+    folder = cached(cache_dir, [digests, list(map(suffix, files)), recipe.identity], build)
     store, report = Store(folder), Report(**json.loads((folder / "report.json").read_bytes()))
     lines = list(report.lines(files))
     if not report.rows:
@@ -78,7 +96,7 @@ def tokenise(
         lines.append(f"columns that are not trained on: {listing(sorted(report.columns))}")
     for line in lines:
         note(line)
-    return store, [content for content, _ in contents]
+    return store, digests
 
 
 def _build(

@@ -1,24 +1,27 @@
 """Tokenising once: the cache, its key, and the worker processes."""
 
+import errno
+import fcntl
 import multiprocessing
 import os
 import pickle
+import resource
 import runpy
 import signal
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 
 import pytest
 
 from nemo_like.data import cache
-from nemo_like.data.cache import build_once
 from nemo_like.data.recipe import Recipe
 from nemo_like.errors import UserError
 from tests import harness
-from tests.data.samples import ROWS, numbered
+from tests.data.samples import ROWS, jsonl, numbered
 from tests.harness import ROOT
 
 
@@ -91,21 +94,90 @@ def test_a_data_set_pickles_as_its_path(prepare):
     assert pickle.loads(pickled).sample(100).labels.tolist() == train.sample(1).labels.tolist()
 
 
-def test_of_many_who_ask_at_once_one_builds_and_all_see_the_whole(tmp_path):
-    folder, builds = tmp_path / "key", []
+@contextmanager
+def limit(kind, value):
+    before = resource.getrlimit(kind)
+    resource.setrlimit(kind, (value, before[1]))
+    try:
+        yield
+    finally:
+        resource.setrlimit(kind, before)
 
-    def build(draft):
-        builds.append(draft)
-        time.sleep(0.1)
-        (draft / "part").write_text("whole")
 
-    def ask(_):
-        build_once(folder, build)
-        return (folder / "part").read_text()
+def tokens(dataset):
+    return [dataset.sample(row).input_ids.tolist() for row in range(len(dataset))]
 
-    with ThreadPoolExecutor(4) as pool:
-        assert list(pool.map(ask, range(4))) == ["whole"] * 4
-    assert len(builds) == 1
+
+def before_each_row(monkeypatch, action):
+    records = Recipe.records
+
+    def patched(*arguments):
+        action()
+        return records(*arguments)
+
+    monkeypatch.setattr(Recipe, "records", patched)
+
+
+@pytest.mark.parametrize("failure", [None, errno.ENOLCK, errno.EOPNOTSUPP, errno.ENOSYS])
+def test_of_many_who_ask_at_once_one_tokenises_with_or_without_flock(
+    prepare, save, monkeypatch, failure
+):
+    def no_flock(*_):
+        raise OSError(failure, os.strerror(failure))
+
+    if failure:
+        monkeypatch.setattr(fcntl, "flock", no_flock)
+    path, rows_seen = Path(save(ROWS)), []
+    before_each_row(monkeypatch, lambda: rows_seen.append(time.sleep(0.05)))
+    with ThreadPoolExecutor(3) as pool:
+        corpora = list(pool.map(prepare, [path] * 3))
+    assert [len(corpus.train) for corpus in corpora] == [3] * 3 and len(rows_seen) == 3
+
+
+@pytest.mark.parametrize("tail", [jsonl(numbered(5)), '{"prompt": "half a li'])
+def test_a_file_that_changes_while_it_is_tokenised_is_not_cached(prepare, save, monkeypatch, tail):
+    rows = numbered(1200)
+    path, pending = Path(save(rows)), [tail]
+
+    def append_once():
+        with path.open("a") as file:
+            file.write(pending.pop() if pending else "")
+
+    with monkeypatch.context() as patch:
+        before_each_row(patch, append_once)
+        with pytest.raises(UserError, match=r"rows\.jsonl changed while it was read"):
+            prepare(path, workers=1)
+    assert len(prepare(rows, "old copy.jsonl", workers=1).train) == 1200
+
+
+@pytest.mark.parametrize("damage", ["half", "empty", "gone"])
+def test_any_damaged_cache_file_is_rebuilt(prepare, save, tmp_path, damage):
+    (tmp_path / "folder").mkdir()
+    save(numbered(4), "folder/a.jsonl")
+    sources = [str(tmp_path / "folder"), save(numbered(4, "r"))]
+
+    def read():
+        corpus = prepare(train=sources, validation_fraction=0.25)
+        return tokens(corpus.train), tokens(corpus.validation), corpus.notes
+
+    expected, files = read(), sorted(tmp_path.glob("cache/data/*/*"))
+    assert len(files) >= 12
+    for path in files:
+        if damage == "gone":
+            path.unlink()
+        else:
+            os.truncate(path, path.stat().st_size // 2 if damage == "half" else 0)
+        assert read() == expected, path
+
+
+@pytest.mark.parametrize("mixed", [False, True])
+def test_a_full_disk_is_named_and_spoils_nothing(prepare, save, mixed):
+    first, second = save(numbered(20), "a.jsonl"), save(numbered(20, "r"), "b.jsonl")
+    if mixed:  # Then only the mixture's index is left to write.
+        prepare(train=first), prepare(train=second)
+    with limit(resource.RLIMIT_FSIZE, 560), pytest.raises(UserError, match="not full"):
+        prepare(train=[first, second])
+    assert len(prepare(train=[first, second]).train) == 40
 
 
 def test_the_bundled_data_is_what_its_script_writes(tmp_path, monkeypatch):

@@ -12,6 +12,7 @@ from nemo_like.errors import UserError
 from tests.data.samples import ROWS, jsonl
 
 COMMIT = "0" * 40
+HARD = {"path": "org/set", "subset": "hard"}
 CARD = """---
 configs:
 - {config_name: easy, data_files: [{split: train, path: test.jsonl}]}
@@ -29,6 +30,14 @@ TREE = [
 class Hub(BaseHTTPRequestHandler):
     def do_GET(self):
         path = unquote(urlsplit(self.path).path)
+        self.server.requests.append((self.command, path))
+        self.server.logins.add(self.headers.get("Authorization"))
+        if status := self.server.refusal(path):
+            self.send_response(status)
+            self.send_header("Retry-After", "0")
+            self.send_header("Content-Length", "0")
+            self.end_headers()
+            return
         if "/resolve/" in path:
             text = FILES.get(path.rpartition("/")[2])
         elif "/tree/" in path:
@@ -54,9 +63,12 @@ class Hub(BaseHTTPRequestHandler):
 @pytest.fixture
 def hub(tmp_path, monkeypatch):
     with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
+        server.requests, server.logins, server.refusal = [], set(), lambda path: None
         threading.Thread(target=server.serve_forever, daemon=True).start()
         monkeypatch.setenv("HF_ENDPOINT", f"http://127.0.0.1:{server.server_port}")
         monkeypatch.setenv("HF_HOME", str(tmp_path / "home"))
+        for name in ("HF_HUB_CACHE", "HF_DATASETS_CACHE", "HF_TOKEN", "HF_TOKEN_PATH"):
+            monkeypatch.delenv(name, raising=False)
         monkeypatch.setenv("HF_HUB_OFFLINE", "0")
         monkeypatch.setenv("HF_HUB_DISABLE_TELEMETRY", "1")
         monkeypatch.setenv("HF_UPDATE_DOWNLOAD_COUNTS", "0")  # That would ask another host.
@@ -64,14 +76,21 @@ def hub(tmp_path, monkeypatch):
         server.shutdown()
 
 
-def test_a_hub_data_set_is_downloaded_once_into_the_cache(hub, prepare, tmp_path):
-    with pytest.raises(UserError, match=r"easy.*hard.*subset:NAME"):
-        prepare(train="org/set")
-    source = {"path": "org/set", "subset": "hard"}
-    corpus = prepare(train=source, validation=source)
+def fetched(hub):
+    """The data files that were downloaded."""
+    paths = [path for command, path in hub.requests if command == "GET"]
+    return [path.rpartition("/")[2] for path in paths if path.endswith(".jsonl")]
+
+
+def test_only_the_wanted_split_is_downloaded_and_only_once(hub, prepare, tmp_path):
+    corpus = prepare(train=HARD)
     assert corpus.train.fingerprint == prepare(ROWS).train.fingerprint
-    assert len(corpus.validation) == 1
-    assert not list((tmp_path / "home").rglob("*set*"))
-    hub.shutdown()
-    hub.server_close()
-    assert len(prepare(train=source | {"split": "test"}, max_length=100).train) == 1
+    assert fetched(hub) == ["train.jsonl"]
+    assert list((tmp_path / "home" / "hub").rglob("train.jsonl"))
+    assert len(prepare(train=HARD, validation=HARD).validation) == 1
+    assert fetched(hub) == ["train.jsonl", "test.jsonl"]
+    hub.requests.clear()
+    assert len(prepare(train=HARD | {"split": "test"}, max_length=100).train) == 1
+    with pytest.raises(UserError, match=r"no split named dev.*'train', 'test'"):
+        prepare(train=HARD | {"split": "dev"})
+    assert not hub.requests
