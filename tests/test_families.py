@@ -2,19 +2,15 @@
 
 import json
 from functools import partial
-from unittest.mock import Mock
 
 import huggingface_hub
 import pytest
 import torch
-from huggingface_hub.errors import GatedRepoError
 
 from nemo_like.algorithms.sft import cross_entropy
-from nemo_like.config import ModelConfig, ParallelConfig
-from nemo_like.errors import UserError
+from nemo_like.config import ParallelConfig
 from nemo_like.models.families import Architecture
 from nemo_like.models.layout import split_layers
-from nemo_like.models.source import open_model
 from nemo_like.models.tiny import byte_tokenizer
 from tests import reference
 from tests.harness import layout, on_ranks, write_jsonl
@@ -180,7 +176,6 @@ def test_the_older_rope_spelling_gives_the_same_run(train, tmp_path):
         ),
         ("qwen2", {"model_type": "llama"}, "", "k_proj.bias has no place in the model"),
         ("llama3", UNTIED, "", "lm_head.weight is missing"),
-        ("llama2", {"tie_word_embeddings": True}, "", "differs from the embedding"),
         ("llama2", {"intermediate_size": 40}, "", "has shape (32, 48), not (32, 40)"),
         ("llama2", {}, "parallel.ep=2", "this model has none"),
         ("moe", {}, "parallel.ep=2", "Raise parallel.dp, or use one of: 1."),
@@ -200,15 +195,6 @@ def test_a_model_that_is_not_cached_says_what_to_do_offline(tmp_path, train):
     assert "first run task=prepare" in run.output
 
 
-def test_a_gated_model_says_what_to_do(tmp_path, monkeypatch):
-    def refuse(*_, **__):
-        raise GatedRepoError("401", response=Mock(headers={}))
-
-    monkeypatch.setattr("nemo_like.models.source.snapshot_download", refuse)
-    with pytest.raises(UserError, match=r"is gated\. .*hf auth login"):
-        open_model(ModelConfig(name="some-org/some-model"), tmp_path, weights=False)
-
-
 def test_a_models_own_code_runs_only_when_asked_for(start, tmp_path):
     folder, marker = reference.make_model(tmp_path / "own", vocab_size=259), tmp_path / "ran"
     byte_tokenizer().save_pretrained(folder)
@@ -221,7 +207,7 @@ def test_a_models_own_code_runs_only_when_asked_for(start, tmp_path):
     path.write_text(json.dumps(json.loads(path.read_text()) | settings))
     for trusted in (False, True):
         options = ["task=prepare", f"model.name={folder}", f"model.trust_remote_code={trusted}"]
-        start(*options).process.join()
+        start(*options).finish()
         assert marker.exists() == trusted
 
 

@@ -83,6 +83,7 @@ class ShardedOptimizer:
         self._config, self._device = config, stages[0].topology.device
         self.models = [wrap(stage) for stage in stages]
         self.updates = 0
+        self.is_updating = False  # If a failure leaves it set, only some weights were updated.
         self.snapshot: Snapshot | None = None  # What a save in the background is still reading.
         self.snapshot_wait_s = 0.0
         ranges: dict[Tensor, tuple[int, int]] = {}
@@ -119,9 +120,11 @@ class ShardedOptimizer:
         if 0 < clip < norm and self._segments:
             torch._foreach_mul_([segment.grad for segment in self._segments], clip / (norm + 1e-6))
         self._release_snapshot()
+        self.is_updating = True
         for batch in self._batches():
             self._update(batch, lr)
         self.updates += 1
+        self.is_updating = False
         for model in self.models:
             model.start_gathering()
         return norm

@@ -10,21 +10,27 @@ from nemo_like.errors import UserError
 FAMILIES: dict[str, set[str]] = {
     "llama": set(),
     "mistral": set(),
-    "qwen2": {"qkv_bias"},
-    "qwen3": {"qk_norm"},
+    "ministral": {"layer_types"},  # What transformers makes of a Mistral with layer_types.
+    "qwen2": {"layer_types", "qkv_bias"},
+    "qwen3": {"layer_types", "qk_norm"},
     "qwen3_moe": {"qk_norm", "experts"},
 }
 ROPE_TYPES = ("default", "linear", "llama3", "yarn")
-# Settings that the engine implements at one value only.
-_FIXED: dict[str, object] = {
-    "hidden_act": "silu",
-    "sliding_window": None,
-    "attention_bias": False,
-    "mlp_bias": False,
-    "attention_dropout": 0,
-    "decoder_sparse_step": 1,
-    "mlp_only_layers": [],
-    "quantization_config": None,
+# Settings that change the model, with the values that the engine implements. The first is the
+# value of a setting that config.json leaves out.
+_SUPPORTED: dict[str, tuple[object, ...]] = {
+    "is_causal": (True,),
+    "use_bidirectional_attention": (False, None),
+    "hidden_act": ("silu", "swish"),
+    "sliding_window": (None,),
+    "attention_chunk_size": (None,),
+    "attention_bias": (False,),
+    "mlp_bias": (False,),
+    "attention_dropout": (0,),
+    "decoder_sparse_step": (1,),
+    "mlp_only_layers": ([],),
+    "quantization_config": (None,),
+    "transformers_weights": (None,),  # It names other files than the usual ones.
 }
 EMBEDDING = "model.embed_tokens.weight"
 LM_HEAD = "lm_head.weight"
@@ -95,13 +101,30 @@ def require_supported(setting: str, value: object, supported: tuple[object, ...]
         )
 
 
+def _check_settings(config: PreTrainedConfig) -> None:
+    # This comes first, as transformers will not give the one value of a setting that has several.
+    require_supported("per_layer_config", config.to_dict().get("per_layer_config") or None, (None,))
+    rope = config.rope_parameters  # transformers folds rope_theta and rope_scaling into this.
+    require_supported("rope_type", rope.get("rope_type", rope), ROPE_TYPES)
+    require_supported("partial_rotary_factor", rope.get("partial_rotary_factor", 1), (1,))
+    traits, settings = FAMILIES[config.model_type], dict(_SUPPORTED)
+    for kind in getattr(config, "layer_types", None) or []:
+        if kind != "full_attention":
+            raise UserError(
+                f"model.name: config.json has {kind} among its layer_types (with sliding_window="
+                f"{getattr(config, 'sliding_window', None)}). Only full_attention is supported."
+            )
+    if "layer_types" in traits:
+        del settings["sliding_window"]  # No layer uses it.
+    if "qkv_bias" in traits:
+        del settings["attention_bias"]  # The family does not read it.
+    for setting, supported in settings.items():
+        require_supported(setting, getattr(config, setting, supported[0]), supported)
+
+
 def describe(config: PreTrainedConfig) -> Architecture:
     """Read a config, refusing whatever the engine could only approximate."""
-    rope = config.rope_parameters  # transformers folds rope_theta and rope_scaling into this.
-    require_supported("rope_type", rope["rope_type"], ROPE_TYPES)
-    require_supported("partial_rotary_factor", rope.get("partial_rotary_factor", 1), (1,))
-    for setting, supported in _FIXED.items():
-        require_supported(setting, getattr(config, setting, supported), (supported,))
+    _check_settings(config)
     traits, heads = FAMILIES[config.model_type], config.num_attention_heads
     sparse = "experts" in traits
     return Architecture(

@@ -14,7 +14,7 @@ VOCAB = 509  # A prime, so that every TP size pads it.
 
 def write_shrunk(source: ModelSource, layers: int, tp: int, folder: Path) -> None:
     config = json.loads((source.folder / "config.json").read_text(encoding="utf-8"))
-    for key in ("layer_types", "max_window_layers", "bos_token_id", "pad_token_id", "auto_map"):
+    for key in ("layer_types", "per_layer_config", "bos_token_id", "pad_token_id", "auto_map"):
         config.pop(key, None)
     config.update(
         num_hidden_layers=layers,
@@ -23,6 +23,7 @@ def write_shrunk(source: ModelSource, layers: int, tp: int, folder: Path) -> Non
         intermediate_size=16 * tp,
         vocab_size=VOCAB,
         eos_token_id=0,
+        sliding_window=None,  # No layer of the source uses it.
     )
     if source.architecture.experts:
         config["moe_intermediate_size"] = 16

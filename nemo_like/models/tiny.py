@@ -1,7 +1,5 @@
 """`model=tiny`: a random Llama with a byte tokenizer, made on the spot for trying layouts."""
 
-import shutil
-import tempfile
 from pathlib import Path
 
 import numpy as np
@@ -9,7 +7,9 @@ from safetensors.numpy import save_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import LlamaConfig, PreTrainedTokenizerFast
 
+from nemo_like.errors import UserError
 from nemo_like.models.families import describe
+from nemo_like.storage import build_once
 
 _CHAT_TEMPLATE = (
     "{% for message in messages %}"
@@ -47,10 +47,17 @@ def write_random_weights(shapes: dict[str, tuple[int, ...]], folder: Path) -> No
 
 def tiny_model(cache_dir: Path) -> Path:
     folder = cache_dir / "tiny-model-1"
-    if folder.exists():
-        return folder
-    cache_dir.mkdir(parents=True, exist_ok=True)
-    draft = Path(tempfile.mkdtemp(dir=cache_dir))
+    try:
+        build_once(folder, _write_tiny_model)
+    except Exception as error:  # tokenizers and safetensors report a full disk in their own ways.
+        raise UserError(
+            f"model=tiny cannot be written to {cache_dir} ({error}). Make room there, or set "
+            "cache_dir to a folder that can be written."
+        ) from None
+    return folder
+
+
+def _write_tiny_model(folder: Path) -> None:
     tokenizer = byte_tokenizer()
     config = LlamaConfig(
         architectures=["LlamaForCausalLM"],
@@ -66,11 +73,6 @@ def tiny_model(cache_dir: Path) -> Path:
         eos_token_id=tokenizer.eos_token_id,
         dtype="float32",
     )
-    config.save_pretrained(draft)
-    tokenizer.save_pretrained(draft)
-    write_random_weights(describe(config).tensor_shapes(), draft)
-    try:
-        draft.rename(folder)
-    except OSError:  # Another rank wrote the same model first.
-        shutil.rmtree(draft)
-    return folder
+    config.save_pretrained(folder)
+    tokenizer.save_pretrained(folder)
+    write_random_weights(describe(config).tensor_shapes(), folder)

@@ -4,6 +4,7 @@ import json
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from safetensors import SafetensorError, safe_open
 
@@ -13,33 +14,79 @@ from nemo_like.models.families import EMBEDDING, LM_HEAD, Architecture
 INDEX = "model.safetensors.index.json"
 SINGLE_FILE = "model.safetensors"
 _DTYPES = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
+_COMPARED_ROWS = 1024
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    try:
+        content = json.loads(path.read_text(encoding="utf-8"))
+    except (OSError, ValueError) as error:
+        raise UserError(f"model.name: cannot read {path}: {error}") from None
+    if not isinstance(content, dict):
+        raise UserError(f"model.name: {path} must hold a JSON object.")
+    return content
 
 
 def _paths(folder: Path) -> list[Path]:
     if (folder / SINGLE_FILE).exists() or not (folder / INDEX).exists():
         return [folder / SINGLE_FILE]
-    names = json.loads((folder / INDEX).read_text())["weight_map"].values()
+    names = read_json(folder / INDEX).get("weight_map", {}).values()
     return [folder / name for name in sorted(set(names))]
+
+
+def _open_slices(paths: list[Path]) -> dict[str, Any]:
+    slices: dict[str, Any] = {}
+    for path in paths:
+        try:
+            file = safe_open(path, framework="pt")
+        except (OSError, SafetensorError) as error:
+            raise UserError(
+                f"model.name: cannot read {path} ({error}). Weights must be whole safetensors "
+                "files: download them again, or convert them with save_pretrained."
+            ) from None
+        slices |= {name: file.get_slice(name) for name in file.keys()}  # noqa: SIM118
+    return slices
 
 
 def has_weights(folder: Path) -> bool:
     return all(path.exists() for path in _paths(folder))
 
 
+def has_own_head(folder: Path) -> bool:
+    """Whether the files hold both an embedding and an LM head, with different values."""
+    slices = _open_slices(_paths(folder))
+    if EMBEDDING not in slices or LM_HEAD not in slices:
+        return False
+    embedding, head = slices[EMBEDDING], slices[LM_HEAD]
+    shape = head.get_shape()
+    if shape != embedding.get_shape() or {head.get_dtype(), embedding.get_dtype()} - _DTYPES.keys():
+        return True  # WeightFiles says what is wrong with them.
+    for start in range(0, shape[0], _COMPARED_ROWS):
+        rows = slice(start, min(start + _COMPARED_ROWS, shape[0]))
+        if not np.array_equal(_in_numpy(head[rows]), _in_numpy(embedding[rows])):
+            return True
+    return False
+
+
+def _in_numpy(tensor: torch.Tensor) -> np.ndarray:
+    """A launcher that has started torch's threads cannot fork ranks."""
+    if tensor.dtype != torch.bfloat16:
+        return tensor.numpy()
+    upper_halves = tensor.view(torch.int16).numpy().astype(np.int32)  # numpy has no bf16.
+    return (upper_halves << 16).view(np.float32)
+
+
 class WeightFiles:
     """Opening reads only the headers, and checks them against the architecture."""
 
     def __init__(self, folder: Path, architecture: Architecture) -> None:
-        self._slices: dict[str, Any] = {}
-        for path in _paths(folder):
-            try:
-                file = safe_open(path, framework="pt")
-            except (OSError, SafetensorError) as error:
-                raise UserError(
-                    f"model.name: cannot read {path} ({error}). Weights must be whole safetensors "
-                    "files: download them again, or convert them with save_pretrained."
-                ) from None
-            self._slices |= {name: file.get_slice(name) for name in file.keys()}  # noqa: SIM118
+        self.paths = _paths(folder)
+        self._slices = _open_slices(self.paths)
+        self._stored_names: dict[str, str] = {}
+        if architecture.tied and LM_HEAD in self._slices:
+            head = self._slices.pop(LM_HEAD)
+            if EMBEDDING not in self._slices:  # A tied matrix may be stored under either name.
+                self._slices[EMBEDDING], self._stored_names[EMBEDDING] = head, LM_HEAD
         self._check(folder, architecture)
 
     def read(self, name: str, region: tuple[slice, ...] = (slice(None),)) -> torch.Tensor:
@@ -48,17 +95,14 @@ class WeightFiles:
     def dtype(self, name: str) -> torch.dtype:
         return _DTYPES[self._slices[name].get_dtype()]
 
+    def stored_name(self, name: str) -> str:
+        return self._stored_names.get(name, name)
+
     def _check(self, folder: Path, architecture: Architecture) -> None:
         expected = architecture.tensor_shapes()
         # Older exports store the rotary table, which the config determines.
         found = {name for name in self._slices if not name.endswith("rotary_emb.inv_freq")}
         problems = [f"{name} is missing" for name in expected if name not in found]
-        if architecture.tied and {LM_HEAD, EMBEDDING} <= found:
-            found.remove(LM_HEAD)
-            # numpy, because a launcher that has started torch's threads cannot fork ranks.
-            head, embedding = (self.read(n).view(torch.uint8).numpy() for n in (LM_HEAD, EMBEDDING))
-            if head.shape != embedding.shape or (head != embedding).any():
-                problems.append(f"{LM_HEAD} differs from the embedding that it is tied to")
         for name in sorted(found):
             shape, dtype = tuple(self._slices[name].get_shape()), self._slices[name].get_dtype()
             if name not in expected:

@@ -1,0 +1,147 @@
+"""A hub model's files, all from one commit, in huggingface_hub's cache.
+
+The cache comes first, because compute nodes may be offline. huggingface_hub decides on logins,
+offline mode and retries.
+"""
+
+import logging
+from dataclasses import dataclass
+from pathlib import Path
+
+from huggingface_hub import (
+    constants,
+    errors,
+    get_cached_repo_tree,
+    hf_hub_download,
+    snapshot_download,
+    try_to_load_from_cache,
+)
+
+from nemo_like.config import ModelConfig
+from nemo_like.errors import UserError
+from nemo_like.models.tokenizer import has_tokenizer
+from nemo_like.models.weight_files import has_weights
+from nemo_like.storage import locked
+
+logger = logging.getLogger(__name__)
+
+ADAPTER_CONFIG = "adapter_config.json"
+_SMALL_FILES = ["*.json", "*.jinja", "*.txt", "*.model"]
+# from_pretrained fetches fewer files than we do, and these are all that a tokenizer needs.
+_TOKENIZER_FILES = [
+    *("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"),
+    *("chat_template.jinja", "additional_chat_templates/*"),
+]
+_VOCABULARY_FILES = ["tokenizer.model", "vocab.json", "merges.txt"]  # Without a tokenizer.json.
+
+
+@dataclass(frozen=True)
+class HubModel:
+    config: ModelConfig
+    weights: bool
+    cache: Path | None
+
+    def snapshot(self) -> Path:
+        """The folder, whose name is the commit."""
+        try:
+            return self._cached_with_tokenizer() or self._download_in_turn()
+        except errors.HFValidationError as error:
+            raise self._refusal(error) from None
+        except Exception as error:  # Network failures come from several HTTP libraries.
+            if folder := self._cached():  # It can still be planned for, or train on token ids.
+                logger.info("Using only the cached files of %s: %s", self.config.name, _why(error))
+                return folder
+            raise self._refusal(error) from None
+
+    def _download_in_turn(self) -> Path:
+        """Of the ranks that share a cache, one asks the hub and the others find its files."""
+        locks = Path(self.cache or constants.HF_HUB_CACHE) / ".locks"
+        locks.mkdir(parents=True, exist_ok=True)
+        with locked(locks / f"nemo-like--{self.config.name.replace('/', '--')}.lock"):
+            return self._cached_with_tokenizer() or self._download()
+
+    def _download(self) -> Path:
+        name = self.config.name
+        try:
+            # snapshot_download could resolve the revision too, but gives up at the first 429.
+            folder = self._cached_config_folder() or self._fetch("config.json").parent
+        except errors.RemoteEntryNotFoundError:
+            return self._fetch(ADAPTER_CONFIG).parent  # The caller explains what that is.
+        patterns = list(_SMALL_FILES)
+        if self.weights:
+            patterns.append("model*.safetensors")
+        if self.config.trust_remote_code:
+            patterns.append("*.py")
+        snapshot_download(name, revision=folder.name, allow_patterns=patterns, cache_dir=self.cache)
+        # If the hub did not list the files, snapshot_download has only returned. This raises.
+        get_cached_repo_tree(name, revision=folder.name, cache_dir=self.cache)
+        return folder
+
+    def _fetch(self, file: str) -> Path:
+        name, revision = self.config.name, self.config.revision
+        return Path(hf_hub_download(name, file, revision=revision, cache_dir=self.cache))
+
+    def _cached_config_folder(self) -> Path | None:
+        name, revision = self.config.name, self.config.revision
+        path = try_to_load_from_cache(name, "config.json", self.cache, revision)
+        return Path(path).parent if isinstance(path, str) else None
+
+    def _cached_with_tokenizer(self) -> Path | None:
+        folder = self._cached()
+        if folder is None or not has_tokenizer(folder):
+            return None
+        if self.config.trust_remote_code and not any(folder.glob("*.py")):
+            return None
+        return folder
+
+    def _cached(self) -> Path | None:
+        """None if the cache lacks the config, the wanted weights, or a part of the tokenizer."""
+        folder = self._cached_config_folder()
+        if folder is None or (self.weights and not has_weights(folder)):
+            return None
+        needed = ["config.json"]
+        if self.weights or has_tokenizer(folder):
+            needed.append("generation_config.json")
+        if has_tokenizer(folder):
+            needed += _TOKENIZER_FILES
+            if not (folder / "tokenizer.json").exists():
+                needed += _VOCABULARY_FILES
+        try:
+            snapshot_download(
+                self.config.name,
+                revision=folder.name,
+                allow_patterns=needed,
+                cache_dir=self.cache,
+                local_files_only=True,
+            )
+        except errors.IncompleteSnapshotError:
+            return None
+        return folder
+
+    def _refusal(self, error: Exception) -> UserError:
+        name = self.config.name
+        if isinstance(error, errors.GatedRepoError):
+            cure = f"is gated. Accept its terms at huggingface.co/{name}, then run `hf auth login`."
+        elif isinstance(error, errors.RepositoryNotFoundError | errors.HFValidationError):
+            cure = (
+                "is neither a local folder nor a model on the hub. "
+                "Check the spelling; for a private model run `hf auth login`."
+            )
+        elif isinstance(error, errors.RevisionNotFoundError):
+            cure = f"has no branch, tag or commit model.revision={self.config.revision}."
+        elif isinstance(error, errors.RemoteEntryNotFoundError):
+            cure = "has no config.json on the hub. Give a model in transformers' format."
+        else:
+            at = f" at model.revision={self.config.revision}" if self.config.revision else ""
+            cure = (
+                f"is not in the Hugging Face cache{at} and could not be downloaded "
+                f"({_why(error)}). Check the name. For a node without a network, first run "
+                "task=prepare on one that has it, or give a local folder."
+            )
+        return UserError(f"model.name={name} {cure}")
+
+
+def _why(error: Exception) -> str:
+    if isinstance(error, errors.CachedRepoTreeNotFoundError):
+        return "the hub did not list its files"
+    return str(error.__cause__ or error).strip().partition("\n")[0]
