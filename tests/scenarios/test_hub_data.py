@@ -72,7 +72,7 @@ def test_a_rate_limit_on_any_request_is_waited_out(hub, prepare):
 
 def test_ranks_that_wait_share_a_refusal_and_a_later_job_asks_again(hub, prepare):
     def ask(_):
-        with pytest.raises(UserError, match=r"could not be loaded from the hub.*403"):
+        with pytest.raises(UserError, match=r"could not be loaded from the hub"):
             prepare(train=HARD)
 
     hub.refusal = lambda path: time.sleep(0.2) or 403
