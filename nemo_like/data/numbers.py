@@ -18,7 +18,11 @@ class WrittenFloat(float):
 
 
 def parse_float(text: str) -> float:
-    if repr(number := float(text)) == text:
+    return spelled_as(float(text), text)
+
+
+def spelled_as(number: float, text: str) -> float:
+    if repr(number) == text:
         return number
     written = WrittenFloat(number)
     written.text = text

@@ -7,6 +7,8 @@ from collections.abc import Callable, Iterator
 from functools import lru_cache
 from typing import Any
 
+from nemo_like.data.numbers import parse_float
+
 MAX_CHARACTERS = 32_000_000
 MAX_DEPTH = 100
 TOO_LONG = f"the row is longer than the limit of {MAX_CHARACTERS:,} characters. Split it."
@@ -15,7 +17,13 @@ TOO_DEEP = f"the row is nested deeper than the limit of {MAX_DEPTH} levels. Flat
 # Each of these decides a row's shape, and the first that the row has wins.
 LEADING = (
     *("input_ids", "messages", "conversations", "conversation"),
-    *("prompt", "instruction", "question", "input", "text"),
+    *("prompt", "instruction", "question", "input", "text", "query"),
+)
+# The two replies of preference data.
+CHOSEN = ("chosen", "chosen_response", "response_chosen", "preferred_output")
+REJECTED = (
+    *("rejected", "rejected_response", "response_rejected", "rejected_messages"),
+    "non_preferred_output",
 )
 KNOWN = frozenset(LEADING) | {
     *("labels", "attention_mask", "completion", "answer", "output", "response"),
@@ -30,6 +38,7 @@ KNOWN = frozenset(LEADING) | {
     ),
 }
 
+_FLAGS = {"true": True, "1": True, "1.0": True, "false": False, "0": False, "0.0": False}
 _STRING_OR_GAP = re.compile(r"""('(?:[^'\\]|\\.)*+'?|"(?:[^"\\]|\\.)*+"?)|\}\s+(?=\{)""")
 
 
@@ -52,6 +61,23 @@ def fold(name: str) -> str:
     return re.sub(r"[\s_-]+", "_", name.strip()).casefold()
 
 
+def as_flag(value: Any) -> bool | None:
+    """True or false, however a file spells it. None for any other value."""
+    if isinstance(value, str):
+        return _FLAGS.get(value.strip().casefold())
+    return bool(value) if value in (0, 1) else None
+
+
+def _object(pairs: list[tuple[str, Any]]) -> Row:
+    result = dict(pairs)
+    if len(result) < len(pairs):  # Python would keep the last without a word.
+        raise ValueError("an object has the same key twice")
+    return result
+
+
+JSON = json.JSONDecoder(object_pairs_hook=_object, parse_float=parse_float, strict=False)
+
+
 def too_deep(value: Any) -> bool:
     level = [value]
     for _ in range(MAX_DEPTH):
@@ -66,7 +92,7 @@ def decoded(value: Any) -> Any:
     """The list or object that a cell spells, in JSON or as pandas writes it; else the cell."""
     if not isinstance(value, str) or not value.lstrip().startswith(("[", "{")):
         return value
-    for parse in (json.loads, _python_literal):
+    for parse in (JSON.decode, _python_literal):
         try:
             parsed = parse(value.strip())
             json.dumps(parsed, ensure_ascii=False).encode()  # Only JSON's types, and only text.
@@ -79,4 +105,8 @@ def decoded(value: Any) -> Any:
 
 def _python_literal(text: str) -> Any:
     """pandas writes an array as numpy prints it, without commas between its objects."""
-    return ast.literal_eval(_STRING_OR_GAP.sub(lambda found: found[1] or "},", text))
+    tree = ast.parse(_STRING_OR_GAP.sub(lambda found: found[1] or "},", text), mode="eval")
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Dict):
+            _object([(ast.literal_eval(key), None) for key in node.keys if key])
+    return ast.literal_eval(tree)

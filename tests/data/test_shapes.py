@@ -23,6 +23,10 @@ SAME_CHAT = [
     {"prompt": [USER], "completion": [REPLY]},
     {"prompt": [USER], "completion": "Yo"},
     {"question": "Hi", "answer": "Yo"},
+    {"query": "Hi", "response": "Yo"},
+    {"conversation": [{"human": "Hi", "assistant": "Yo"}]},
+    {"messages": [USER | {"content": [{"type": "text", "value": "Hi"}]}, REPLY]},
+    {"messages": [USER | {"content": ["H", "i"]}, REPLY], "images": [], "videos": None},
 ]
 
 
@@ -40,7 +44,7 @@ def test_text_and_alpaca_with_all_its_columns(prepare, shown):
     assert shown(prepare(rows).train) == [
         "[Once>]",
         "1+1=[2>]",
-        "<system S> <user a> <assistant b> <user c  d> <assistant [5>]",
+        "<system S> <user a> <assistant [b>] <user c  d> <assistant [5>]",
     ]
 
 

@@ -1,11 +1,13 @@
 """Parquet, Arrow and zstd, through pyarrow. It is slow to import, so only these functions do."""
 
 import io
-import json
 from collections.abc import Iterable
 from typing import Any
 
-from nemo_like.data.rows import Rows
+import numpy as np
+
+from nemo_like.data.numbers import spelled_as
+from nemo_like.data.rows import JSON, Rows
 
 _BATCH = 256
 
@@ -37,7 +39,7 @@ def arrow_rows(file: io.BufferedReader) -> Rows:
 def _rows(batches: Iterable[Any]) -> Rows:
     number = 0
     for batch in batches:
-        nested = [item for item in batch.schema if _holds_objects(item.type)]
+        nested = [item for item in batch.schema if _needs_restoring(item.type)]
         for start in range(0, len(batch), _BATCH):
             for row in batch.slice(start, _BATCH).to_pylist():
                 number += 1
@@ -45,8 +47,9 @@ def _rows(batches: Iterable[Any]) -> Rows:
                 yield f"row {number}", row | objects
 
 
-def _holds_objects(kind: Any) -> bool:
-    return any(word in str(kind) for word in ("struct<", "map<", "arrow.json"))
+def _needs_restoring(kind: Any) -> bool:
+    name = str(kind)
+    return name == "float" or any(word in name for word in ("struct<", "map<", "arrow.json"))
 
 
 def _as_written(value: Any, kind: Any) -> Any:
@@ -59,5 +62,7 @@ def _as_written(value: Any, kind: Any) -> Any:
     if isinstance(value, list):
         return [_as_written(item, kind.value_type) for item in value]
     if value is not None and getattr(kind, "extension_name", None) == "arrow.json":
-        return json.loads(value)
+        return JSON.decode(value)
+    if isinstance(value, float) and str(kind) == "float":
+        return spelled_as(value, str(np.float32(value)))  # Or 0.1 would print as 0.10000000149.
     return value

@@ -8,6 +8,7 @@ from typing import Any, TextIO
 
 from nemo_like.data.formats.lines import read_lines, undecodable
 from nemo_like.data.rows import (
+    JSON,
     MAX_CHARACTERS,
     MAX_DEPTH,
     TOO_DEEP,
@@ -24,16 +25,6 @@ from nemo_like.data.rows import (
 _BLOCK = 1 << 20
 _DOCUMENT = re.compile(r"\s*(\[|\{(.*[\[{]|.*[^}\s]\s*,)?[ \t]*[\r\n])")
 _GAP = re.compile(r"[\s,\ufeff]*")
-
-
-def _object(pairs: list[tuple[str, Any]]) -> Row:
-    result = dict(pairs)
-    if len(result) < len(pairs):  # Python would keep the last without a word.
-        raise ValueError("an object has the same key twice")
-    return result
-
-
-_DECODER = json.JSONDecoder(object_pairs_hook=_object, strict=False)
 
 
 def json_rows(text: TextIO, head: str, names: Collection[str], note: Note) -> Rows:
@@ -79,7 +70,7 @@ def _lines(text: TextIO) -> Rows:
     for number, line in enumerate(read_lines(text), 1):
         if line := line.strip().removesuffix(","):
             try:
-                row = _checked(_DECODER.decode(line), line)
+                row = _checked(JSON.decode(line), line)
             except (ValueError, RecursionError) as error:
                 row = RowError(_explain(error))
             yield f"line {number}", row
@@ -99,7 +90,7 @@ def _document(text: TextIO) -> Rows:
             in_array, at = not in_array, at + 1
         else:
             try:
-                value, end = _DECODER.raw_decode(buffer, at)
+                value, end = JSON.raw_decode(buffer, at)
             except (ValueError, RecursionError) as error:
                 # Until the file or the limit ends, the row may only be incomplete.
                 more = text.read(min(max(_BLOCK, len(buffer) - at), _room(len(buffer) - at)))
