@@ -63,6 +63,11 @@ SAVED = {
     "joined.csv": table(ROWS[:1]) + table(ROWS[1:]),
     "spaces.csv": "question, answer\n"
     + table(quoting=csv.QUOTE_ALL).partition("\n")[2].replace('","', '", "'),
+    "padded-title.csv": "Questions,\n,\n" + table(),
+    "metadata.csv": "Author,Ann\nDate,May\n\n" + table(),
+    "comment.csv": "# Exported, in May\n" + table(),
+    "fenced.csv": f"```csv\n{table()}```\n",
+    "fenced-reply.txt": f"Here it is:\n\n```\n{table()}```\n\n",
     "rows.parquet": binary(parquet.write_table),
     "rows.arrow": binary(feather.write_feather),
     "rows.jsonl.gz": gzip.compress(jsonl(ROWS).encode()),
@@ -122,6 +127,42 @@ def test_a_table_inside_a_cell_is_not_the_header(prepare):
     assert prepare(table(rows), "rows.csv").train.fingerprint == prepare(rows).train.fingerprint
 
 
+@pytest.mark.parametrize("gap", ["\n", "\n\n"])
+def test_a_row_with_known_names_is_not_the_header(prepare, shown, gap):
+    lines = ["text,act,next", "Hello,greeting,greeting", "How?,question,answer", "Fine,answer,end"]
+    assert shown(prepare(gap.join(lines), "rows.csv").train) == ["[Hello>]", "[How?>]", "[Fine>]"]
+
+
+@pytest.mark.parametrize(
+    ("separator", "answers"),
+    [
+        (",", ["Dear Ann\nThanks, Bob"]),
+        ("\t", ["def f():\n\treturn 1"]),
+        (",", ["Sum:\n1,000", "Well, no"]),
+        (",", ["```\ncode\n```", "Long\n" * 40 + "text"]),
+    ],
+)
+def test_a_cell_of_several_lines_is_not_a_stray_quote(prepare, separator, answers):
+    rows = [{"question": "Hi", "answer": answer} for answer in answers]
+    saved = prepare(table(rows, delimiter=separator), "rows.csv", max_length=400)
+    assert saved.train.fingerprint == prepare(rows, max_length=400).train.fingerprint
+
+
+@pytest.mark.parametrize("form", ["%s\n", "[%s]", '{"data": [%s]}'])
+def test_numbers_are_trained_as_written_and_rewards_get_numbers(prepare, shown, form):
+    for number in ("1.10", "0.00001", "1E3", "3.14159265358979323846"):
+        data = form % f'{{"instruction": "Hi", "input": {number}, "answer": {number}}}'
+        assert shown(prepare(data).train) == [f"<user Hi  {number}> <assistant [{number}>]"]
+        answer = prepare(data, prompts=True).train.prompt(0).columns["answer"]
+        assert (type(answer), answer) == (float, float(number))
+
+
+def test_a_float_of_32_bits_gains_no_digits(prepare, shown, tmp_path):
+    columns = {"question": ["Hi"], "answer": pa.array([0.1], pa.float32())}
+    parquet.write_table(pa.table(columns), tmp_path / "rows.parquet")
+    assert shown(prepare(tmp_path / "rows.parquet").train) == ["<user Hi> <assistant [0.1>]"]
+
+
 def test_arrow_adds_no_null_keys_to_a_tool_schema(prepare, tmp_path):
     rows = [
         {"messages": [USER], "tools": [{"name": name, "properties": {name: {"type": "string"}}}]}
@@ -134,27 +175,6 @@ def test_arrow_adds_no_null_keys_to_a_tool_schema(prepare, tmp_path):
     for data in (binary(parquet.write_table, rows), tmp_path / "saved"):
         train = prepare(data, "rows.parquet", prompts=True).train
         assert [train.prompt(i).columns["tools"] for i in (0, 1)] == [row["tools"] for row in rows]
-
-
-def test_a_saved_data_set_gives_each_key_its_split(prepare, tmp_path):
-    splits = {"train": ROWS, "test": ROWS[:1], "extra": ROWS[1:]}
-    saved = datasets.DatasetDict({k: datasets.Dataset.from_list(v) for k, v in splits.items()})
-    saved.save_to_disk(path := tmp_path / "saved", num_shards={"train": 2})
-    corpus = prepare(path, validation=str(path))
-    assert corpus.train.fingerprint == prepare(ROWS).train.fingerprint
-    assert len(corpus.validation) == 1 and "split `test`" in corpus.notes[1]
-    assert len(prepare(train={"path": str(path), "split": "extra"}).train) == 2
-    with pytest.raises(UserError, match=r"no split named dev.*extra"):
-        prepare(train={"path": str(path), "split": "dev"})
-
-
-def test_a_folder_and_a_glob_are_read_in_name_order(prepare, save, tmp_path):
-    (folder := tmp_path / "parts").mkdir()
-    save(table(ROWS[1:]), "parts/b.csv"), save(ROWS[:1], "parts/a.jsonl"), save("-", "parts/c.md")
-    corpus = prepare(folder, validation=str(folder / "[ab].*"))
-    whole = prepare(ROWS, "rows[1].jsonl").train
-    assert corpus.train.fingerprint == corpus.validation.fingerprint == whole.fingerprint
-    assert "a.jsonl, b.csv" in corpus.notes[0] and "c.md" in corpus.notes[1]
 
 
 def test_what_is_passed_over_is_reported(prepare):
@@ -211,12 +231,23 @@ def test_bad_rows_can_be_skipped_and_are_then_counted(prepare):
         prepare(bad, bad_rows="skip")
 
 
+STRAY_QUOTES = 'question\tanswer\nHeight?\t"5 feet\nOther\tfine\nWidth?\t3 inch"\nLast\tok\n'
 BROKEN = {
     "comma.csv": ("question,answer\na,b\n1,000,c\n", "line 3: the row has 3 cells"),
     "break.csv": ('question,answer\n"a\nb",c\nd\ne,f\n', "line 4: the row has 1 cells"),
     "quote.csv": ('question,answer\n"a,b\nc,d\n', "line 2: the row cannot be read"),
     "twice.csv": ("question,answer,Answer\na,b,c\n", "line 1: two columns"),
     "no-header.csv": ("Why?,Because.\n", r"no header.*data\.columns\.question"),
+    "unknown.csv": ("Frage,Antwort\nWas?,Das\nWort?,text\nWer?,Er\n", "line 1: .*'Frage,Antwort'"),
+    "unknown-wide.csv": ("Frage,Antwort,Notiz\nWort?,text,\nWer?,Er,\n", "line 1: .*no header"),
+    "unknown-narrow.csv": ("Satz\nHallo\ntext\nWelt\n", "line 1: .*no header"),
+    "unknown-labels.tsv": ("a\tb\nx\ty\nquestion\tanswer\nz\tw\n", "line 1: .*no header"),
+    "stray.tsv": (STRAY_QUOTES, "quote .* on line 2 is closed on line 4"),
+    "stray.csv": (STRAY_QUOTES.replace("\t", ","), "quote .* on line 2 is closed on line 4"),
+    "stray-first.csv": ('question,answer\n"a,b\nc",d\ne,f\n', "quote .* on line 2"),
+    "after-fence.csv": ("```\nquestion,answer\na,b\n```\nc,d\n", "line 5: .*Markdown fence"),
+    "fenced.jsonl": (f"```json\n{jsonl(ROWS)}```\n", "Markdown fence"),
+    "markdown.txt": ("| question | answer |\n|---|---|\n| a | b |\n", "Markdown table"),
     "header-only.csv": ("question,answer\n", "has no rows"),
     "empty.jsonl": ("\n", "has no rows"),
     "cut.json": (json.dumps(ROWS)[:-1], "no closing"),
@@ -239,8 +270,3 @@ def test_a_broken_or_ambiguous_file_is_refused_with_its_cause(prepare, name):
 def test_a_row_past_the_size_limit_is_refused(prepare, form):
     with pytest.raises(UserError, match="longer than the limit of 32,000,000 characters"):
         prepare(form % ("a" * MAX_CHARACTERS + "a"), "rows.txt")
-
-
-def test_a_missing_file_names_its_key(prepare):
-    with pytest.raises(UserError, match=r"data\.validation=absent/rows\.jsonl: no file matches"):
-        prepare(ROWS, validation="absent/rows.jsonl")

@@ -5,6 +5,7 @@ import gzip
 import io
 import json
 import lzma
+import re
 import zlib
 from collections.abc import Collection
 from pathlib import Path
@@ -13,12 +14,13 @@ from typing import Any
 from nemo_like.data.formats.arrow import arrow_rows, parquet_rows, zstd_stream
 from nemo_like.data.formats.json_text import json_rows
 from nemo_like.data.formats.table import table_rows
-from nemo_like.data.rows import FileError, Note, Rows
+from nemo_like.data.rows import CHOSEN, REJECTED, FileError, Note, Rows
 
 _JSON, _TABLES = (".jsonl", ".ndjson", ".json"), (".csv", ".tsv")
 SUFFIXES = (*_JSON, *_TABLES, ".parquet", ".arrow", ".feather")
 
 _HEAD_BYTES = 1 << 18
+_FENCED_JSON = re.compile(r"\s*(```|~~~)[^\n]*\n\s*[\[{]")
 _COMPRESSIONS: dict[bytes, Any] = {
     b"\x1f\x8b": gzip.open,
     b"\x28\xb5\x2f\xfd": zstd_stream,
@@ -37,6 +39,8 @@ def read_rows(
     file: io.BufferedReader, suffix: str, encoding: str, names: Collection[str], note: Note
 ) -> Rows:
     """`names` are the folded column names by which a header is known."""
+    outer_names = [name.partition(".")[0] for name in names]  # `a` holds the column `a.b`.
+    names = {*names, *outer_names, *CHOSEN, *REJECTED} - {""}
     try:
         stream = io.BufferedReader(_unpacked(file), _HEAD_BYTES)
         head = stream.peek()
@@ -67,6 +71,8 @@ def _text_rows(
     head = stream.peek().decode(encoding, "ignore")
     # Undecodable bytes are let through here, so that the message can name their line.
     text = io.TextIOWrapper(stream, encoding, "surrogateescape")
+    if _FENCED_JSON.match(head):
+        raise FileError("", "its JSON is inside a Markdown fence. Remove the lines with ```.")
     if suffix in _JSON or head.lstrip().startswith(("{", "[{", "[\n", "[\r")):
         yield from json_rows(text, head, names, note)
     else:
