@@ -1,6 +1,9 @@
 """Locks and publishing, between real processes, with and without flock."""
 
 import errno
+import itertools
+import json
+import multiprocessing
 import os
 import signal
 import subprocess
@@ -12,6 +15,7 @@ import pytest
 
 from nemo_like import storage
 from nemo_like.storage import locks
+from nemo_like.storage.shared_folder import read_record, updating
 
 LEASE_S = 1.5
 HOLDER = """
@@ -112,3 +116,68 @@ def test_a_failed_build_leaves_no_folder(tmp_path):
     with pytest.raises(OSError, match="full"):
         storage.build_once(tmp_path / "made", build)
     assert not any(path.is_dir() for path in tmp_path.iterdir())
+
+
+def update(folder, version, shards):
+    with updating(folder, "run", {"version": version}, ["config"], lambda: None) as staging_dir:
+        for name in ("config", *shards):
+            (staging_dir / name).parent.mkdir(exist_ok=True)
+            (staging_dir / name).write_text(version)
+
+
+def versions(folder):
+    """Of the files that a reader would load."""
+    paths = [path for path in folder.rglob("*") if path.name in ("config", "a", "b", "c")]
+    names = {str(path.relative_to(folder)): path.read_text() for path in paths}
+    return {name: version for name, version in names.items() if not name.startswith(".")}
+
+
+def update_until_killed(folder, count):
+    """The process dies just before its `count`-th change to any folder."""
+    changes = itertools.count(1)
+
+    def die(event, _):
+        if event in ("os.rename", "os.remove", "os.rmdir", "os.mkdir") and next(changes) == count:
+            os._exit(9)
+
+    sys.addaudithook(die)
+    update(folder, "new", ["a", "c"])
+
+
+@pytest.mark.parametrize("exists", [False, True])
+def test_a_kill_never_leaves_a_loadable_mix_and_the_next_update_recovers(tmp_path, exists):
+    old, new = (
+        dict.fromkeys(["config", "a", "sub/b"], "old"),
+        dict.fromkeys(["config", *"ac"], "new"),
+    )
+    for count in itertools.count(1):
+        folder = tmp_path / str(count) / "model"
+        if exists:
+            update(folder, "old", ["a", "sub/b"])
+        process = multiprocessing.get_context("fork").Process(
+            target=update_until_killed, args=(folder, count)
+        )
+        process.start()
+        process.join()
+        found = versions(folder)
+        assert found in (old, new) or (exists and "config" not in found) or not folder.exists()
+        if version := read_record(folder).get("version"):
+            assert found == {"old": old, "new": new}[version]
+        update(folder, "new", ["a", "c"])
+        assert versions(folder) == new
+        assert read_record(folder)["files"] == ["a", "c", "config"]
+        if process.exitcode == 0:
+            break
+    assert count > 4
+
+
+def test_a_record_cannot_name_a_file_outside_its_folder(tmp_path):
+    folder, victim = tmp_path / "model", tmp_path / "victim"
+    update(folder, "old", [])
+    victim.write_text("mine")
+    (folder / "linked").symlink_to(tmp_path)
+    record = read_record(folder)
+    record["files"] += ["../victim", str(victim), "linked/victim", "linked", "", "\0"]
+    (folder / "nemo_like.json").write_text(json.dumps(record))
+    update(folder, "new", [])
+    assert victim.read_text() == "mine" and (folder / "linked").is_symlink()
