@@ -16,6 +16,7 @@ from transformers import GenerationConfig, PreTrainedTokenizerBase, PreTrainedTo
 from transformers.dynamic_module_utils import get_relative_import_files
 
 from nemo_like.models.source import ModelSource
+from nemo_like.models.tokenizer import names_wrong_class
 
 CONFIG = "config.json"
 TENSORS = "tensors.json"  # The shape and dtype of each of the source's tensors.
@@ -44,6 +45,8 @@ def write_description(
     for name in carried_files(source.folder):
         shutil.copyfile(source.folder / name, folder / name)
     shutil.copyfile(source.folder / CONFIG, folder / CONFIG)
+    if source.hf_config.tie_word_embeddings and not source.architecture.tied:
+        edit_json(folder / CONFIG, tie_word_embeddings=False)  # The source has a head of its own.
     generation = source.generation_settings()
     if generation.pop("_from_model_config", not generation):
         generation = _generation_settings_in_config(folder) | generation
@@ -133,7 +136,7 @@ def _edit_tokenizer(
     edit_json(folder / TOKENIZER_CONFIG, **tokens)
     if (folder / _SPECIAL_TOKENS).exists():
         edit_json(folder / _SPECIAL_TOKENS, **tokens)
-    if _needs_generic_class(folder):
+    if names_wrong_class(folder):
         _use_generic_class(folder)
 
     named = _by_name(templates)
@@ -143,16 +146,6 @@ def _edit_tokenizer(
             value = json.dumps(tokenizer.eos_token or "", ensure_ascii=False)
             named[name] = f"{{% set eos_token = {value} %}}\n{template}"
     _write_templates(folder, named)
-
-
-def _needs_generic_class(folder: Path) -> bool:
-    """Llama's class replaces a byte-level tokenizer's rules with its own, and then drops spaces."""
-    settings = read_json(folder / TOKENIZER_CONFIG)
-    if "auto_map" in settings or not (folder / "tokenizer.json").exists():
-        return False
-    if not (settings.get("tokenizer_class") or "").startswith("LlamaTokenizer"):
-        return False
-    return "ByteLevel" in json.dumps(read_json(folder / "tokenizer.json").get("decoder"))
 
 
 def _use_generic_class(folder: Path) -> None:

@@ -24,7 +24,7 @@ logger = logging.getLogger(__name__)
 
 _MANIFEST = "manifest.json"
 _LEFTOVER = re.compile(
-    r"\.step-\d{6,}\.(staging_dir|old)"
+    r"\.step-\d{6,}\.(draft|old)"
 )  # Of a save or a removal that was killed.
 
 

@@ -181,7 +181,7 @@ def _base_model(state: RunState, config: Config) -> ModelSource:
         with suppress(UserError):
             model = replace(config.model, name=name, revision=revision)
             source = load_source(replace(config, model=model), weights=True)
-            if source.fingerprint() == state.model_fingerprint:
+            if source.matches(state.model_fingerprint):
                 return source
     raise UserError(
         f"These adapters were trained on {state.model_locator}, which is gone or has changed. "
