@@ -75,7 +75,9 @@ def _object(pairs: list[tuple[str, Any]]) -> Row:
     return result
 
 
-JSON = json.JSONDecoder(object_pairs_hook=_object, parse_float=parse_float, strict=False)
+JSON = json.JSONDecoder(
+    object_pairs_hook=_object, parse_float=parse_float, parse_constant=parse_float, strict=False
+)
 
 
 def too_deep(value: Any) -> bool:

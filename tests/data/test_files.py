@@ -150,7 +150,7 @@ def test_a_cell_of_several_lines_is_not_a_stray_quote(prepare, separator, answer
 
 @pytest.mark.parametrize("form", ["%s\n", "[%s]", '{"data": [%s]}'])
 def test_numbers_are_trained_as_written_and_rewards_get_numbers(prepare, shown, form):
-    for number in ("1.10", "0.00001", "1E3", "3.14159265358979323846"):
+    for number in ("1.10", "0.00001", "1E3", "3.14159265358979323846", "Infinity"):
         data = form % f'{{"instruction": "Hi", "input": {number}, "answer": {number}}}'
         assert shown(prepare(data).train) == [f"<user Hi  {number}> <assistant [{number}>]"]
         answer = prepare(data, prompts=True).train.prompt(0).columns["answer"]
@@ -192,6 +192,7 @@ def test_a_json_array_is_read_across_blocks(prepare, monkeypatch):
 
 BAD_LINES = {
     "not valid JSON": b'{"question": ',
+    "no comments": b"// Exported in May",
     "same key twice": b'{"question": "q", "answer": "a", "answer": "b"}',
     "not a JSON object": b"[1]",
     "limit of 100 levels": b'{"text": "a", "b": ' + b"[" * 100 + b"]" * 100 + b"}",
@@ -226,7 +227,7 @@ def test_bad_rows_can_be_skipped_and_are_then_counted(prepare):
     corpus = prepare(jsonl(ROWS).encode() + bad, bad_rows="skip")
     assert corpus.train.fingerprint == prepare(ROWS).train.fingerprint
     assert f"{len(BAD_LINES)} of {len(BAD_LINES) + 3} rows skipped" in corpus.notes[0]
-    assert "line 5: the row is not valid JSON (an object has the same key" in corpus.notes[2]
+    assert "line 6: the row is not valid JSON (an object has the same key" in corpus.notes[3]
     with pytest.raises(UserError, match=r"no row is left.*not valid JSON"):
         prepare(bad, bad_rows="skip")
 

@@ -122,6 +122,8 @@ def _explain(error: Exception) -> str:
     if isinstance(error, RecursionError):
         return TOO_DEEP
     if isinstance(error, json.JSONDecodeError):
+        if error.doc.startswith(("//", "/*", "#"), error.pos):
+            return "the row is not valid JSON, which has no comments. Remove the comment."
         near = error.doc[max(0, error.pos - 20) : error.pos + 20]
         return f"the row is not valid JSON ({error.msg}, near {near!r})."
     return f"the row is not valid JSON ({error})."
