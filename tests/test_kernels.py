@@ -16,9 +16,12 @@ pytestmark = pytest.mark.in_process
 
 def plain_attention(q, k, v, spans):
     outputs = []
-    for (a, b), (c, d) in zip(pairwise(spans.queries), pairwise(spans.keys), strict=True):
-        mask = torch.ones(b - a, d - c, dtype=torch.bool, device=q.device).tril(d - c - (b - a))
-        heads_first = (x.transpose(0, 1) for x in (q[a:b], k[c:d], v[c:d]))
+    for number, (a, b) in enumerate(pairwise(spans.queries)):
+        prefix = spans.prefixes[number] if spans.prefixes else []
+        seen = [*prefix, *range(*spans.keys[number : number + 2])]
+        mask = torch.ones(b - a, len(seen), dtype=torch.bool, device=q.device)
+        mask = mask.tril(len(seen) - (b - a))
+        heads_first = (x.transpose(0, 1) for x in (q[a:b], k[seen], v[seen]))
         outputs.append(scaled_dot_product_attention(*heads_first, mask, enable_gqa=True))
     return torch.cat(outputs, dim=1).transpose(0, 1)
 
@@ -43,6 +46,23 @@ def test_portable_attention(device, queries, keys):
     got = with_gradients(lambda *x: kernels.portable_attention(*x, spans), q, k, v)
     expected = with_gradients(lambda *x: plain_attention(*x, spans), q, k, v)
     torch.testing.assert_close(got, expected, atol=2e-5, rtol=1e-4)
+
+
+@pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-5), (torch.bfloat16, 0.01)])
+def test_attention_with_shared_prefixes(device, dtype, tolerance):
+    """A long prompt with two completions, a plain sample, and a prefix after all own keys."""
+    torch.manual_seed(0)
+    starts = [0, *accumulate([400, 3, 300, 9, 5])]
+    prefixes = [range(0), range(398), range(398), range(0), range(starts[-1], starts[-1] + 20)]
+    spans = kernels.Spans(starts, starts, torch.device(device), prefixes)
+    q = torch.randn(starts[-1], 6, 16, device=device).to(dtype)
+    k, v = torch.randn(2, starts[-1] + 20, 2, 16, device=device).to(dtype)
+    kernel = kernels.choose_kernel(16, dtype, q.device)
+    got = with_gradients(lambda *x: kernel(*x, spans), q, k, v)
+    expected = with_gradients(
+        lambda *x: plain_attention(*x, spans), *(x.float() for x in (q, k, v))
+    )
+    assert fast.relative_error(got, expected) < tolerance
 
 
 def test_the_start_up_check_catches_a_mask_aligned_top_left():

@@ -28,8 +28,8 @@ class Visibility(Protocol):
 class PackedVisibility:
     """Runs of queries, each with the keys that it sees.
 
-    `key_index` lists those keys, as rows of all CP ranks' tokens in rank order. A row may be listed
-    many times, which is how two runs see one prefix. None means the queries' own rows.
+    Under CP, `key_index` lists those keys, as rows of all CP ranks' tokens in rank order. Otherwise
+    they are the queries' own rows.
     """
 
     spans: Spans
@@ -38,9 +38,7 @@ class PackedVisibility:
 
     def attend(self, layer: int, q: Tensor, k: Tensor, v: Tensor, kernel: Kernel) -> Tensor:
         if self.key_index is not None:
-            both = torch.stack([k, v], dim=1)
-            if self.cp is not None:
-                both = gather_from_sequence_parallel_region(both, group=self.cp)
+            both = gather_from_sequence_parallel_region(torch.stack([k, v], dim=1), group=self.cp)
             k, v = both.index_select(0, self.key_index).unbind(1)
         return kernel(q, k, v, self.spans)
 

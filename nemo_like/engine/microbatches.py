@@ -259,17 +259,26 @@ def _padding(layout: PackLayout, topology: Topology) -> Tensor:
 def _visibility(layout: PackLayout, topology: Topology) -> PackedVisibility:
     """Padding follows its sample's tokens, so the causal mask alone hides it from them."""
     starts, device, cp = layout.cu_seqlens_padded, topology.device, topology.cp
-    if cp.size() == 1 and max(layout.parents) < 0:
-        return PackedVisibility(Spans(starts, starts, device))
-    runs, lengths, keys = layout.runs(cp.size(), cp.rank()), layout.lengths, []
-    for sequence, _, stop in runs:
-        parent = layout.parents[sequence]
-        prompt = starts[parent] + np.arange(lengths[parent] if parent >= 0 else 0)
-        keys.append(np.concatenate([prompt, np.arange(starts[sequence], stop)]))
+    prefixes, lengths = {-1: range(0)}, layout.lengths
+    parents = sorted(set(layout.parents) - {-1})
+    if cp.size() == 1:
+        for parent in parents:
+            prefixes[parent] = range(starts[parent], starts[parent] + lengths[parent])
+        seen = [prefixes[parent] for parent in layout.parents]
+        return PackedVisibility(Spans(starts, starts, device, seen))
+    runs = layout.runs(cp.size(), cp.rank())
+    keys = [np.arange(starts[sequence], stop) for sequence, _, stop in runs]
+    key_starts = [0, *accumulate(map(len, keys))]
+    end = key_starts[-1]
+    for parent in parents:  # One copy of each shared prompt follows the runs' own keys.
+        keys.append(starts[parent] + np.arange(lengths[parent]))
+        prefixes[parent] = range(end, end + lengths[parent])
+        end += lengths[parent]
     spans = Spans(
         queries=[0, *accumulate(stop - start for _, start, stop in runs)],
-        keys=[0, *accumulate(map(len, keys))],
+        keys=key_starts,
         device=device,
+        prefixes=[prefixes[layout.parents[sequence]] for sequence, _, _ in runs],
     )
     key_index = torch.from_numpy(layout.gather_index(cp.size())[np.concatenate(keys)])
-    return PackedVisibility(spans, to_device(key_index, device), cp if cp.size() > 1 else None)
+    return PackedVisibility(spans, to_device(key_index, device), cp)
