@@ -21,6 +21,8 @@ Item = TypeVar("Item")
 Result = TypeVar("Result")
 Metrics = dict[str, float]
 
+VALIDATION_ROWS = 1024  # The most that validation gives the policy at once.
+
 
 @dataclass(frozen=True)
 class Targets:

@@ -50,7 +50,8 @@ def on_one_rank(base):
 @pytest.mark.parametrize("settings", LAYOUTS)
 def test_generation_in_every_layout(base, model_dir, on_one_rank, device, settings):
     two_groups = replace(SAMPLING, kv_cache_bytes=2 * 120 * 640)
-    cases = [(1, GREEDY), (4, SAMPLING), (4, two_groups), (4, replace(SAMPLING, kv_cache_bytes=0))]
+    cases = [(1, GREEDY), (4, SAMPLING), (4, two_groups)]
+    cases += [(4, replace(SAMPLING, kv_cache_bytes=size)) for size in (100 * 640, 0)]  # In parts.
     ranks = on_ranks(partial(generate_each, cases), *base, f"device={device}", *layout(settings))
     assert all(rank == ranks[0] for rank in ranks)
     greedy, *sampled = ranks[0]

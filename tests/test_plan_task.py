@@ -1,14 +1,18 @@
 """`task=plan` needs only lengths and config.json, and plans what training then runs."""
 
+import itertools
 import json
 import math
+import resource
 import shutil
+import time
 
 import grimp
 import pytest
 from matplotlib.image import imread
 
 from nemo_like.errors import UserError
+from nemo_like.planning.planner import Planner
 from nemo_like.tasks import plan
 from nemo_like.tasks.job import load_source
 from tests.conftest import LENGTHS
@@ -85,6 +89,50 @@ def test_decoding_on_a_cpu_counts_a_copy_of_the_weights(estimate):
     (cpu,), (cuda,) = (estimate(f"{grpo} device={x}", "2")["memory_gb"] for x in ("cpu", "cuda"))
     assert cuda["activations"] + cuda["workspace"] < cpu["weights"]
     assert cpu["activations"] + cpu["workspace"] > cpu["weights"]
+
+
+def test_the_estimate_covers_the_longest_row_beyond_the_planned_steps(estimate):
+    options = "data.shuffle=false trainer.batch_size=2 trainer.recompute=false"
+    lengths = "8\n" * 8 + "1000\n8"
+    (first,), (whole,) = (
+        estimate(f"{options} plan.steps={n}", lengths)["memory_gb"] for n in (1, 5)
+    )
+    assert first["activations"] == pytest.approx(whole["activations"], rel=0.01)
+
+
+def test_a_cache_that_cannot_be_divided_further_is_counted_and_does_not_fit(estimate, capsys):
+    """One completion's keys and values take 320 bytes a token."""
+    grpo = "algorithm=grpo algorithm.max_new_tokens=100000 algorithm.kv_cache_gb=0"
+    found = estimate(f"{grpo} trainer.recompute=true plan.gpus=1 plan.memory_gb=0.03", "5")
+    assert found["memory_gb"][0]["total"] > 100000 * 320 / 2**30 and not found["layouts"]
+    assert "This does not fit in 90% of 0.03 GB" in capsys.readouterr().out
+
+
+def test_a_thousand_gpus_are_ranked_on_a_part_of_the_step_with_progress(
+    estimate, monkeypatch, capsys
+):
+    sizes, plan_step = [], Planner.plan
+
+    def noting_the_size(self, lengths, *args, **options):
+        sizes.append(len(lengths))
+        assert sizes.count(8192) <= 3, "Each layout plans the whole step."
+        return plan_step(self, lengths, *args, **options)
+
+    monkeypatch.setattr(Planner, "plan", noting_the_size)
+    monkeypatch.setattr(time, "monotonic", itertools.count(step=10).__next__)  # A slow machine.
+    options = "dp=1024 plan.gpus=1024 plan.memory_gb=80 trainer.batch_size=8192 partition.budget=0"
+    found = estimate(options, "\n".join(map(str, LENGTHS * 512)))
+    assert len(found["steps"][0]) == 1024 and len(found["layouts"]) == 36
+    assert "Planned 1 of 36 layouts." in capsys.readouterr().out
+
+
+def _fill_the_disk():
+    resource.setrlimit(resource.RLIMIT_FSIZE, (5000, 5000))
+
+
+def test_a_full_disk_gives_a_message(train):
+    output = train("task=plan", prepare=_fill_the_disk, status=1).output
+    assert "Could not write the plan's files" in output and "Traceback" not in output
 
 
 def test_early_stages_hold_more_activations_unless_they_recompute(estimate):

@@ -48,6 +48,26 @@ def test_chosen_sizes(model, length, memory_gb, text, expected):
     assert (config.packing.max_tokens, config.trainer.recompute) == expected
 
 
+@pytest.mark.parametrize(
+    ("longest", "memory_gb", "expected"),
+    [(100, None, 2048), (3100, None, 3100), (100, 80, 16384), (30000, 80, 30000), (100, 14, 256)],
+)
+def test_without_a_limit_the_data_sizes_the_microbatch(longest, memory_gb, expected):
+    config = sized(QWEN3_SMALL, longest, memory_gb, "data.max_length=null")
+    assert config.packing.max_tokens == expected
+
+
+def test_a_group_asks_for_its_prompt_once_in_each_microbatch():
+    options = "algorithm=grpo algorithm.group_size=32 algorithm.max_new_tokens=10"
+    for more, tokens in [
+        ("packing.max_tokens=4000", 2320),
+        ("packing.max_tokens=2160", 4320),
+        ("packing.share_prompts=false", 32 * 2010),
+    ]:
+        config = compose(*layout(f"{options} trainer.batch_size=1 {more}"))
+        assert Demand.of(config, np.array([2000]), 2000).of_rank(config) == tokens
+
+
 def test_a_pipeline_holds_the_rest_of_a_step_too():
     config = compose("packing.max_tokens=100", "trainer.batch_size=5", *layout("pp=4"))
     demand = Demand.of(config, np.full(9, 38), 38)

@@ -20,7 +20,7 @@ from nemo_like.engine.lm_head import whole_logits
 from nemo_like.engine.model import Stage
 from nemo_like.engine.sampling import ROWS_SAMPLED_AT_ONCE, sample_tokens
 from nemo_like.engine.transfer import to_device
-from nemo_like.errors import RunError
+from nemo_like.errors import Diverged
 from nemo_like.planning.decoding import tokens_per_lane
 from nemo_like.planning.packing import Packing
 from nemo_like.policy import Completion, Request, Sampling
@@ -174,5 +174,5 @@ class _Pipeline:
         if tp.size() > 1:  # A GPU's cumulative sum may round differently from rank to rank.
             dist.broadcast(sampled, group=tp, group_src=0)
         if not sampled.isfinite().all():
-            raise RunError("The model's logits are not finite: it has diverged. Lower optim.lr.")
+            raise Diverged("The model's logits are not finite: it has diverged. Lower optim.lr.")
         return sampled

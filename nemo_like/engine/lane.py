@@ -12,7 +12,7 @@ import numpy as np
 
 from nemo_like.engine.attention import Visibility
 from nemo_like.engine.kv_cache import CacheShape, Decode, KVCache, Prefill
-from nemo_like.planning.decoding import fit_cache
+from nemo_like.planning.decoding import Rollout, fit_cache
 from nemo_like.planning.packing import Packing, round_up
 from nemo_like.policy import Completion, Request, Sampling
 
@@ -52,8 +52,9 @@ class Lane:
         cached_tokens: int,
     ) -> None:
         self._sampling, self._packing = sampling, packing
-        lengths = [len(request.prompt) for request in requests.values()]
-        size = fit_cache(lengths, count, sampling.max_new_tokens, cached_tokens)
+        longest = max((len(request.prompt) for request in requests.values()), default=0)
+        rollout = Rollout(len(requests), longest, count)
+        size = fit_cache(rollout, sampling.max_new_tokens, cached_tokens)
         self._slots, self._group = size.prompts, size.group
         self._cache = KVCache(shape, size.prompts, size.group, size.prompt_tokens, size.new_tokens)
         # Each entry is a request, with those of its completions that are decoded together.

@@ -3,6 +3,7 @@
 import heapq
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cache
 
 from nemo_like.planning.cost import CostModel
 from nemo_like.planning.packing import Packing, round_up
@@ -39,13 +40,14 @@ class Bundler:
     def bundle(self, groups: Sequence[Bundle], dp: int, pp: int) -> list[Bundle]:
         """Split the groups that do not fit a microbatch, then any whose halves run sooner."""
         best = bundles = [part for group in groups for part in self._fitting(group)]
-        best_time = self._time(best, dp, pp)
+        cost = cache(self.cost)
+        best_time = _rough_time(list(map(cost, best)), dp, pp)
         for _ in range(min(2 * (dp * pp - 1), 64)):
-            largest = max((b for b in bundles if len(b) > 1), key=self.cost, default=None)
+            largest = max((b for b in bundles if len(b) > 1), key=cost, default=None)
             if largest is None:
                 break
             bundles = [*(b for b in bundles if b != largest), largest[::2], largest[1::2]]
-            if (time := self._time(bundles, dp, pp)) < best_time:
+            if (time := _rough_time(list(map(cost, bundles)), dp, pp)) < best_time:
                 best, best_time = bundles, time
         return best
 
@@ -56,9 +58,10 @@ class Bundler:
                 return parts
         return [(index,) for index in group]
 
-    def _time(self, bundles: Sequence[Bundle], dp: int, pp: int) -> float:
-        """A rough step time: the busiest rank's work, and a pipeline bubble of the largest item."""
-        costs, loads = sorted(map(self.cost, bundles), reverse=True), [0.0] * dp
-        for cost in costs:
-            heapq.heapreplace(loads, loads[0] + cost)
-        return max(loads) + (pp - 1) * max(costs, default=0.0)
+
+def _rough_time(costs: Sequence[float], dp: int, pp: int) -> float:
+    """Of a step: the busiest rank's work, and a pipeline bubble of the largest item."""
+    loads = [0.0] * dp
+    for cost in sorted(costs, reverse=True):
+        heapq.heapreplace(loads, loads[0] + cost)
+    return max(loads) + (pp - 1) * max(costs, default=0.0)

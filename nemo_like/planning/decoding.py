@@ -2,6 +2,13 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
+
+
+class Rollout(NamedTuple):
+    prompts: int
+    longest_prompt: int
+    group: int  # Completions of each prompt.
 
 
 @dataclass(frozen=True)
@@ -16,16 +23,16 @@ class CacheSize:
         return self.prompts * (self.prompt_tokens + self.group * self.new_tokens)
 
 
-def fit_cache(prompt_lengths: Sequence[int], count: int, new_tokens: int, room: int) -> CacheSize:
-    """The largest cache within `room` tokens, for `count` completions of each prompt.
+def fit_cache(rollout: Rollout, new_tokens: int, room: int) -> CacheSize:
+    """The largest useful cache within `room` tokens.
 
     A group that does not fit is decoded in equal parts. One completion is always given room.
     """
-    longest = max(prompt_lengths, default=0)
+    prompts, longest, count = rollout
     parts = -(-count // max(1, (room - longest) // new_tokens))
     group = -(-count // parts)
     fitting = max(1, room // (longest + group * new_tokens))
-    return CacheSize(min(len(prompt_lengths), fitting), group, longest, new_tokens)
+    return CacheSize(min(prompts, fitting), group, longest, new_tokens)
 
 
 def tokens_per_lane(

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
+from itertools import accumulate
 from typing import NamedTuple
 
 BACKWARD = 2  # In forward passes.
@@ -65,6 +66,17 @@ class Pipeline:
             passes.append(Pass(stage % self.pp, stage, microbatch, bool(backward), start, end))
         return passes
 
+    def most_alive(self, tokens: Sequence[int]) -> list[int]:
+        """Each device's peak of tokens x layers whose activations await their backward pass."""
+        changes = [*self.stage_layers, *(-layers for layers in self.stage_layers)]
+        peaks = []
+        for device in range(self.pp):
+            order = _device_order(len(tokens), self.pp, self.vpp, device)
+            peaks.append(
+                max(accumulate(tokens[index] * changes[column] for index, column in order))
+            )
+        return peaks
+
     def _ends(self, microbatches: Sequence[Durations]) -> list[float]:
         ends = [0.0]
         # The search spends its time here. A call of max() would double it.
@@ -89,6 +101,11 @@ def _device_order(count: int, pp: int, vpp: int, device: int) -> list[tuple[int,
     warmup = 2 * later + (vpp - 1) * group if vpp > 1 else later
     steady = [item for pair in zip(forward[warmup:], backward, strict=False) for item in pair]
     return forward[:warmup] + steady + backward[len(steady) // 2 :]
+
+
+def forget_schedules() -> None:
+    """Free the graphs of the pipelines simulated so far, which are large for deep ones."""
+    _graph.cache_clear()
 
 
 @lru_cache(maxsize=256)

@@ -26,10 +26,6 @@ _LONGEST_PAUSE_S = 0.5
 made_progress = heartbeat.beat
 
 
-def watch(timeout_s: float, rank: int, fail: Callable[[RunError], None]) -> None:
-    watching(dist.distributed_c10d._get_default_store(), timeout_s, rank, fail).__enter__()
-
-
 @contextmanager
 def watching(
     store: dist.Store, timeout_s: float, rank: int, fail: Callable[[RunError], None]

@@ -11,18 +11,22 @@ from rich.console import Console
 from rich.table import Table
 
 from nemo_like.config import Config
-from nemo_like.errors import UserError
+from nemo_like.errors import RunError, UserError
 from nemo_like.planning.partitions import BY_COUNT
 from nemo_like.planning.planner import Planner
 from nemo_like.planning.workload import Plan, Step
 from nemo_like.runtime.hardware import choose_precision
 from nemo_like.runtime.run_dir import enter_run_dir
 from nemo_like.runtime.world import find_world
+from nemo_like.storage import replace_text
 from nemo_like.tasks.job import load_source
-from nemo_like.tasks.plan_layouts import Layout, rank_layouts, settle
-from nemo_like.tasks.plan_memory import StageMemory, estimate_memory
+from nemo_like.tasks.plan_layouts import ASSUMED_MEMORY_GB, Layout, rank_layouts, settle
+from nemo_like.tasks.plan_memory import StageMemory, Update, estimate_memory
 from nemo_like.tasks.plan_picture import draw_timelines
-from nemo_like.tasks.plan_steps import load_steps
+from nemo_like.tasks.plan_progress import with_progress
+from nemo_like.tasks.plan_steps import Steps, load_steps
+from nemo_like.tasks.plan_updates import grpo_updates
+from nemo_like.tasks.sizing import Demand, memory_advice
 
 _USABLE = 0.9  # The rest of a GPU is for CUDA, NCCL and fragmentation.
 _LAYOUTS_SHOWN, _RANKS_SHOWN = 8, 16
@@ -45,15 +49,16 @@ def run(config: Config) -> None:
         + (" and recomputation." if config.trainer.recompute else "."),
         flush=True,
     )
-    plans = {
-        name: [replace(planner, partition=name).plan(*step) for step in steps.planned]
-        for name in [*reversed(BY_COUNT), "balanced"]
-    }
+    plans: dict[str, list[Plan]] = {name: [] for name in [*reversed(BY_COUNT), "balanced"]}
+    for step in with_progress(steps.planned, "steps"):
+        for name in plans:
+            plans[name].append(replace(planner, partition=name).plan(*step))
     chosen = plans[planner.partition]
     partitions = {name: _summarise(planner, steps.planned, plans[name]) for name in plans}
-    memory = estimate_memory(config, model, planner, steps.planned, chosen)
     _show_partitions(partitions, planner.partition)
-    _show_memory(config, memory)
+    updates = _updates(config, planner, steps, chosen)
+    memory = estimate_memory(config, model, planner, updates, steps.demand.rollouts)
+    _show_memory(config, memory, steps.demand)
     estimates: dict[str, Any] = {
         "partitions": partitions,
         "memory_gb": [asdict(stage) | {"total": stage.total} for stage in memory],
@@ -66,16 +71,32 @@ def run(config: Config) -> None:
         [[[step.lengths[index] for index in members] for members in rank] for rank in plan]
         for step, plan in zip(steps.planned, chosen, strict=True)
     ]
-    (run_dir / "plan.json").write_text(json.dumps({"steps": lengths}))
-    (run_dir / "estimates.json").write_text(json.dumps(estimates, indent=2))
     first = steps.planned[0]
-    draw_timelines(
-        run_dir / "timeline.png",
-        f"Step 1, simulated: {len(first.lengths):,} samples at {layout}",
-        planner.workload(*first),
-        {name: plans[name][0] for name in plans},
-    )
+    try:
+        replace_text(run_dir / "plan.json", json.dumps({"steps": lengths}))
+        replace_text(run_dir / "estimates.json", json.dumps(estimates, indent=2))
+        draw_timelines(
+            run_dir / "timeline.png",
+            f"Step 1, simulated: {len(first.lengths):,} samples at {layout}",
+            planner.workload(*first),
+            {name: plans[name][0] for name in plans},
+        )
+    except OSError as error:
+        raise RunError(
+            f"Could not write the plan's files in {run_dir} ({error}). If the disk is full or "
+            "read-only, make room or choose another run_dir."
+        ) from None
     print(f"\nWrote plan.json, estimates.json and timeline.png in {run_dir}")
+
+
+def _updates(config: Config, planner: Planner, steps: Steps, plans: Sequence[Plan]) -> list[Update]:
+    """Those that may set the peak of memory."""
+    if config.new_tokens:
+        return grpo_updates(config, planner, steps.heaviest)
+    pairs = list(zip(steps.planned, plans, strict=True))
+    if steps.heaviest not in steps.planned:
+        pairs.append((steps.heaviest, planner.plan(*steps.heaviest)))
+    return [Update(step, plan, step.lengths) for step, plan in pairs]
 
 
 def _for_the_target(config: Config) -> Config:
@@ -127,7 +148,7 @@ def _show_partitions(partitions: dict[str, dict[str, Any]], chosen: str) -> None
         print(f"estimates.json has all {len(ranks)} ranks.")
 
 
-def _show_memory(config: Config, memory: Sequence[StageMemory]) -> None:
+def _show_memory(config: Config, memory: Sequence[StageMemory], demand: Demand) -> None:
     layers, pp = config.parallel.stage_layers or [], config.parallel.pp
     rows = (
         [device, sum(layers[device::pp]), *(f"{gb:.2f}" for gb in (*vars(s).values(), s.total))]
@@ -135,6 +156,10 @@ def _show_memory(config: Config, memory: Sequence[StageMemory]) -> None:
     )
     title = f"Memory of one rank: estimates in GB, for {config.precision} on {config.device}"
     _show(title, ["stage", "layers", *vars(memory[0]), "total"], rows)
+    memory_gb = config.plan.memory_gb or ASSUMED_MEMORY_GB
+    if config.device == "cuda" and max(stage.total for stage in memory) > _USABLE * memory_gb:
+        print(f"This does not fit in {_USABLE:.0%} of {memory_gb:g} GB (plan.memory_gb).")
+        print(memory_advice(config, demand))
 
 
 def _fitting(layouts: Sequence[Layout], gpus: int, memory_gb: float) -> list[Layout]:
@@ -149,7 +174,7 @@ def _fitting(layouts: Sequence[Layout], gpus: int, memory_gb: float) -> list[Lay
         print(f"\nNo layout is estimated to fit in {room}.")
         if least:
             print(f"The smallest needs {least.memory_gb:.2f} GB a GPU: {least.overrides}")
-        print("Use more GPUs, set lora.rank, or lower data.max_length and packing.max_tokens.")
+        print("Use more GPUs, set lora.rank, or shorten the longest samples with data.max_length.")
         return []
     rows = (
         [

@@ -9,17 +9,21 @@ from nemo_like.config import Config, ParallelConfig
 from nemo_like.errors import UserError
 from nemo_like.models.families import Architecture
 from nemo_like.models.layout import check_expert_layout, check_layout, split_layers, tp_sizes
+from nemo_like.planning.pipeline import forget_schedules
 from nemo_like.planning.planner import Planner
-from nemo_like.planning.workload import Plan, Step
-from nemo_like.tasks.plan_memory import estimate_memory, stage_parameters
+from nemo_like.planning.workload import Step
+from nemo_like.tasks.plan_memory import Update, estimate_memory, stage_parameters
+from nemo_like.tasks.plan_progress import with_progress
 from nemo_like.tasks.plan_steps import Steps
+from nemo_like.tasks.plan_updates import grpo_updates, on_fewer_ranks
 from nemo_like.tasks.planner_setup import make_planner
 from nemo_like.tasks.sizing import choose_sizes
 
 # Sending a byte takes as long as this many FLOPs: 400 TFLOP/s against 200 GB/s and 40 GB/s.
 _IN_NODE, _BETWEEN_NODES, _NODE_GPUS = 2_000, 10_000, 8
-_ASSUMED_MEMORY_GB = 80
+ASSUMED_MEMORY_GB = 80
 _BUDGET = 0.05  # Of the search: there are many layouts.
+_SEARCHED_IN_FULL = 1024  # In samples x stages. A larger step gets no more search than this.
 
 
 @dataclass(frozen=True)
@@ -45,38 +49,66 @@ def settle(config: Config, model: Architecture, steps: Steps) -> Planner:
     check_layout(config.parallel, model)
     check_expert_layout(config.parallel, model)
     config.parallel.stage_layers = split_layers(config.parallel, model, steps.target_share)
-    memory_gb = config.plan.memory_gb or _ASSUMED_MEMORY_GB
+    memory_gb = config.plan.memory_gb or ASSUMED_MEMORY_GB
     choose_sizes(config, model, steps.demand, memory_gb if config.device == "cuda" else None)
     return make_planner(config, model, steps.demand.longest)
 
 
 def rank_layouts(config: Config, model: Architecture, steps: Steps, gpus: int) -> list[Layout]:
     """Every layout, with and without recomputation, the fastest first."""
-    # The step with the longest sample sets the memory; the first stands for the others.
-    heaviest = max(steps.planned[1:] or steps.planned, key=lambda step: max(step.lengths))
-    sampled, layouts = [steps.planned[0], heaviest], []
-    planned: dict[tuple[int, ...], list[Plan]] = {}
-    for parallel, recompute in product(_candidates(model, gpus), (False, True)):
-        trial = copy.deepcopy(config)
-        trial.parallel, trial.trainer.recompute = parallel, recompute
-        try:
-            planner = settle(trial, model, steps)
-        except UserError:  # The model does not split this way, or its padding breaks the cap.
-            continue
-        planner = replace(planner, budget=min(planner.budget, _BUDGET))
-        sizes = parallel.tp, parallel.pp, parallel.cp, planner.dp, parallel.ep
-        key = (*sizes, planner.packing.max_tokens)  # Recomputation may allow a larger microbatch.
-        if key not in planned:
-            planned[key] = [planner.plan(*step) for step in sampled]
-        plans, works = planned[key], [planner.workload(*step) for step in sampled]
-        ideal = sum(work.ideal_time(sum(work.costs), planner.dp) for work in works)
-        compute = sum(work.step_time(plan) for work, plan in zip(works, plans, strict=True))
-        split = parallel.tp * parallel.cp  # The planner's times are those of unsplit layers.
-        sending = split * sum(_sending(trial, model, step) for step in sampled)
-        memory = max(s.total for s in estimate_memory(trial, model, planner, sampled, plans))
-        time = (compute * (4 / 3 if recompute else 1) + sending) / ideal
-        layouts.append(Layout(*sizes, recompute, memory, time))
+    layouts = []
+    for parallel in with_progress(list(_candidates(model, gpus)), "layouts"):
+        simulated: dict[int, tuple[float, list[Update]]] = {}
+        for recompute in (False, True):
+            trial = copy.deepcopy(config)
+            trial.parallel, trial.trainer.recompute = parallel, recompute
+            try:
+                planner = settle(trial, model, steps)
+            except UserError:  # The model does not split this way, or its padding breaks the cap.
+                continue
+            max_tokens = planner.packing.max_tokens  # Recomputation may allow a larger microbatch.
+            if max_tokens not in simulated:
+                simulated[max_tokens] = _simulate(trial, planner, steps)
+            compute, updates = simulated[max_tokens]
+            time = compute * (4 / 3 if recompute else 1) + _sending_time(
+                trial, model, planner, steps
+            )
+            stages = estimate_memory(trial, model, planner, updates, steps.demand.rollouts)
+            sizes = parallel.tp, parallel.pp, parallel.cp, planner.dp, parallel.ep
+            layouts.append(Layout(*sizes, recompute, max(stage.total for stage in stages), time))
+        forget_schedules()
     return sorted(layouts, key=lambda layout: layout.time_over_ideal)
+
+
+def _simulate(config: Config, planner: Planner, steps: Steps) -> tuple[float, list[Update]]:
+    """The time of computing over the ideal, and the updates that set the memory.
+
+    The first step stands for the usual ones, beside the one with the longest sample.
+    """
+    compute, ideal, updates = 0.0, 0.0, []
+    for whole in (steps.planned[0], steps.heaviest):
+        fewer, step = on_fewer_ranks(config, planner, whole)
+        size = len(step.lengths) * planner.pipeline.pp
+        budget = min(planner.budget, _BUDGET, _BUDGET * _SEARCHED_IN_FULL / size)
+        plan, work = replace(fewer, budget=budget).plan(*step), fewer.workload(*step)
+        compute += work.step_time(plan)
+        ideal += work.ideal_time(sum(work.costs), fewer.dp)
+        updates.append(Update(step, plan, step.lengths))
+    if config.new_tokens:
+        updates = grpo_updates(config, planner, steps.heaviest)
+    return compute / ideal, updates
+
+
+def _sending_time(config: Config, model: Architecture, planner: Planner, steps: Steps) -> float:
+    """Over the ideal time of a step."""
+    step, parallel = steps.planned[0], config.parallel
+    cost = sum(map(planner.cost.sample, *step))
+    split = parallel.tp * parallel.cp  # The planner's times are those of unsplit layers.
+    return (
+        split
+        * _sending(config, model, step)
+        / planner.workload([], []).ideal_time(cost, planner.dp)
+    )
 
 
 def _candidates(model: Architecture, gpus: int) -> Iterator[ParallelConfig]:

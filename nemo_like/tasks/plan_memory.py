@@ -1,18 +1,23 @@
-"""An estimate of the tensors that one rank of each pipeline stage holds at its peak."""
+"""An estimate of `memory/peak_gb`: what one rank of each pipeline stage holds at its peak."""
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import astuple, dataclass
+from typing import NamedTuple
 
 from nemo_like.config import Config, GrpoConfig
 from nemo_like.engine.cpu_matmul import REORDERED_BYTES
+from nemo_like.engine.kernels import MOST_KEYS_KEPT, QUERY_BLOCK
 from nemo_like.engine.lm_head import BLOCK_ELEMENTS, KEPT_BYTES, WIDEST_BLOCK
+from nemo_like.engine.sampling import ROWS_SAMPLED_AT_ONCE
 from nemo_like.models.adapters import adapter_shapes
 from nemo_like.models.families import Architecture
+from nemo_like.planning.decoding import Rollout, fit_cache, tokens_per_lane
 from nemo_like.planning.planner import Planner
 from nemo_like.planning.workload import Plan, Step
 
 GB = 2**30
+_PROCESS_BYTES = 0.45 * GB  # Python and the libraries, as measured on Linux.
 
 
 @dataclass(frozen=True)
@@ -24,10 +29,19 @@ class StageMemory:
     optimizer: float
     activations: float
     workspace: float
+    process: float  # On a CPU, where memory/peak_gb counts the whole process.
 
     @property
     def total(self) -> float:
-        return self.weights + self.gradients + self.optimizer + self.activations + self.workspace
+        return sum(astuple(self))
+
+
+class Update(NamedTuple):
+    """The work of one optimizer step."""
+
+    items: Step  # Samples, or bundles of samples that share their prompt.
+    plan: Plan
+    sample_lengths: Sequence[int]
 
 
 @dataclass(frozen=True)
@@ -61,33 +75,18 @@ def estimate_memory(
     config: Config,
     model: Architecture,
     planner: Planner,
-    steps: Sequence[Step],
-    plans: Sequence[Plan],
+    updates: Sequence[Update],
+    rollouts: Sequence[Rollout] = (),
 ) -> list[StageMemory]:
-    """For the worst moment of these plans, on any DP rank."""
-    parallel, size = config.parallel, 4 if config.precision == "fp32" else 2
-    alive, largest = _tokens_alive(planner, steps, plans)
-    tokens = largest / parallel.cp
-    shared = parallel.tp if parallel.sequence_parallel else 1
-    layer = _saved_by_layer(model, parallel.tp, parallel.cp, shared)
-    kept = model.hidden / shared if config.trainer.recompute else layer
-    grpo = config.algorithm if isinstance(config.algorithm, GrpoConfig) else None
-    offloads = config.optim.offload and config.device == "cuda"
+    """For the worst moment of these updates and rollouts, on any DP rank."""
+    size, offloads = _number_bytes(config), config.optim.offload and config.device == "cuda"
+    training = [_training(config, model, planner, update) for update in updates]
     stages = []
-    for device in range(parallel.pp):
+    for device, passes in enumerate(zip(*training, strict=True)):
         parameters = stage_parameters(config, model, device)
-        activations = size * kept * alive[device] / parallel.cp
-        # The gradients inside the layer that is running, and its activations if it is recomputed.
-        workspace = size * tokens * layer * (1.5 if config.trainer.recompute else 0.5)
-        if device == parallel.pp - 1:
-            logits = tokens * model.vocab / parallel.tp
-            block = min(logits, tokens * WIDEST_BLOCK, BLOCK_ELEMENTS[config.device])
-            head = (4 + 3 * size) * tokens * model.hidden
-            head += (4 + 2 * size) * block
-            head += min(size * logits, KEPT_BYTES)
-            workspace = max(workspace, head)
-        if grpo:  # Generation and training take turns.
-            decoding = _cache(config, grpo, model, steps, device)
+        activations, workspace = max(passes, key=sum)
+        for rollout in rollouts:  # Generation and training take turns.
+            decoding = _decoding(config, model, rollout, device)
             if config.device == "cpu":
                 decoding += min(4 * parameters.held, REORDERED_BYTES)
             workspace = max(workspace, decoding - activations)
@@ -98,9 +97,48 @@ def estimate_memory(
             0 if offloads else (8 + masters) * parameters.owned,
             activations,
             workspace,
+            _PROCESS_BYTES if config.device == "cpu" else 0,
         )
         stages.append(StageMemory(*(amount / GB for amount in amounts)))
     return stages
+
+
+def _number_bytes(config: Config) -> int:
+    return 4 if config.precision == "fp32" else 2
+
+
+def _training(
+    config: Config, model: Architecture, planner: Planner, update: Update
+) -> list[tuple[float, float]]:
+    """Each device's bytes that await a backward pass, and those of the running layer or head."""
+    parallel, size = config.parallel, _number_bytes(config)
+    alive, tokens, targets = _peak_tokens(planner, update)
+    shared = parallel.tp if parallel.sequence_parallel else 1
+    layer, scores = _saved_by_layer(model, parallel.tp, parallel.cp, shared), 0.0
+    if config.device == "cpu" or size == 4:  # Attention is the portable kernel, and not flash.
+        heads, lengths = model.heads / parallel.tp, update.sample_lengths
+        layer += heads * sum(map(_kept_weights, lengths)) / sum(lengths)
+        scores = 12 * heads * min(QUERY_BLOCK, max(lengths)) * max(lengths)
+    kept = model.hidden / shared if config.trainer.recompute else layer
+    # The gradients inside the layer that is running, and its activations if it is recomputed.
+    running = size * tokens / parallel.cp * layer * (1.5 if config.trainer.recompute else 0.5)
+    workspaces = [running + scores] * parallel.pp
+    workspaces[-1] = max(workspaces[-1], _head(config, model, targets / parallel.cp))
+    activations = [size * kept * amount / parallel.cp for amount in alive]
+    return list(zip(activations, workspaces, strict=True))
+
+
+def _kept_weights(length: int) -> int:
+    """The attention weights of one head that the portable kernel keeps for a sample."""
+    ends = range(length % QUERY_BLOCK, min(length, MOST_KEYS_KEPT) + 1, QUERY_BLOCK)
+    return sum(min(end, QUERY_BLOCK) * end for end in ends)
+
+
+def _head(config: Config, model: Architecture, targets: float) -> float:
+    size, logits = _number_bytes(config), targets * model.vocab / config.parallel.tp
+    block = min(logits, targets * WIDEST_BLOCK, BLOCK_ELEMENTS[config.device])
+    hidden = (4 + 3 * size) * targets * model.hidden
+    return hidden + (4 + 2 * size) * block + min(size * logits, KEPT_BYTES)
 
 
 def _saved_by_layer(model: Architecture, tp: int, cp: int, shared: int) -> float:
@@ -112,31 +150,42 @@ def _saved_by_layer(model: Architecture, tp: int, cp: int, shared: int) -> float
     return 4 * model.hidden / shared + (attention + mlp) / tp  # Two norms' inputs and outputs.
 
 
-def _cache(
-    config: Config, grpo: GrpoConfig, model: Architecture, steps: Sequence[Step], device: int
-) -> float:
-    parallel = config.parallel
+def _decoding(config: Config, model: Architecture, rollout: Rollout, device: int) -> float:
+    """The bytes of the KV cache, as the sampler sizes it, and of the largest step beside it."""
+    grpo, parallel, size = config.algorithm, config.parallel, _number_bytes(config)
+    assert isinstance(grpo, GrpoConfig) and config.packing.max_tokens
     assert parallel.stage_layers and parallel.dp
-    layers = sum(parallel.stage_layers[device :: parallel.pp])
-    width = 2 * max(1, model.kv_heads // parallel.tp) * model.head_dim
-    tokens = max(sum(step.lengths) for step in steps) / parallel.dp
-    size = 4 if config.precision == "fp32" else 2
-    return min(grpo.kv_cache_gb * GB, size * width * layers * tokens)
+    width = max(1, model.kv_heads // parallel.tp) * model.head_dim
+    limit, pp = grpo.kv_cache_bytes, parallel.pp
+    room = tokens_per_lane(limit, 2 * width * size, parallel.stage_layers, pp)
+    share, lanes = -(-rollout.prompts // (parallel.dp * parallel.cp)), []
+    for lane in range(pp):
+        own = rollout._replace(prompts=len(range(lane, share, pp)))
+        lanes.append(fit_cache(own, grpo.max_new_tokens, room))
+    layers = sum(parallel.stage_layers[device::pp])
+    cache = 2 * width * size * layers * sum(lane.tokens for lane in lanes)
+
+    fullest = lanes[0]
+    rows, prompt_tokens = fullest.prompts * fullest.group, fullest.prompts * fullest.prompt_tokens
+    layer = _saved_by_layer(model, parallel.tp, 1, 1)
+    prefill = size * layer * min(prompt_tokens, config.packing.max_tokens)
+    # Four fp32 copies of one layer's scores are alive at once.
+    scores = 16 * rows * model.heads / parallel.tp * (fullest.prompt_tokens + fullest.new_tokens)
+    sampling = 0
+    if device == pp - 1:  # Three fp32 tables and two fp64 ones, and top-p's sorted one.
+        logit_bytes = 40 if grpo.top_p < 1 and not grpo.top_k else 28
+        sampling = logit_bytes * min(rows, ROWS_SAMPLED_AT_ONCE) * model.vocab
+    return cache + max(prefill, scores, sampling)
 
 
-def _tokens_alive(
-    planner: Planner, steps: Sequence[Step], plans: Sequence[Plan]
-) -> tuple[list[int], int]:
-    """Each device's peak of tokens x layers that await a backward pass; the largest microbatch."""
-    pipeline = planner.pipeline
-    peaks, largest = [0] * pipeline.pp, 0
-    for step, plan in zip(steps, plans, strict=True):
-        work = planner.workload(*step)
-        for rank in plan:
-            tokens, alive = list(map(work.tokens, rank)), [0] * pipeline.pp
-            largest = max(largest, *tokens)
-            for item in pipeline.timeline(list(map(work.durations, rank))):
-                amount = tokens[item.microbatch] * pipeline.stage_layers[item.stage]
-                alive[item.device] += -amount if item.backward else amount
-                peaks[item.device] = max(peaks[item.device], alive[item.device])
-    return peaks, largest
+def _peak_tokens(planner: Planner, update: Update) -> tuple[list[int], int, int]:
+    """Each device's tokens x layers that await a backward pass; a microbatch's tokens; targets."""
+    pipeline, work = planner.pipeline, planner.workload(*update.items)
+    peaks, most_tokens, most_targets = [0] * pipeline.pp, 0, 0
+    for rank in update.plan:
+        tokens = list(map(work.tokens, rank))
+        peaks = list(map(max, peaks, pipeline.most_alive(tokens)))
+        most_tokens = max(most_tokens, *tokens)
+        for members in rank:
+            most_targets = max(most_targets, sum(update.items.targets[index] for index in members))
+    return peaks, most_tokens, most_targets

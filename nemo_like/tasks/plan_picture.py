@@ -2,19 +2,23 @@
 
 from collections.abc import Mapping
 from pathlib import Path
-
-from matplotlib.axes import Axes
-from matplotlib.figure import Figure
-from matplotlib.patches import Patch
+from typing import TYPE_CHECKING
 
 from nemo_like.planning.pipeline import Pass
 from nemo_like.planning.workload import Plan, Workload
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
 
 _COLOURS = {"forward": "#8fbbe8", "backward": "#1f5c99", "idle": "#f3e3d3"}
 _ROWS = 16  # Devices in a panel, unless two DP ranks already have more.
 
 
 def draw_timelines(path: Path, title: str, work: Workload, plans: Mapping[str, Plan]) -> None:
+    # Importing matplotlib writes its cache, and fails as a write does where no folder can take it.
+    from matplotlib.figure import Figure
+    from matplotlib.patches import Patch
+
     pp, dp = work.pipeline.pp, len(next(iter(plans.values())))
     shown, ideal = min(dp, max(2, _ROWS // pp)), work.ideal_time(sum(work.costs), dp)
     height = 0.55 + shown * max(0.22, min(0.12 * pp + 0.06, 1.5))
@@ -45,7 +49,7 @@ def draw_timelines(path: Path, title: str, work: Workload, plans: Mapping[str, P
 
 
 def _draw_rank(
-    axes: Axes, passes: list[Pass], top: float, pp: int, end: float, unit: float
+    axes: "Axes", passes: list[Pass], top: float, pp: int, end: float, unit: float
 ) -> None:
     axes.broken_barh([(0, end / unit)], (top, pp), facecolors=_COLOURS["idle"])
     for device in range(pp):

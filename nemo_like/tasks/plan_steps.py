@@ -18,6 +18,7 @@ from nemo_like.tasks.sizing import Demand
 @dataclass(frozen=True)
 class Steps:
     planned: list[Step]
+    heaviest: Step  # It holds the longest row, even if no planned step does.
     in_run: int
     demand: Demand
     target_share: float
@@ -26,10 +27,12 @@ class Steps:
 def load_steps(config: Config, source: ModelSource) -> Steps:
     """As training would draw them. In GRPO, every completion is taken to be as long as allowed."""
     new_tokens, trainer = config.new_tokens, config.trainer
+    validation: NDArray | tuple[()] = ()
     if config.plan.lengths is None:
         corpus = load_corpus(config, source)
         lengths, targets = corpus.train.lengths, corpus.train.target_counts
-        longest = max(int(data.lengths.max()) for data in (corpus.train, corpus.validation) if data)
+        validation = corpus.validation.lengths if corpus.validation else ()
+        longest = int(max(lengths.max(), np.max(validation, initial=0)))
     else:
         lengths, targets = _read_lengths(config.plan.lengths)
         longest = int(lengths.max())
@@ -39,21 +42,29 @@ def load_steps(config: Config, source: ModelSource) -> Steps:
                 f"tokens, beyond data.max_length={config.data.max_length}. Give the lengths as "
                 "they will be trained, or set data.max_length=null."
             )
-    copies, demand = 1, Demand.of(config, lengths, longest)
+    copies, demand = 1, Demand.of(config, lengths, longest, validation)
     if isinstance(config.algorithm, GrpoConfig):
         lengths, targets = lengths + new_tokens, np.full_like(lengths, new_tokens)
         copies = config.algorithm.group_size
     order = BatchOrder(len(lengths), trainer.batch_size, config.data.shuffle, config.seed)
     batches = Lookahead(order, lengths, config.partition.lookahead)
-    in_run = trainer.max_steps or trainer.epochs * order.steps_per_epoch
-    planned, position = [], 0
+    in_run = trainer.max_steps or order.steps_for(trainer.epochs)
+    drawn, position = [], 0
     pending: list[int] = []
     for _ in range(min(in_run, config.plan.steps)):
         rows, pending = batches.batch(position, pending)
         position += len(rows)
+        drawn.append(np.array(rows))
+    heaviest = max(drawn, key=lambda rows: (lengths[rows].max(), lengths[rows].sum())).copy()
+    if len(drawn) < in_run:
+        heaviest[lengths[heaviest].argmax()] = lengths.argmax()
+
+    def as_step(rows: NDArray) -> Step:
         samples = np.repeat(rows, copies)
-        planned.append(Step(lengths[samples].tolist(), targets[samples].tolist()))
-    return Steps(planned, in_run, demand, float(targets.sum() / lengths.sum()))
+        return Step(lengths[samples].tolist(), targets[samples].tolist())
+
+    share = float(targets.sum() / lengths.sum())
+    return Steps(list(map(as_step, drawn)), as_step(heaviest), in_run, demand, share)
 
 
 def _read_lengths(name: str) -> tuple[NDArray[np.int64], NDArray[np.int64]]:

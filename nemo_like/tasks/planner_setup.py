@@ -11,6 +11,7 @@ from nemo_like.planning.packing import Packing, round_up
 from nemo_like.planning.pipeline import Pipeline
 from nemo_like.planning.planner import Planner
 
+_USUAL_TOKENS = 2048
 _GRPO_BUDGET = 0.02  # Its lengths come from generation, so each step waits for the search.
 # Launching one layer's forward pass takes as long as this many FLOPs: 0.4 ms at 400 TFLOP/s.
 _LAYER_LAUNCH = 1.6e11
@@ -22,10 +23,24 @@ def least_max_tokens(config: Config, longest: int) -> int:
     return (config.packing.rows or 1) * round_up(allowed, config.parallel.pad_multiple)
 
 
+def usual_max_tokens(config: Config, model: Architecture, longest: int) -> int:
+    """Without data.max_length it leaves room for many short samples, and grows with a long one."""
+    if config.data.max_length is None:
+        longest = max(longest, min(model.context, _USUAL_TOKENS + config.new_tokens))
+    return least_max_tokens(config, longest)
+
+
+def keeps_groups_together(config: Config) -> bool:
+    """Whether GRPO plans a prompt's completions as one item, which holds the prompt once."""
+    shares = config.packing.share_prompts and not config.model.router_aux_coef
+    return shares and config.packing.name == "packed" and config.partition.name == "balanced"
+
+
 def make_planner(config: Config, architecture: Architecture, longest: int) -> Planner:
     """Also fills in packing.max_tokens, partition.budget and partition.floor_tokens."""
     multiple, rows = config.parallel.pad_multiple, config.packing.rows or 1
-    config.packing.max_tokens = config.packing.max_tokens or least_max_tokens(config, longest)
+    usual = usual_max_tokens(config, architecture, longest)
+    config.packing.max_tokens = config.packing.max_tokens or usual
     max_tokens, needed = config.packing.max_tokens, rows * round_up(longest, multiple)
     if needed > max_tokens:
         what = f"packing.rows={rows} samples" if rows > 1 else "a sample"

@@ -1,6 +1,7 @@
 """Microbatch size and recomputation, from the GPU's memory and the most that the data can ask."""
 
 import copy
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -8,10 +9,17 @@ from numpy.typing import NDArray
 
 from nemo_like.config import Config, GrpoConfig
 from nemo_like.models.families import Architecture
+from nemo_like.planning.decoding import Rollout
 from nemo_like.planning.packing import numbered, round_up
 from nemo_like.planning.workload import Step
-from nemo_like.tasks.plan_memory import estimate_memory
-from nemo_like.tasks.planner_setup import least_max_tokens, make_planner
+from nemo_like.policy import VALIDATION_ROWS
+from nemo_like.tasks.plan_memory import Update, estimate_memory
+from nemo_like.tasks.planner_setup import (
+    keeps_groups_together,
+    least_max_tokens,
+    make_planner,
+    usual_max_tokens,
+)
 
 # On one CP rank. This many tokens hide the launches of a small model; more only take memory.
 _AMPLE_TOKENS = 16384
@@ -24,21 +32,47 @@ class Demand:
 
     longest: int  # The longest sample in all the data.
     longest_trained: int
-    step_tokens: int  # Of a step that is made of the longest rows.
+    heaviest_rows: tuple[int, ...]  # Of an update that is made of the longest rows.
+    rollouts: tuple[Rollout, ...]
 
     @classmethod
-    def of(cls, config: Config, train_lengths: NDArray, longest_row: int) -> "Demand":
+    def of(
+        cls,
+        config: Config,
+        train_lengths: NDArray,
+        longest_row: int,
+        validation_lengths: NDArray | Sequence[int] = (),
+    ) -> "Demand":
         rows = min(config.trainer.batch_size, len(train_lengths))
-        heaviest = np.partition(train_lengths, -rows)[-rows:].astype(np.int64) + config.new_tokens
-        copies = config.algorithm.group_size if isinstance(config.algorithm, GrpoConfig) else 1
+        heaviest = sorted(np.partition(train_lengths, -rows)[-rows:].tolist(), reverse=True)
+        rollouts = []
+        if isinstance(grpo := config.algorithm, GrpoConfig):
+            rollouts.append(Rollout(rows, heaviest[0], grpo.group_size))
+            if count := min(len(validation_lengths), VALIDATION_ROWS):
+                prompt = int(np.max(validation_lengths))
+                rollouts += [Rollout(count, prompt, group) for group in (1, grpo.pass_at) if group]
+            del heaviest[-(-rows // grpo.minibatches) :]
+        new_tokens = config.new_tokens
         return cls(
-            longest_row + config.new_tokens, int(heaviest.max()), copies * int(heaviest.sum())
+            longest_row + new_tokens, heaviest[0] + new_tokens, tuple(heaviest), tuple(rollouts)
         )
 
     def of_rank(self, config: Config) -> int:
-        """A DP rank's share of that step, with room for padding."""
-        share = max(self.longest_trained, -(-self.step_tokens // (config.parallel.dp or 1)))
+        """A DP rank's share of that update, with room for padding."""
+        dp, rows = config.parallel.dp or 1, np.array(self.heaviest_rows)
+        if isinstance(grpo := config.algorithm, GrpoConfig):
+            rows = rows * _prompt_copies(config, grpo, rows) + grpo.group_size * config.new_tokens
+        share = max(self.longest_trained, -(-int(rows.sum()) // dp))
         return round_up(share, config.parallel.pad_multiple)
+
+
+def _prompt_copies(config: Config, grpo: GrpoConfig, prompts: NDArray) -> NDArray | int:
+    """A group is split until its parts fit a microbatch, and until every DP rank has one."""
+    if not keeps_groups_together(config):
+        return grpo.group_size
+    room = (config.packing.max_tokens or _AMPLE_TOKENS * config.parallel.cp) - prompts
+    parts = -(-grpo.group_size // np.maximum(1, room // grpo.max_new_tokens))
+    return parts.clip(-(-(config.parallel.dp or 1) // len(prompts)), grpo.group_size)
 
 
 def largest_microbatches(config: Config, demand: Demand) -> list[list[int]]:
@@ -73,15 +107,16 @@ def choose_sizes(
 
     Recomputation costs a third more time, so every smaller microbatch is tried before it.
     """
-    least = least_max_tokens(config, demand.longest)
-    sizes = [config.packing.max_tokens or least]
+    sizes = [config.packing.max_tokens or usual_max_tokens(config, model, demand.longest)]
     if memory_gb and not (config.packing.max_tokens or config.packing.rows):
+        least = least_max_tokens(config, demand.longest)
         size = min(
             _AMPLE_TOKENS * config.parallel.cp, 2 ** (demand.of_rank(config) - 1).bit_length()
         )
         while size > least:
-            sizes.insert(-1, size)
+            sizes.append(size)
             size //= 2
+        sizes = sorted({*sizes, least}, reverse=True)
     chosen = config.trainer.recompute
     for recompute in [False, True] if chosen is None else [chosen]:
         for size in sizes:
@@ -94,8 +129,8 @@ def _peak_gb(config: Config, model: Architecture, demand: Demand) -> float:
     config = copy.deepcopy(config)
     planner = make_planner(config, model, demand.longest)
     lengths, microbatches = numbered(largest_microbatches(config, demand))
-    lengths *= -(-demand.step_tokens // sum(lengths))  # The whole step sizes the KV cache.
-    stages = estimate_memory(config, model, planner, [Step(lengths, lengths)], [[microbatches]])
+    update = Update(Step(lengths, lengths), [microbatches], lengths)
+    stages = estimate_memory(config, model, planner, [update], demand.rollouts)
     return max(stage.total for stage in stages)
 
 
@@ -115,8 +150,12 @@ def memory_advice(config: Config, demand: Demand) -> str:
     if not (config.optim.offload or config.lora.rank):
         cures.append("optim.offload=true")
     cures.append("more GPUs with a larger parallel.tp, parallel.pp or parallel.cp")
-    changes_result = "a lower data.max_length" + ("" if config.lora.rank else " or lora.rank=16")
+    changes_result = f"a data.max_length below the longest sample's {demand.longest:,} tokens"
+    if config.new_tokens:
+        changes_result += ", a lower algorithm.max_new_tokens"
+    if not config.lora.rank:
+        changes_result += " or lora.rank=16"
     return (
         f"These save memory and leave the result as it is: {'; '.join(cures)}. "
-        f"Otherwise try {changes_result}. task=plan estimates the memory."
-    )
+        f"Otherwise try {changes_result}."
+    ) + ("" if config.task == "plan" else " task=plan estimates the memory.")
