@@ -27,7 +27,7 @@ class Corpus:
     validation: Dataset | None
     notes: list[str]  # Lines for the user: what was truncated or dropped, and why.
     stop_ids: list[int]
-    chat_template: str | dict[str, str] | None  # To export: one, or several by name.
+    chat_template: str | dict[str, str] | None  # To export; None keeps the model's own.
     # Each named source's rows within `validation`; empty for one source.
     validation_parts: dict[str, range] = field(default_factory=dict)
     end_of_turn: int | None = None  # The token with which the chat template ends a reply.
@@ -106,18 +106,28 @@ def prepare_corpus(
         parts = dict(zip(names["validation"], map(range, [0, *ends], ends), strict=True))
     if validation is not None and config.validation_fraction:
         notes.append(f"data.train: {len(validation):,} rows are held out for validation.")
+    # A run without chats leaves a base model's template and end token as they are.
+    uses_template = bool(config.template or config.template_args or config.system_prompt)
+    if prompts:
+        uses_template |= any(map(_holds_chat_prompts, stores[keys[0]].values()))
+    else:
+        uses_template |= encoder.end_of_turn in train.special_targets
     return Corpus(
         train,
         validation,
         notes,
         encoder.stop_ids,
-        encoder.chat_template,
+        encoder.chat_template if uses_template else None,
         parts,
-        encoder.end_of_turn,
+        encoder.end_of_turn if uses_template else None,
         train.special_targets,
         train_files,
         digest(train_digests),
     )
+
+
+def _holds_chat_prompts(store: Store) -> bool:
+    return isinstance(Dataset(store.folder).prompt(0).content, list)
 
 
 def _special_ids(source: ModelSource, stop_ids: list[int]) -> set[int]:

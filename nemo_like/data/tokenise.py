@@ -1,6 +1,7 @@
 """One pass over a source's files into the cache, with an account of what happened to its rows."""
 
 import json
+from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import closing
 from dataclasses import asdict, dataclass, field
@@ -31,14 +32,15 @@ Chunk = tuple[int, list[tuple[str, Row | RowError]]]
 @dataclass
 class Report:
     rows: int = 0
-    remarks: dict[str, tuple[int, int, str]] = field(default_factory=dict)  # Rows, file, place.
+    # The rows and the samples that each remark is about, then the first one's file and place.
+    remarks: dict[str, tuple[int, int, int, str]] = field(default_factory=dict)
     bad_rows: list[tuple[int, str, str]] = field(default_factory=list)  # File, place, problem.
     file_remarks: dict[str, int] = field(default_factory=dict)  # The first file.
     columns: dict[str, None] = field(default_factory=dict)  # A set that JSON can hold.
 
-    def count(self, remark: str, rows: int, file: int, place: str) -> None:
-        earlier, file, place = self.remarks.get(remark, (0, file, place))
-        self.remarks[remark] = earlier + rows, file, place
+    def count(self, remark: str, rows: int, samples: int, file: int, place: str) -> None:
+        earlier_rows, earlier_samples, file, place = self.remarks.get(remark, (0, 0, file, place))
+        self.remarks[remark] = earlier_rows + rows, earlier_samples + samples, file, place
 
     def add(self, later: "Report") -> None:
         self.rows += later.rows
@@ -48,7 +50,8 @@ class Report:
         self.columns |= later.columns
 
     def lines(self, files: list[Path]) -> Iterator[str]:
-        for remark, (rows, file, place) in self.remarks.items():
+        for remark, (rows, samples, file, place) in self.remarks.items():
+            remark = remark.replace("{samples}", f"{samples:,}")
             yield f"{rows:,} of {self.rows:,} rows {remark} (first: {files[file]}, {place})"
         for file, place, problem in self.bad_rows:
             yield f"skipped {files[file]}, {place}: {problem.removesuffix('.')}"
@@ -172,8 +175,9 @@ def _process(files: list[Path], recipe: Recipe, chunk: Chunk) -> tuple[list[Pack
                 raise _refusal(files[file], place, problem) from None
             remarks = [_SKIPPED]
             report.bad_rows.append((file, place, str(error)))
-        for remark in dict.fromkeys(remarks):
-            report.count(remark, 1, file, place)
+        # A row that gives several samples makes its remark once for each that it is about.
+        for remark, samples in Counter(remarks).items():
+            report.count(remark, 1, samples, file, place)
     return records, report
 
 

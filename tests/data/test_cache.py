@@ -201,6 +201,25 @@ def test_the_special_tokens_that_are_targets_are_recorded(prepare, tiny, save):
     assert prepare(train=[save(ROWS), later]).special_targets == sorted([start, end])
 
 
+def test_only_a_run_with_chats_takes_the_template(prepare, tiny):
+    for prompts in (False, True):
+        assert prepare(ROWS, prompts=prompts).chat_template == tiny.tokenizer().chat_template
+        plain = prepare([{"input_ids": [5, 6]}], prompts=prompts)
+        assert plain.chat_template is None and plain.end_of_turn is None
+
+
+def test_a_note_counts_both_rows_and_samples(prepare, monkeypatch):
+    records = Recipe.records
+
+    def remarking(self, row, note):
+        for _ in range(5):
+            note("give {samples} short samples")
+        return records(self, row, note)
+
+    monkeypatch.setattr(Recipe, "records", remarking)
+    assert "300 of 300 rows give 1,500 short samples" in prepare(numbered(300)).notes[0]
+
+
 def test_the_training_files_are_known_by_their_content(prepare, tmp_path):
     first, copy = prepare(ROWS), prepare(ROWS, "copy.jsonl", system_prompt="Be brief.")
     assert copy.train_files == [tmp_path / "copy.jsonl"]
