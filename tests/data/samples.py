@@ -1,5 +1,7 @@
 """Rows that several test files use."""
 
+import csv
+import io
 import json
 
 ROWS = [
@@ -12,6 +14,13 @@ USER, REPLY = {"role": "user", "content": "Hi"}, {"role": "assistant", "content"
 
 def jsonl(rows):
     return "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in rows)
+
+
+def table(rows=ROWS, header=None, **dialect):
+    text = io.StringIO()
+    lines = [header or list(rows[0]), *(row.values() for row in rows)]
+    csv.writer(text, **{"lineterminator": "\n", **dialect}).writerows(lines)
+    return text.getvalue()
 
 
 def numbered(count, word="q"):

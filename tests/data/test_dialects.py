@@ -6,8 +6,7 @@ import pytest
 
 from nemo_like.config.data import ColumnsConfig
 from nemo_like.errors import UserError
-from tests.data.samples import REPLY, USER
-from tests.data.test_files import table
+from tests.data.samples import REPLY, USER, table
 
 AGAIN, BAD = {"role": "user", "content": "More"}, {"role": "assistant", "content": "BAD"}
 OLD = {"role": "assistant", "content": "Old"}

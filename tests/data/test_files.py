@@ -15,14 +15,7 @@ from pyarrow import feather, parquet
 from nemo_like.data.formats import json_text
 from nemo_like.data.rows import MAX_CHARACTERS
 from nemo_like.errors import UserError
-from tests.data.samples import REPLY, ROWS, USER, jsonl, numbered
-
-
-def table(rows=ROWS, header=None, **dialect):
-    text = io.StringIO()
-    lines = [header or list(rows[0]), *(row.values() for row in rows)]
-    csv.writer(text, **{"lineterminator": "\n", **dialect}).writerows(lines)
-    return text.getvalue()
+from tests.data.samples import REPLY, ROWS, USER, jsonl, numbered, table
 
 
 def binary(write, rows=ROWS):
