@@ -8,6 +8,7 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 VOCAB = 101  # TP does not divide it.
 EOS = 2
+TOKEN_LR_FACTOR = 8  # For the rows of lora.tokens, in a model this narrow.
 
 
 def make_model(folder, model_type="llama", dtype=torch.float32, **changes):
@@ -82,11 +83,12 @@ def gradients(model, loss):
 
 def train(model, batches, lr, loss=sft_loss, weight_decay=0.0, clip=1.0, schedule=None):
     """(loss, gradient norm) of each step."""
-    trained = [p for p in model.parameters() if p.requires_grad]
-    groups = [
-        {"params": [p for p in trained if p.dim() > 1], "weight_decay": weight_decay},
-        {"params": [p for p in trained if p.dim() == 1], "weight_decay": 0.0},
-    ]
+    trained, groups = [p for p in model.parameters() if p.requires_grad], []
+    for name, parameter in model.named_parameters():
+        if parameter.requires_grad:
+            decay = weight_decay if parameter.dim() > 1 else 0.0
+            rate = lr * TOKEN_LR_FACTOR if "trainable_tokens" in name else lr
+            groups.append({"params": [parameter], "weight_decay": decay, "lr": rate})
     optimizer = torch.optim.AdamW(groups, lr=lr)
     scheduler = schedule(optimizer) if schedule else None
     history = []

@@ -9,6 +9,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from nemo_like.engine.fast import compiled
+from nemo_like.engine.lora import TrainedRows
 from nemo_like.engine.matmul import add_product
 
 WIDEST_BLOCK = 8192
@@ -86,6 +87,8 @@ class _TargetLogprobs(torch.autograd.Function):
         temperature: Tensor,
         needs_entropy: bool,
         tp: dist.ProcessGroup | None,
+        trained_rows: TrainedRows | None,
+        rows_weight: Tensor | None,  # Only so that autograd knows that it gets a gradient.
     ) -> tuple[Tensor, Tensor]:
         zeros = torch.zeros(len(hidden), device=hidden.device)
         # An empty block comes first, as a rank may hold only padding.
@@ -107,7 +110,7 @@ class _TargetLogprobs(torch.autograd.Function):
             dist.all_reduce(sums, group=tp)
         log_total, mean_logit = peak + sums[0].log(), sums[1] / sums[0]
         ctx.save_for_backward(hidden, weight, tokens, temperature, log_total, mean_logit, *kept)
-        ctx.rows = rows
+        ctx.rows, ctx.trained_rows = rows, trained_rows
         ctx.set_materialize_grads(False)
         return sums[2] - log_total, log_total - mean_logit
 
@@ -127,7 +130,9 @@ class _TargetLogprobs(torch.autograd.Function):
             add_product(grad, weight[block], hidden_grad)
             if ctx.needs_input_grad[1]:
                 add_product(grad.T, hidden, weight.main_grad[block])
-        return hidden_grad.to(hidden.dtype), None, None, None, None, None, None
+            if ctx.trained_rows is not None:
+                ctx.trained_rows.add_logit_gradient(block, grad, hidden)
+        return hidden_grad.to(hidden.dtype), *(None,) * 8
 
 
 def real_rows(weight: Tensor, vocab: int, tp_rank: int) -> int:
@@ -143,6 +148,7 @@ def target_logprobs(
     temperature: float = 1.0,
     needs_entropy: bool = False,
     tp: dist.ProcessGroup | None = None,
+    trained_rows: TrainedRows | None = None,
 ) -> tuple[Tensor, Tensor | None]:
     """The logprob of each token, and its position's entropy. `weight` is this TP rank's rows."""
     tp = tp if tp is not None and tp.size() > 1 else None
@@ -155,6 +161,8 @@ def target_logprobs(
         torch.full((1,), temperature, device=hidden.device),  # A number would be compiled in.
         needs_entropy,
         tp,
+        trained_rows,
+        None if trained_rows is None else trained_rows.weight,
     )
     return logprobs, entropy if needs_entropy else None
 

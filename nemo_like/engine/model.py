@@ -1,6 +1,7 @@
 """megatron-core's GPTModel, as the pipeline stage that this rank holds."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from megatron.core import tensor_parallel
@@ -13,6 +14,7 @@ from nemo_like.engine.attention import AttentionContext, Rotary, Visibility
 from nemo_like.engine.embedding import Embedding
 from nemo_like.engine.kernels import choose_kernel
 from nemo_like.engine.layers import block_spec
+from nemo_like.engine.lora import TrainedRows
 from nemo_like.engine.topology import Topology
 from nemo_like.models.families import Architecture
 from nemo_like.models.source import ModelSource
@@ -83,6 +85,8 @@ def transformer_config(
 class Stage(GPTModel):
     """Takes explicit positions, and ends in hidden states: only targets ever get logits."""
 
+    _has_trained_rows = False
+
     def __init__(
         self,
         config: TransformerConfig,
@@ -118,9 +122,29 @@ class Stage(GPTModel):
     def setup_embeddings_and_output_layer(self) -> None:
         """Only mark the two copies of a tied embedding: each is loaded from the file."""
         if self.share_embeddings_and_output_weights and self.pre_process != self.post_process:
-            weight = self.shared_embedding_or_output_weight()
+            weight: Any = self.shared_embedding_or_output_weight()
             weight.shared_embedding = True  # A bucket of its own, so both copies shard alike.
             weight.shared = self.post_process  # Counted once in the gradient norm.
+
+    def train_token_rows(self, tokens: Sequence[int]) -> None:
+        """Under LoRA, train these rows of the frozen embedding and LM head."""
+        for table in self._tables():
+            table.trained_rows = TrainedRows(table.weight, tokens, self.topology.tp.rank())
+        self._has_trained_rows = True
+        self.setup_embeddings_and_output_layer()
+
+    def shared_embedding_or_output_weight(self) -> Tensor | None:
+        """The weight whose gradient megatron sums over the two stages that hold a tied table."""
+        if not (tables := self._tables()):
+            return None
+        return tables[0].trained_rows.weight if self._has_trained_rows else tables[0].weight
+
+    def _tables(self) -> list[Any]:
+        """The modules that hold this stage's embedding and LM head, which may be the same."""
+        tables = [self.embedding.word_embeddings] if self.pre_process else []
+        if self.post_process and self.output_layer.weight is not None:
+            tables.append(self.output_layer)
+        return tables
 
     def forward(
         self,
@@ -139,6 +163,8 @@ class Stage(GPTModel):
         )
         if not self.post_process:
             return hidden
+        if self.head_rows is not None:
+            self.head_rows(self.head_weight)
         # Both sum the gradient over TP, where each rank holds a share of the vocabulary.
         if self.config.sequence_parallel:
             return tensor_parallel.gather_from_sequence_parallel_region(hidden).squeeze(1)
@@ -157,6 +183,8 @@ class Stage(GPTModel):
     @property
     def head_weight(self) -> Tensor:
         """This TP rank's rows of the LM head, padding rows included."""
-        if self.share_embeddings_and_output_weights:
-            return self.shared_embedding_or_output_weight()
-        return self.output_layer.weight
+        return self._tables()[-1].weight
+
+    @property
+    def head_rows(self) -> TrainedRows | None:
+        return self._tables()[-1].trained_rows if self._has_trained_rows else None

@@ -161,9 +161,10 @@ class ShardedOptimizer:
         if self._config.offload:
             yield from ([segment] for segment in self._segments)
             return
-        for decays in (True, False):
-            if batch := [segment for segment in self._segments if segment.decays == decays]:
-                yield batch
+        batches: dict[tuple[bool, float], list[_Segment]] = {}
+        for segment in self._segments:
+            batches.setdefault((segment.decays, segment.placement.lr_factor), []).append(segment)
+        yield from batches.values()
 
     def _update(self, batch: list[_Segment], lr: float) -> None:
         config, on_device = self._config, {}
@@ -180,7 +181,7 @@ class ShardedOptimizer:
             fused=True,
             amsgrad=False,
             maximize=False,
-            lr=lr,
+            lr=lr * batch[0].placement.lr_factor,
             beta1=config.betas[0],
             beta2=config.betas[1],
             eps=config.eps,

@@ -14,7 +14,7 @@ from torch import Tensor
 from nemo_like.config import LoraConfig
 from nemo_like.engine.lora import ColumnLinear, RowLinear
 from nemo_like.engine.model import Stage
-from nemo_like.models.adapters import InitialAdapters
+from nemo_like.models.adapters import TOKEN_ROWS, InitialAdapters, token_lr_factor, trained_tokens
 from nemo_like.models.families import EMBEDDING, LM_HEAD, Shapes
 from nemo_like.models.weight_files import WeightFiles
 
@@ -67,6 +67,7 @@ class Placement:
     parameter: Tensor
     bands: list[_Band]
     is_copy: bool  # Another TP rank or stage holds the same values.
+    lr_factor: float
 
     def pieces(self, values: Tensor, start: int = 0) -> Iterator[Piece]:
         """Name the parts of `values`, which stand for the flattened parameter from `start` on."""
@@ -91,16 +92,24 @@ def place(stage: Stage, adapters: Shapes) -> list[Placement]:
     shapes, placements = stage.architecture.tensor_shapes() | adapters, []
     for name, parameter in stage.named_parameters():
         split, sources = _sources(name, stage)
-        bands = _bands(split, {source: shapes[source] for source in sources}, parameter, stage)
+        if split == "tokens":
+            own = stage.get_submodule(name.rpartition(".")[0]).own
+            shape, count = shapes[sources[0]], own.stop - own.start
+            bands = [_Band(sources[0], shape, own.start, count, own.start)]
+        else:
+            bands = list(_bands(split, {key: shapes[key] for key in sources}, parameter, stage))
         repeated = split == "whole" and stage.topology.tp.rank() > 0
         is_copy = repeated or getattr(parameter, "shared", False)
-        placements.append(Placement(parameter, list(bands), is_copy))
+        lr_factor = token_lr_factor(stage.architecture) if split == "tokens" else 1.0
+        placements.append(Placement(parameter, bands, is_copy, lr_factor))
     return placements
 
 
 def add_adapters(stage: Stage, lora: LoraConfig, adapters: Shapes) -> None:
-    """Freeze the stage, and adapt each linear layer whose modules are among `adapters`."""
+    """Freeze the stage, and give it those of the `adapters` that belong to its modules."""
     stage.requires_grad_(False)
+    if tokens := trained_tokens(lora):
+        stage.train_token_rows(tokens)
     shapes = stage.architecture.tensor_shapes()
     for name, module in stage.decoder.layers.named_modules(prefix="decoder.layers"):
         if not isinstance(module, ColumnLinear | RowLinear):
@@ -140,6 +149,9 @@ def _sources(name: str, stage: Stage) -> tuple[str, list[str]]:
             kind += ".weight"
         prefix = f"model.layers.{stage.layer_range[layer]}"
         return split, [f"{prefix}.{module}.{kind}" for module in modules]
+    if ".trained_rows." in name:
+        [table] = _sources(name.partition(".trained_rows.")[0] + ".weight", stage)[1]
+        return "tokens", [TOKEN_ROWS[table]]
     return {
         "embedding.word_embeddings.weight": ("rows", [EMBEDDING]),
         "decoder.final_layernorm.weight": ("whole", ["model.norm.weight"]),
