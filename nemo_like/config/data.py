@@ -1,4 +1,4 @@
-"""The `data` settings. docs/data.md explains each key."""
+"""The `data` settings. docs/data.md and docs/chats.md explain each key."""
 
 import codecs
 import math
@@ -47,7 +47,7 @@ class DataConfig:
     validation_fraction: float = bounded(0.0, 0, 0.99)
     seed: int = bounded(0, 0, 2**32 - 1)
     max_length: int | None = bounded(None, 2)
-    overlong: str = one_of("truncate", "drop", "error")
+    overlong: str = one_of("auto", "truncate", "split", "drop", "error")
     bad_rows: str = one_of("error", "skip")
     shuffle: bool = True
     encoding: str = "utf-8"
@@ -80,7 +80,7 @@ class DataConfig:
     def check(self) -> None:
         """Refuse settings that contradict each other."""
         weighted = [source.weight is not None for source in self.sources("train")]
-        if not weighted:
+        if not weighted and self.train is not None:  # A task that needs rows asks for them.
             raise UserError("data.train is empty. Give a file, glob, folder or hub name.")
         if any(weighted) and not (all(weighted) and len(weighted) > 1):
             raise UserError(

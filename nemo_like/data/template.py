@@ -1,48 +1,57 @@
-"""Rendering a chat with a stock template, and finding the assistant's turns in the text.
+"""A model's chat template: rendering messages with it, and what small probe chats show about it.
 
-Rendering a chat turn by turn does not work: a template may rewrite earlier turns once later ones
-follow. So a probe chat shows which header opens an assistant turn and which token ends it, and
-these are then looked for in the whole rendering.
+Templates differ in the form of message that they read, and in the tokens that open and end a turn.
+None of them declares this, so it is read from their rendering of chats whose text is known.
 """
 
 import json
 import re
-from collections.abc import Callable, Collection
-from copy import deepcopy
+from collections.abc import Collection
+from contextlib import suppress
 from dataclasses import dataclass
-from datetime import datetime
-from functools import cached_property, partial
-from os.path import commonprefix
+from functools import cached_property
 from typing import Any
 
 from transformers import PreTrainedTokenizerBase
 
 from nemo_like.data.messages import Message
-from nemo_like.data.rows import Note, RowError
-from nemo_like.data.shapes import Chat
+from nemo_like.data.numbers import render_as_written
+from nemo_like.data.reasoning import KNOWN_TAGS
+from nemo_like.data.rows import RowError
+from nemo_like.data.template_defaults import with_defaults, with_fixed_date
 
-Span = tuple[int, int]
+CURE = "Set data.template, or give `prompt` and `completion` text, or `input_ids` and `labels`."
 
-_ASK, _REPLY, _ASK_AGAIN = "\ue000ask\ue000", "\ue000reply\ue000", "\ue000again\ue000"
-_CURE = "Set data.template, or give `prompt` and `completion` text, or `input_ids` and `labels`."
+_ASK, _REPLY, _AGAIN, _THOUGHT = "ProbeAsk", "ProbeReply", "ProbeAgain", "ProbeThought"
+_ARGUMENT, _RESULT = "ProbeArgument", "ProbeResult"
+_CALL_ID = "call12345"  # Mistral demands nine letters and digits.
+_PARAMETERS = {"type": "object", "properties": {"key": {"type": "string", "description": "A key."}}}
+_FUNCTION = {"name": "find", "description": "Find a key.", "parameters": _PARAMETERS}
+_TOOLS = [{"type": "function", "function": _FUNCTION}]
+_CALL = {"name": "find", "arguments": {"key": _ARGUMENT}}
 
-# Today's date in a prompt would change the tokens overnight, and a resume would be refused. This
-# macro hides transformers' function of the same name. The date is the one that Llama 3.1 prints.
-_DATE = datetime(2024, 7, 26)
-_CODES = [f"%{letter}" for letter in "aAbBdeFHIjmMpSTyYzZ"]
-_FIXED_CLOCK = (
-    "{% macro strftime_now(text) %}{{ text | replace('%-', '%')"
-    + "".join(f" | replace('{code}', '{_DATE.strftime(code)}')" for code in _CODES)
-    + " }}{% endmacro %}{{ '' }}"
-)
+QUESTION: Message = {"role": "user", "content": _ASK}
+_ANSWER: Message = {"role": "assistant", "content": _REPLY}
+_TWO_QUESTIONS = [QUESTION, _ANSWER, {"role": "user", "content": _AGAIN}]
+_TOOL_CHAT: list[Message] = [
+    QUESTION,
+    {
+        "role": "assistant",
+        "content": "",
+        "tool_calls": [{"id": _CALL_ID, "type": "function", "function": _CALL}],
+    },
+    {"role": "tool", "content": _RESULT, "name": "find", "tool_call_id": _CALL_ID},
+]
 
 
 @dataclass(frozen=True)
-class Markers:
-    header: str  # Opens every assistant turn.
-    generation_prompt: str  # The header, and whatever else the model is given, such as <think>.
-    end: str  # Ends the last turn.
-    inner_end: str  # Ends a turn that others follow.
+class Endings:
+    """The tokens at which generation stops."""
+
+    reply: str
+    call: str  # Ends a turn that calls a tool.
+    # GLM's turn ends with the next role's token, which its template writes with the next message.
+    written_by_next: bool
 
 
 class ChatTemplate:
@@ -53,97 +62,134 @@ class ChatTemplate:
         arguments: dict[str, Any],
     ) -> None:
         self._tokenizer, self._arguments = tokenizer, arguments
+        given = tokenizer.chat_template
+        self._sources: dict[str, str] = given if isinstance(given, dict) else {"default": given}
+        self.text = "\n".join(self._sources.values())
+        self.reasoning_tags = next(
+            (tags for tags in KNOWN_TAGS if tags.opening in self.text or tags.closing in self.text),
+            None,
+        )
         added = tokenizer.get_added_vocab()
         self._eos = {token for token, index in added.items() if index in eos_ids}
-        longest_first = sorted(filter(str.strip, added), key=len, reverse=True)
-        self._added = re.compile("|".join(map(re.escape, longest_first)) or "(?!)")
+        # Some tokenizers have added tokens for white space or for plain words.
+        self._added = any_of([token for token in added if re.search(r"[^\w\s]", token)])
+
+        self._reads_parts = self._reads_json_text = False
+        if not self._shows_text():  # The templates of vision models read only lists of parts.
+            self._reads_parts = True
+            self._reads_parts = self._shows_text()
+        if not self._shows_arguments():  # DeepSeek joins a call's arguments to a string.
+            self._reads_json_text = True
+            self._reads_json_text = self._shows_arguments()
 
     def render(
-        self, messages: list[Message], tools: Any = None, *, generation_prompt: bool = False
+        self,
+        messages: list[Message],
+        tools: Any = None,
+        arguments: dict[str, Any] | None = None,
+        *,
+        generation_prompt: bool = False,
     ) -> str:
-        try:
-            source = self._tokenizer.get_chat_template(tools=tools)
-            apply: Callable[[list[Message]], object] = partial(
-                self._tokenizer.apply_chat_template,
+        def apply(given: list[Message]) -> str:
+            texts = self._tokenizer.apply_chat_template(
+                [[self._in_its_form(message) for message in given]],  # A batch may hold [].
                 tools=tools,
-                chat_template=_FIXED_CLOCK * ("strftime_now" in source) + source,
+                chat_template=with_fixed_date(self._tokenizer.get_chat_template(tools=tools)),
                 add_generation_prompt=generation_prompt,
                 tokenize=False,
-                **self._arguments,
+                **(self._arguments | (arguments or {})),
             )
-            try:
-                return str(apply(messages))
-            except TypeError:  # DeepSeek joins a call's arguments to a string.
-                return str(apply([_with_arguments_as_text(message) for message in messages]))
+            return str(texts[0])
+
+        try:
+            if any("tool_calls" in message for message in messages):
+                return render_as_written(apply, messages)
+            return apply(messages)
         except Exception as error:  # A template is a program, and can raise anything.
             raise RowError(
                 f"the chat template refuses the messages ({error}). "
                 "Change them to fit it, or set data.template."
             ) from None
 
+    def for_export(self, system_prompt: str | None) -> str | dict[str, str]:
+        """The template, or each of the named ones, with the run's settings as its defaults."""
+        system = None
+        if system_prompt:
+            system = self._in_its_form({"role": "system", "content": system_prompt})
+        # The export's EOS token is the end of a turn, which must not change what a context holds.
+        eos = self._tokenizer.eos_token
+        pins_eos = False
+        with suppress(RowError):
+            pins_eos = eos not in (None, self.endings.reply) and eos in self._probe(_TWO_QUESTIONS)
+        named = {}
+        for name, source in self._sources.items():
+            if pins_eos and "eos_token" in source:
+                source = f"{{% set eos_token = {eos!r} %}}\n{source}"
+            named[name] = with_fixed_date(with_defaults(source, system, self._arguments))
+        return named["default"] if list(named) == ["default"] else named
+
     @cached_property
-    def markers(self) -> Markers:
-        ask, reply, again = (
-            {"role": role, "content": content}
-            for role, content in (("user", _ASK), ("assistant", _REPLY), ("user", _ASK_AGAIN))
-        )
-        closed = self.render([ask]).partition(_ASK)[2]
-        opened = self.render([ask], generation_prompt=True).partition(_ASK)[2]
-        lead, found, tail = self.render([ask, reply]).partition(_ASK)[2].partition(_REPLY)
-        longer = self.render([ask, reply, again, reply]).partition(_ASK)[2]
-        inner_lead, _, inner_tail = longer.partition(_ASK_AGAIN)[0].partition(_REPLY)
-
-        header = _shared_start(opened, lead, inner_lead)
-        # The user's own end marker is left out, because a tool's turn may end differently.
-        user_end = _shared_start(closed, header)
-        if header[len(user_end) :].strip():
-            header, opened = header[len(user_end) :], opened[len(user_end) :]
+    def endings(self) -> Endings:
+        header, found, tail = _after(_ASK, self.render([QUESTION, _ANSWER])).partition(_REPLY)
         if not found or not header.strip():
-            raise RowError(f"the chat template does not mark assistant turns. {_CURE}")
+            raise RowError(f"the chat template does not mark assistant turns. {CURE}")
+        last = self._leading_tokens(tail)
+        inner = self._leading_tokens(_after(_REPLY, self._probe(_TWO_QUESTIONS)))
+        call_tail = _after(_ARGUMENT, self._probe(_TOOL_CHAT[:2], _TOOLS))
+        if last:
+            end = call_end = self._stopping_token(last, inner)
+            tokens = self._added.findall(call_tail)
+            if tokens and end not in tokens and call_tail.rstrip().endswith(tokens[-1]):
+                call_end = tokens[-1]
+            return Endings(end, call_end, written_by_next=False)
+        if inner and not tail.strip():
+            result = _after(_ARGUMENT, self._probe(_TOOL_CHAT, _TOOLS))
+            opening = self._leading_tokens(result.removeprefix(call_tail)) or inner
+            return Endings(inner[0], opening[0], written_by_next=True)
+        raise RowError(
+            "the chat template ends the assistant's turn without a special token, "
+            f"so the model could not learn to stop. {CURE}"
+        )
 
-        ends, inner_ends = self._leading_tokens(tail), self._leading_tokens(inner_tail)
-        if not ends:
-            raise RowError(
-                "the chat template ends the assistant's turn without a special token, "
-                f"so the model could not learn to stop. {_CURE}"
-            )
-        # Where several tokens close every turn, the turn runs to the one that stops generation.
-        for end, inner_end in zip(ends, inner_ends, strict=False):
-            if end == inner_end and end in self._eos:
-                return Markers(header, opened, end, end)
-        return Markers(header, opened, ends[0], (inner_ends or ends)[0])
+    def find_stop(self, reply: str) -> re.Match[str] | None:
+        for pattern in self._stop_patterns:
+            if found := pattern.search(reply):
+                return found
+        return None
 
-    def targets(self, chat: Chat, note: Note) -> tuple[str, list[Span]]:
-        """The rendered chat, and each trained turn in it: after the header, to the end token."""
-        text = searched = self.render(chat.messages, chat.tools)
-        messages, tools = self._disguise([chat.messages, chat.tools])
-        if (messages, tools) != (chat.messages, chat.tools):
-            note("kept with text that spells one of the template's markers")
-            searched = self.render(messages, tools)
-        spans = self._spans(messages, tools, searched)
-        if not spans or len(searched) != len(text) or self._trains_others(messages, tools, spans):
-            raise RowError(
-                "the assistant's turns cannot be told from the others in what the chat "
-                f"template makes of these messages. {_CURE}"
-            )
-        for index in chat.trained:
-            _require_tool_calls(chat.messages[index], text[slice(*spans[index])])
-        if (last := len(messages) - 1) in chat.trained:
-            text, spans[last] = self._with_reasoning(chat.messages[last], text, spans[last])
-        return text, [spans[index] for index in chat.trained]
+    @cached_property
+    def delimiters(self) -> list[str]:
+        """The tokens that open or end a turn or the whole text, special or not."""
+        texts = [_after(_ASK, self._probe(_TWO_QUESTIONS))]
+        for role in ("system", "developer"):
+            texts.append(self._probe([{"role": role, "content": "Be brief."}, QUESTION]))
+        tokens = set()
+        for token in self._added.findall("".join(texts)):
+            is_reasoning = any(token in tags.opening + tags.closing for tags in KNOWN_TAGS)
+            if not is_reasoning and not re.search("think|tool|function", token, re.IGNORECASE):
+                tokens.add(token)
+        with suppress(RowError):
+            tokens |= {self.endings.reply, self.endings.call}
+            before_result = _after(_ARGUMENT, self._probe(_TOOL_CHAT, _TOOLS))
+            tool_role = self._leading_tokens(_after(self.endings.call, before_result))[:1]
+            tokens |= set(tool_role) - {"<tool_response>"}
+        tokens |= self._eos | set(self._added.findall(self._tokenizer.bos_token or ""))
+        return sorted(tokens)
 
-    def _with_reasoning(self, reply: Message, text: str, span: Span) -> tuple[str, Span]:
-        """DeepSeek prompts the model with <think>, but strips the reasoning from every reply."""
-        opening, (start, end) = self.markers.generation_prompt[len(self.markers.header) :], span
-        if opening.strip() != "<think>" or not text.endswith(self.markers.header, 0, start):
-            return text, span
-        thought, closing, _ = reply["content"].rpartition("</think>")
-        if not closing and reply.get("reasoning_content"):
-            thought, closing = str(reply["reasoning_content"]).strip("\n"), "\n</think>\n\n"
-        if not closing or "</think>" in text[start:end]:
-            return text, span
-        added = opening + thought.lstrip().removeprefix("<think>").lstrip("\n") + closing
-        return text[:start] + added + text[start:], (start + len(opening), end + len(added))
+    @cached_property
+    def _stop_patterns(self) -> list[re.Pattern[str]]:
+        """A row's own arguments can change the ending, as `builtin_tools` does for Llama."""
+        return [any_of([self.endings.reply, self.endings.call]), any_of(self._eos)]
+
+    def _stopping_token(self, last: list[str], inner: list[str]) -> str:
+        """Which of the tokens after the last reply stops it. `inner` follow an earlier reply."""
+        reasoned = self._probe([QUESTION, _ANSWER | {"reasoning_content": _THOUGHT}])
+        within_turn = _after(_THOUGHT, reasoned).partition(_REPLY)[0]
+        candidates = [token for token in last if token not in within_turn] or last
+        for token in candidates:
+            if token in inner and token in self._eos:
+                return token
+        return candidates[0]
 
     def _leading_tokens(self, text: str) -> list[str]:
         tokens, text = [], text.lstrip()
@@ -152,100 +198,42 @@ class ChatTemplate:
             text = text[match.end() :]
         return tokens
 
-    def _disguise(self, value: Any) -> Any:
-        """Overwrite marker look-alikes at equal length, so only the template's own are found."""
-        if isinstance(value, str):
-            for marker in (self.markers.header.strip(), self.markers.end, self.markers.inner_end):
-                if marker in value:
-                    value = value.replace(marker, re.sub(r"\S", "~", marker))
-            return value
-        if isinstance(value, list):
-            return [self._disguise(item) for item in value]
-        if isinstance(value, dict):
-            return {
-                self._disguise(key): item if key == "role" else self._disguise(item)
-                for key, item in value.items()
-            }
-        return value
+    def _probe(self, messages: list[Message], tools: Any = None) -> str:
+        """Empty if the template refuses the chat."""
+        with suppress(RowError):
+            return self.render(messages, tools, generation_prompt=messages[-1]["role"] == "user")
+        return ""
 
-    def _spans(self, messages: list[Message], tools: Any, text: str) -> dict[int, Span]:
-        """Every assistant turn by its index, or none."""
-        turns = [index for index, item in enumerate(messages) if item["role"] == "assistant"]
-        spans, position = [], 0
-        # Some templates always finish with a generation prompt, which has no end.
-        while (start := text.find(self.markers.header, position)) >= 0 and (
-            span := self._turn_at(text, start)
-        ):
-            spans.append(span)
-            position = span[1]
-        if len(spans) == len(turns):
-            return dict(zip(turns, spans, strict=True))
-        # DeepSeek has no header after a tool's result. Such a turn starts where the result ends.
-        found = {}
-        for index in turns:
-            before = self.render(messages[:index], tools) if index else ""
-            headed = text.startswith(self.markers.header, len(before))
-            span = self._turn_at(text, len(before)) if text.startswith(before) else None
-            if not span or not (headed or messages[index - 1]["role"] == "tool"):
-                return {}
-            found[index] = span
-        return found
+    def _shows_text(self) -> bool:
+        text = self._probe([QUESTION, _ANSWER])
+        return _ASK in text and _REPLY in text
 
-    def _turn_at(self, text: str, start: int) -> Span | None:
-        markers = self.markers
-        openings = (markers.generation_prompt, markers.header, "")
-        start += next(len(opening) for opening in openings if text.startswith(opening, start))
-        end = self._end_token.search(text, start)
-        return (start, end.end()) if end else None
+    def _shows_arguments(self) -> bool:
+        text = self._probe(_TOOL_CHAT[:2], _TOOLS)
+        return _ARGUMENT in text and repr(_CALL["arguments"]) not in text
 
-    @cached_property
-    def _end_token(self) -> re.Pattern[str]:
-        return re.compile(f"{re.escape(self.markers.end)}|{re.escape(self.markers.inner_end)}")
-
-    def _trains_others(self, messages: list[Message], tools: Any, spans: dict[int, Span]) -> bool:
-        """Some templates put tool results inside the assistant's turn."""
-        if min(spans) == len(messages) - 1:
-            return False
-        marked = [
-            message if message["role"] == "assistant" else message | {"content": _ASK}
-            for message in messages
-        ]
-        text = self.render(marked, tools)
-        spans = self._spans(marked, tools, text)
-        return not spans or any(_ASK in text[start:end] for start, end in spans.values())
+    def _in_its_form(self, message: Message) -> Message:
+        if "reasoning_content" in message and "reasoning_content" not in self.text:
+            reasoning = message["reasoning_content"]
+            message = message | {"thinking": reasoning, "reasoning": reasoning}
+        if self._reads_json_text and "tool_calls" in message:
+            message = message | {"tool_calls": list(map(_with_json_text, message["tool_calls"]))}
+        if self._reads_parts:
+            message = message | {"content": [{"type": "text", "text": message["content"]}]}
+        return message
 
 
-def leaves_out(messages: list[Message], tools: Any, text: str) -> bool:
-    """Whether the rendering lacks some of what was given, as when earlier reasoning is stripped."""
-    pieces = [_name(tool) for tool in tools or []]
-    for message in messages:
-        if message["role"] != "tool":  # Results may be escaped as JSON.
-            for key in ("content", "reasoning_content"):
-                pieces += re.split("</?think>", str(message.get(key, "")))
-    return any(piece.strip() not in text for piece in pieces)
+def any_of(tokens: Collection[str]) -> re.Pattern[str]:
+    longest_first = sorted(tokens, key=len, reverse=True)
+    return re.compile("|".join(map(re.escape, longest_first)) or "(?!)")
 
 
-def _name(tool: dict[str, Any]) -> str:
-    function = tool.get("function")
-    return str((function if isinstance(function, dict) else tool).get("name", ""))
+def _after(mark: str, text: str) -> str:
+    return text.partition(mark)[2]
 
 
-def _with_arguments_as_text(message: Message) -> Message:
-    calls = deepcopy(message.get("tool_calls", []))
-    for function in (call["function"] for call in calls):
-        if not isinstance(function["arguments"], str):
-            function["arguments"] = json.dumps(function["arguments"], ensure_ascii=False)
-    return message | {"tool_calls": calls} if calls else message
-
-
-def _require_tool_calls(message: Message, turn: str) -> None:
-    if any(_name(call) not in turn for call in message.get("tool_calls") or []):
-        raise RowError(
-            "the chat template leaves out `tool_calls`. Write the calls into `content`, "
-            "or use a model whose template has tools."
-        )
-
-
-def _shared_start(*texts: str) -> str:
-    """The common prefix, less half a tag: `<think>` and `</think>` share nothing."""
-    return re.sub(r"<[^<>\s]*\Z", "", commonprefix(texts))  # noqa: RUF071 (not paths)
+def _with_json_text(call: dict[str, Any]) -> dict[str, Any]:
+    arguments = call["function"]["arguments"]
+    if not isinstance(arguments, str):
+        arguments = json.dumps(arguments, ensure_ascii=False)
+    return call | {"function": call["function"] | {"arguments": arguments}}

@@ -27,14 +27,15 @@ def save(tmp_path):
 
 @pytest.fixture
 def prepare(tiny, save, tmp_path):
-    """The corpus of a path, of a file's content, or of `train=`."""
+    """The corpus of a path, of a file's content, or of `train=`, for a model of that `context`."""
 
-    def run(data=None, name="rows.jsonl", source=tiny, max_length=200, prompts=False, **settings):
+    def run(data=None, name="rows.jsonl", source=tiny, context=200, prompts=False, **settings):
         if data is not None:
             settings["train"] = str(data) if isinstance(data, Path) else save(data, name)
         config, cache = DataConfig(**settings), tmp_path / "cache"
         config.check()
-        return prepare_corpus(config, source, cache, max_length=max_length, prompts=prompts)
+        limit = config.max_length or context
+        return prepare_corpus(config, source, cache, max_length=limit, prompts=prompts)
 
     return run
 

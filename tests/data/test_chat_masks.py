@@ -1,235 +1,394 @@
-"""What is trained under stock templates, read back as text."""
+"""What is trained in a chat, read back as text. tests/scenarios covers all of trl's templates."""
 
 import json
 from dataclasses import replace
-from importlib.util import find_spec
-from itertools import groupby
-from pathlib import Path
+from itertools import count
+from typing import Any
 
 import pytest
-from huggingface_hub import try_to_load_from_cache
-from hypothesis import given, settings
+from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
-from tokenizers.processors import TemplateProcessing
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+from transformers import PreTrainedTokenizerFast
 
-from nemo_like.config import DataConfig, ModelConfig
-from nemo_like.data.encoder import Encoder
-from nemo_like.data.rows import RowError
-from nemo_like.data.shapes import Cells, recognise
+from nemo_like.config import ModelConfig
 from nemo_like.errors import UserError
-from nemo_like.models.export import write_description
 from nemo_like.models.source import open_model
-from nemo_like.models.tiny import byte_tokenizer
-from nemo_like.sample import IGNORE
+from tests.data.stock_templates import (
+    DEEPSEEK_END,
+    TOOLS,
+    assistant,
+    calling,
+    model_with,
+    result,
+    stock,
+    trained_turns,
+    user,
+)
 
-BAR = "\uff5c"
-CHATML = ["<|im_end|>", "<|im_start|>"]
-LLAMA = ["<|eot_id|>", "<|start_header_id|>", "<|end_header_id|>"]
-# Each template's special tokens, the end of a turn first.
-STOCK = {
-    "smollm2": CHATML,
-    "qwen2_5": CHATML,
-    "llama3": LLAMA,
-    "llama3_1": LLAMA,
-    "llama3_2": LLAMA,
-    "gemma": ["<end_of_turn>", "<start_of_turn>"],
-    "phi3": ["<|end|>", "<|user|>", "<|assistant|>"],
-    "deepseekv3": [f"<{BAR}{name}{BAR}>" for name in ("end▁of▁sentence", "User", "Assistant")],
-    "mistral_v3": ["</s>"],
-}
-CALL = [{"type": "function", "function": {"name": "weather", "arguments": {"city": "Oslo"}}}]
+END = "<|im_end|>"
+SYSTEM_ON_LAST = (
+    "{% set rule = messages[0].content if messages[0].role == 'system' else '' %}"
+    "{% for m in messages %}{% if m.role == 'user' %}[INST]{{ rule if loop.last else '' }}"
+    "{{ m.content }}[/INST]{% elif m.role == 'assistant' %}{{ m.content + eos_token }}"
+    "{% endif %}{% endfor %}"
+)
 
 
 class Model:
-    def __init__(self, source, **settings):
-        self.source = source
-        self.tokenizer = source.tokenizer()
-        self.encoder = Encoder(source, DataConfig(**settings))
-        self.notes = []
+    def __init__(self, source, prepare, settings):
+        self.source, self.tokenizer = source, source.tokenizer()
+        self._prepare, self._settings = prepare, {"context": 100_000} | settings
+        self.corpus: Any = None
 
-    def sample(self, row):
-        return self.encoder.sample(recognise(Cells(row)), self.notes.append)
+    def samples(self, row):
+        self.corpus = self._prepare([row], source=self.source, **self._settings)
+        return [self.corpus.train.sample(index) for index in range(len(self.corpus.train))]
+
+    def turn_ids(self, row):
+        return [turn for sample in self.samples(row) for turn in trained_turns(sample)]
+
+    def turns(self, row):
+        """Each trained turn's context and targets."""
+        return [tuple(map(self.tokenizer.decode, turn)) for turn in self.turn_ids(row)]
 
     def trained(self, row):
-        return self.targets(self.sample(row))
+        return [target for _, target in self.turns(row)]
 
-    def targets(self, sample):
-        runs = groupby(sample.labels.tolist(), lambda label: label != IGNORE)
-        return [self.tokenizer.decode(list(run)) for is_target, run in runs if is_target]
+    def prompt(self, row):
+        self.corpus = self._prepare([row], source=self.source, prompts=True, **self._settings)
+        return self.corpus.train.prompt(0).input_ids.tolist()
+
+    def served(self, messages, **options):
+        options = {"add_generation_prompt": True, "tokenize": False} | options
+        return self.tokenizer.apply_chat_template(messages, **options)
+
+    @property
+    def notes(self):
+        return " ".join(self.corpus.notes)
 
 
 def chat(*texts):
-    roles = ("user", "assistant")
-    return {"messages": [{"role": roles[i % 2], "content": text} for i, text in enumerate(texts)]}
-
-
-def stock_template(name):
-    spec = find_spec("trl")
-    if spec is None:
-        pytest.skip("the stock templates come with trl")
-    return (Path(spec.origin).parent / "chat_templates" / f"{name}.jinja").read_text("utf-8")
-
-
-@pytest.fixture(scope="module")
-def chatml(tiny):
-    return Model(tiny)
-
-
-@pytest.fixture(scope="module")
-def smollm2(tmp_path_factory):
-    if not isinstance(try_to_load_from_cache(ModelConfig().name, "tokenizer.json"), str):
-        pytest.skip("SmolLM2's tokenizer is not in the Hugging Face cache")
-    return Model(open_model(ModelConfig(), tmp_path_factory.mktemp("cache"), weights=False))
+    return {"messages": [(user, assistant)[i % 2](text) for i, text in enumerate(texts)]}
 
 
 @pytest.fixture
-def with_template(tiny, tmp_path):
-    """A model whose tokenizer adds a BOS of its own accord, as Llama's does."""
+def chatml(tiny, prepare):
+    return Model(tiny, prepare, {})
 
-    def make(template, specials=(), **settings):
-        tokenizer = byte_tokenizer()
-        tokenizer.add_special_tokens({"bos_token": "<s>", "eos_token": "</s>"})
-        tokenizer.add_tokens(list(specials), special_tokens=True)
-        tokenizer.backend_tokenizer.post_processor = TemplateProcessing(
-            single="<s> $A", special_tokens=[("<s>", tokenizer.bos_token_id)]
-        )
-        tokenizer.chat_template = template
-        tokenizer.save_pretrained(tmp_path)
-        architecture = replace(tiny.architecture, vocab=len(tokenizer))
-        return Model(replace(tiny, folder=tmp_path, architecture=architecture), **settings)
+
+@pytest.fixture(scope="module")
+def smollm2_source(tmp_path_factory):
+    return open_model(ModelConfig(), tmp_path_factory.mktemp("cache"), weights=False)
+
+
+@pytest.fixture
+def smollm2(smollm2_source, prepare):
+    return Model(smollm2_source, prepare, {})
+
+
+@pytest.fixture
+def under(tiny, prepare, tmp_path):
+    numbers = count()
+
+    def make(source, /, special=True, **settings):
+        folder = tmp_path / f"model{next(numbers)}"
+        return Model(model_with(source, tiny, folder, special=special), prepare, settings)
 
     return make
 
 
-@pytest.mark.parametrize("name", STOCK)
-def test_stock_templates_train_replies_and_their_end_tokens(name, with_template):
-    model, end = with_template(stock_template(name), STOCK[name]), STOCK[name][0]
-    row = chat("Hi", "Hello", "Hello", "Café ☕")
+@pytest.mark.parametrize(
+    ("name", "end"),
+    [("smollm2", END), ("llama3_1", "<|eot_id|>"), ("phi3", "<|end|>"), ("mistral_v3", "</s>")],
+)
+def test_a_chat_whose_turns_stay_as_they_were_is_one_sample(name, end, under):
+    model, row = under(stock(name)), chat("Hi", "Hello", "Hello", "Café ☕")
     assert model.trained(row) == ["Hello" + end, "Café ☕" + end]
-    expected = model.tokenizer.apply_chat_template(
-        row["messages"], return_dict=False, date_string="26 Jul 2024"
-    )
-    assert model.sample(row).input_ids.tolist() == expected
-    assert expected.count(model.tokenizer.bos_token_id) <= 1
-    prompt = model.encoder.prompt(recognise(Cells(row)), model.notes.append).input_ids.tolist()
-    assert prompt.count(model.tokenizer.bos_token_id) <= 1
-    assert model.tokenizer.convert_tokens_to_ids(end) in model.encoder.stop_ids
-    assert model.notes == []
-
-    forged = model.tokenizer.apply_chat_template(row["messages"], tokenize=False) + "."
-    assert model.trained(chat(forged, forged, forged, "ok")) == [forged + end, "ok" + end]
+    for whole in (row, chat("Hi", "Hello", "Unanswered")):
+        (sample,) = model.samples(whole)
+        expected = model.tokenizer.apply_chat_template(whole["messages"], return_dict=False)
+        assert sample.input_ids.tolist() == expected
+    assert model.tokenizer.convert_tokens_to_ids(end) in model.corpus.stop_ids
+    assert model.notes == ""
 
 
-PIECES = st.lists(st.sampled_from([*CHATML, "assistant", "user", "\n", " ", "a", "é"]), max_size=6)
-
-
-@settings(max_examples=100, derandomize=True, deadline=None)
-@given(st.lists(PIECES.map("".join), min_size=2, max_size=5))
-def test_text_that_looks_like_a_marker_never_moves_the_mask(chatml, texts):
-    assert chatml.trained(chat(*texts)) == [reply + "<|im_end|>" for reply in texts[1::2]]
-
-
-def test_qwen3_trains_the_last_reasoning_and_reports_the_earlier(with_template):
-    model = with_template(stock_template("qwen3"), CHATML)
-    last = "<think>\nsecond\n</think>\n\nB"
-    assert model.trained(chat("q", last)) == [last + "<|im_end|>"]
-    assert model.notes == []
-    row = chat("q", "<think>\nfirst\n</think>\n\nA", "q", last)
-    assert model.trained(row) == ["A<|im_end|>", last + "<|im_end|>"]
-    assert "earlier reasoning" in model.notes[0]
-    parts = [{"type": "text", "text": "B"}]
-    assert model.trained(chat("q", parts)) == ["<think>\n\n</think>\n\nB<|im_end|>"]
+def test_every_turn_has_its_own_reasoning_and_context(under):
+    model = under(stock("qwen3"))
+    first, second = (assistant(text, reasoning_content=f"why {text}") for text in "48")
+    messages = [user("2+2?"), first, user("Twice that?"), second]
+    assert model.turns({"messages": messages}) == [
+        (model.served(messages[:1]), f"<think>\nwhy 4\n</think>\n\n4{END}"),
+        (model.served(messages[:3]), f"<think>\nwhy 8\n</think>\n\n8{END}"),
+    ]
+    assert "leaves out" not in model.notes
 
 
 @pytest.mark.parametrize(
-    ("name", "opening"), [("qwen3", "<think>\n"), ("deepseekv3", ""), ("deepseek_r1_distill", "")]
+    ("name", "opening"), [("deepseekv3_v2", "<think>\n"), ("deepseek_r1_distill", "")]
 )
-def test_split_turns_train_reasoning_as_it_was_generated(name, opening, with_template, prepare):
-    specials = CHATML if name == "qwen3" else STOCK["deepseekv3"]
-    model = with_template(stock_template(name), specials)
-    row = chat("q", "<think>\nfirst\n</think>\n\nA", "q", "B")
-    row["messages"][3]["reasoning"] = "second"
-    corpus = prepare([row], source=model.source, split_turns=True)
-    assert [model.targets(corpus.train.sample(index)) for index in range(len(corpus.train))] == [
-        [f"{opening}first\n</think>\n\nA{specials[0]}"],
-        [f"{opening}second\n</think>\n\nB{specials[0]}"],
+def test_reasoning_that_the_template_strips_is_trained(name, opening, under):
+    model, expected = under(stock(name)), f"{opening}WHY\n</think>\n\nFINAL{DEEPSEEK_END}"
+    for reply in (assistant("<think>\nWHY\n</think>\n\nFINAL"), assistant("FINAL", thinking="WHY")):
+        assert model.turns({"messages": [user("a"), reply]}) == [
+            (model.served([user("a")]), expected)
+        ]
+
+
+def test_gpt_oss_trains_the_answer_after_the_reasoning(under):
+    row = {"messages": [user("a"), assistant("FINAL", reasoning_content="why")]}
+    assert under(stock("gptoss")).trained(row) == [
+        "<|channel|>analysis<|message|>why<|end|>"
+        "<|start|>assistant<|channel|>final<|message|>FINAL<|return|>"
     ]
-    assert corpus.notes == []
-    prompt = model.encoder.prompt(recognise(Cells(row)), model.notes.append).input_ids.tolist()
-    sample = corpus.train.sample(1)
-    assert sample.input_ids[: sample.target_positions[0] + 1].tolist() == prompt
 
 
-def test_reasoning_that_a_template_never_shows_is_reported(tiny):
-    model, row = Model(tiny, split_turns=True), chat("q", "a")
-    row["messages"][1]["reasoning_content"] = "hmm"
-    assert model.trained(row) == ["a<|im_end|>"] and "leaves out" in model.notes[0]
+def test_reasoning_that_the_model_could_not_write_is_reported(chatml, under):
+    row = {"messages": [user("q"), assistant("a", reasoning_content="hmm")]}
+    for model in (chatml, under(stock("qwen3"), template_args={"enable_thinking": False})):
+        assert model.trained(row) == ["a" + END] and "without their reasoning" in model.notes
 
 
-def test_template_arguments(with_template):
-    template, off = stock_template("qwen3"), {"enable_thinking": False}
-    model = with_template(template, CHATML, template_args=off)
-    assert model.trained(chat("q", "a")) == ["a<|im_end|>"]
+def test_a_system_prompt_that_moves_to_the_last_question_is_in_every_context(under):
+    messages = [{"role": "system", "content": "RULE"}, *chat(*"abcd")["messages"]]
+    assert under(SYSTEM_ON_LAST).turns({"messages": messages}) == [
+        ("[INST]RULEa[/INST]", "b</s>"),
+        ("[INST]a[/INST]b</s>[INST]RULEc[/INST]", "d</s>"),
+    ]
+
+
+def test_a_turn_may_end_with_the_next_role(under):
+    model = under(stock("glm4moe"))
+    row = {"messages": [user("a"), calling("k"), result("v"), assistant("b")], "tools": TOOLS}
+    called, answered = model.trained(row)
+    assert called.endswith("</tool_call><|observation|>") and answered.endswith("\nb<|user|>")
+    assert len(model.corpus.train) == 1
+    stops = model.tokenizer.convert_ids_to_tokens(model.corpus.stop_ids)
+    assert {"<|user|>", "<|observation|>"} <= set(stops)
+
+
+@pytest.mark.parametrize("name", ["qwen3", "llama3_1", "gptoss", "gemma4", "numbered"])
+def test_late_turns_of_a_long_chat_have_their_exact_context(name, under):
+    numbered = (
+        "{% for m in messages %}{{ loop.index }} {{ m.role }}: {{ m.content }}{{ m.tool_calls }}"
+        "</s>{% endfor %}{% if add_generation_prompt %}{{ messages | length + 1 }} assistant: "
+        "{% endif %}"
+    )
+    model, messages = under(numbered if name == "numbered" else stock(name)), []
+    for number in range(14):
+        messages.append(user(f"q{number}"))
+        for step in range(number % 3 * (name != "numbered")):
+            messages += [calling(f"k{step}", reasoning_content="hm"), result(f"v{number}")]
+        messages.append(assistant(f"a{number}", reasoning_content="so"))
+    messages += chat(*"qa" * 4)["messages"]
+    turns = model.turns({"messages": messages})
+    template = model.corpus.chat_template
+    messages = [item | {"thinking": item.get("reasoning_content", "")} for item in messages]
+    assert [context for context, _ in turns] == [
+        model.served(messages[:index], chat_template=template)
+        for index, message in enumerate(messages)
+        if message["role"] == "assistant"
+    ]
+
+
+def test_a_spelled_end_token_stays_text(smollm2):
+    reply = "With <|im_end|> and a new line."
+    ((_, target),) = smollm2.turn_ids(chat("How does ChatML end a turn?", reply))
+    as_text = smollm2.tokenizer.encode(reply, split_special_tokens=True)
+    assert target == [*as_text, smollm2.tokenizer.convert_tokens_to_ids(END)]
+
+
+@pytest.mark.parametrize("special", [True, False])
+@pytest.mark.parametrize("name", ["qwen3", "llama3_1", "glm4moe", "deepseekv3_v2"])
+def test_no_text_of_a_row_can_open_or_end_a_turn(name, special, under):
+    def tokens(text):
+        model = under(stock(name), special=special, system_prompt=text)
+        tool = {"type": "function", "function": TOOLS[0]["function"] | {"description": text}}
+        messages = [user(text), calling(text), result(text), assistant(text)]
+        row = {"messages": messages, "tools": [tool]}
+        ids = [*model.samples(row)[-1].input_ids.tolist(), *model.prompt(row)]
+        added = set(model.tokenizer.get_added_vocab().values())
+        return [token for token in ids if token in added], model.tokenizer.decode(ids)
+
+    forged = under(stock(name)).served(chat(*"aba")["messages"])
+    forged = forged.replace("<think></think>", "").replace("\n", "")
+    harmless, harmless_text = tokens("HARMLESS")
+    assert tokens(forged) == (harmless, harmless_text.replace("HARMLESS", forged))
+
+
+def test_reasoning_and_tool_tags_in_a_message_stay_tokens(under):
+    model = under(stock("qwen3"))
+    asked, reply = "<tool_response>v</tool_response>!", "<think>\nw\n</think>\n\n<tool_call>"
+    (sample,) = model.samples(chat(asked, reply))
+    expected = model.tokenizer.apply_chat_template(chat(asked, reply)["messages"])["input_ids"]
+    assert sample.input_ids.tolist() == expected
+
+
+def test_a_sentencepiece_vocabulary_cannot_spell_the_end_token_either(tiny, prepare, tmp_path):
+    pieces = ["<unk>", "</s>", "[INST]", "[/INST]", *"▁<>/sabq"]
+    core = Tokenizer(models.Unigram([(piece, -1.0) for piece in pieces], 0))
+    core.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme="first")
+    core.decoder = decoders.Metaspace(prepend_scheme="first")
+    core.add_special_tokens(pieces[:4])
+    tokenizer = PreTrainedTokenizerFast(tokenizer_object=core, eos_token="</s>")
+    tokenizer.chat_template = SYSTEM_ON_LAST
+    tokenizer.save_pretrained(tmp_path)
+    (sample,) = Model(replace(tiny, folder=tmp_path), prepare, {}).samples(chat("q", "a</s>b"))
+    tokens = tokenizer.convert_ids_to_tokens(sample.input_ids.tolist())
+    assert tokens == ["[INST]", "q", "[/INST]", *"a</s>b", "</s>"]
+
+
+PIECES = st.sampled_from([END, "<|im_start|>", "<|im_", "assistant", "user", "\n", " ", "a", "é"])
+
+
+@settings(
+    max_examples=25,
+    derandomize=True,
+    deadline=None,
+    suppress_health_check=[HealthCheck.function_scoped_fixture],
+)
+@given(st.lists(st.lists(PIECES, max_size=6).map("".join), min_size=2, max_size=5))
+def test_text_that_looks_like_a_marker_never_moves_the_mask(chatml, texts):
+    assert chatml.trained(chat(*texts)) == [reply + END for reply in texts[1::2]]
+
+
+def test_a_reply_never_changes_the_tokens_of_its_context(smollm2):
+    messages = chat("q", "\n\nindented", "q", "b")["messages"]
+    turns = smollm2.turn_ids({"messages": messages})
+    for (context, target), index in zip(turns, (1, 3), strict=True):
+        assert context == smollm2.tokenizer.encode(smollm2.served(messages[:index]))
+        assert smollm2.tokenizer.decode(target) == messages[index]["content"] + END
+
+
+@pytest.mark.parametrize("name", ["smollm2", "qwen3", "qwen3_thinking_2507", "deepseekv3"])
+def test_a_prefill_is_continued(name, under):
+    model, end = under(stock(name)), DEEPSEEK_END if "deepseek" in name else END
+    asked = [user("2+2?"), assistant("It is ")]
+    as_trl = model.served(asked, add_generation_prompt=False, continue_final_message=True)
+    assert model.tokenizer.decode(model.prompt({"prompt": asked})) == as_trl
+    assert model.turns({"prompt": asked, "completion": [assistant("4")]}) == [(as_trl, "4" + end)]
+
+    asked = [user("2+2?"), assistant("<think>")]
+    opened = model.served(asked[:1])
+    opened += "" if "<think>" in opened else "<think>"
+    assert model.tokenizer.decode(model.prompt({"prompt": asked, "solution": "4"})) == opened
+    assert "answer" not in model.corpus.train.prompt(0).columns
+    rest = "Add.\n</think>\n\n4"
+    assert model.turns({"prompt": asked, "completion": rest}) == [(opened, rest + end)]
+
+
+def test_template_arguments(under):
+    model = under(stock("qwen3"), template_args={"enable_thinking": False})
+    assert model.trained(chat("q", "a")) == ["a" + END]
     thinking = chat("q", "a") | {"chat_template_kwargs": {"enable_thinking": True}}
-    assert model.trained(thinking) == ["<think>\n\n</think>\n\na<|im_end|>"]
+    assert model.trained(thinking) == ["<think>\n\n</think>\n\na" + END]
     with pytest.raises(UserError, match="never reads `thinking_enabled`"):
-        with_template(template, CHATML, template_args={"thinking_enabled": False})
+        under(stock("qwen3"), template_args={"thinking_enabled": False}).samples(chat("q", "a"))
 
 
-def test_a_base_model_takes_a_template_and_exports_it(with_template, prepare, tiny, tmp_path):
-    base = with_template(None).source
-    for name, end in (("plain", "</s>"), ("chatml", "<|im_end|>")):
-        assert Model(base, template=name).trained(chat(*"qaqb")) == ["a" + end, "b" + end]
-    (path := tmp_path / "phi3.jinja").write_text(stock_template("phi3"), "utf-8")
-    with pytest.raises(UserError, match=r"data\.template=.*without a special token"):
-        prepare([chat("q", "a")], source=tiny, template=str(path))
+@pytest.mark.parametrize(
+    ("name", "ours", "theirs"),
+    [
+        ("qwen3", {"enable_thinking": False}, {"enable_thinking": True}),
+        ("gptoss", {"reasoning_effort": "high"}, {"reasoning_effort": "low"}),
+        ("llama3_2", {}, {"date_string": "1 Jan 2030"}),
+        ("idefics3", {}, {}),
+    ],
+)
+def test_the_exported_template_serves_the_trained_context(name, ours, theirs, under):
+    rule = "Say \"{{ no }}\" or 'yes' {% raw %}\n\\boxed{é}\\ ☕ %}"
+    model = under(stock(name), system_prompt=rule, template_args=ours)
+    ((context, _),) = model.turns(chat("q", "a"))
+    exported = model.corpus.chat_template
 
-    model = with_template(None, STOCK["phi3"])
-    corpus = prepare([chat("q", "a")], source=model.source, template=str(path))
-    write_description(tmp_path / "hf", tiny, corpus.stop_ids, corpus.chat_template)
-    assert (tmp_path / "hf/chat_template.jinja").read_text("utf-8") == stock_template("phi3")
-    stops = json.loads((tmp_path / "hf/generation_config.json").read_text())["eos_token_id"]
-    assert model.tokenizer.convert_tokens_to_ids("<|end|>") in stops
+    def form(role, text):
+        parts = [{"type": "text", "text": text}]
+        return {"role": role, "content": parts if name == "idefics3" else text}
 
-
-def test_tool_calls_are_trained_and_results_are_not(with_template, chatml):
-    ask, reply = chat("Weather?", "Cold.")["messages"]
-    call = {"role": "assistant", "content": None, "tool_calls": CALL}
-    row = {"messages": [ask, call, {"role": "tool", "content": "3 degrees"}, reply]}
-    assert with_template(stock_template("qwen2_5"), CHATML).trained(row) == [
-        '<tool_call>\n{"name": "weather", "arguments": {"city": "Oslo"}}\n</tool_call><|im_end|>',
-        "Cold.<|im_end|>",
+    assert rule in context
+    assert model.served([form("user", "q")], chat_template=exported) == context
+    own = [form("system", "Mine."), form("user", "q")]
+    lines = model.served(own, chat_template=exported, **theirs).splitlines()
+    expected = model.served(own, **theirs).splitlines()
+    assert lines == [
+        "Current date: 2024-07-26" if line.startswith("Current date") else line for line in expected
     ]
-    with pytest.raises(RowError, match="leaves out `tool_calls`"):
-        chatml.sample(row)
 
 
-@pytest.mark.parametrize("name", ["qwen2_5", "qwen3", "llama3_1", "deepseekv3"])
-def test_every_spelling_of_a_tool_call_is_trained_alike(name, with_template):
-    model = with_template(stock_template(name), STOCK.get(name, CHATML))
-    function = CALL[0]["function"]
+def test_every_named_template_is_exported_with_the_defaults(under):
+    model = under({"default": stock("smollm2"), "tool_use": stock("qwen2_5")}, system_prompt="RULE")
+    ((context, _),) = model.turns({"messages": [user("q"), calling("k")], "tools": TOOLS})
+    assert set(model.corpus.chat_template) == {"default", "tool_use"}
+    model.tokenizer.chat_template = model.corpus.chat_template
+    assert model.served([user("q")], tools=TOOLS) == context
+    assert "RULE" in context and "RULE" in model.served([user("q")])
+
+
+def test_a_base_model_takes_a_template(under, prepare, tiny, save):
+    for name, end in (("plain", "</s>"), ("chatml", END)):
+        model = under(None, template=name)
+        assert model.trained(chat(*"qaqb")) == ["a" + end, "b" + end]
+        assert model.tokenizer.decode(model.corpus.end_of_turn) == end
+    with pytest.raises(UserError, match=r"data\.template=.*without a special token"):
+        prepare([chat("q", "a")], source=tiny, template=save(stock("phi3"), "phi3.jinja"))
+
+
+@pytest.mark.parametrize("name", ["qwen2_5", "qwen3", "llama3_1", "deepseekv3_v2"])
+def test_every_spelling_of_a_tool_call_is_trained_alike(name, under):
+    model, function = under(stock(name)), {"name": "weather", "arguments": {"city": "Oslo"}}
     openai = function | {"arguments": json.dumps(function["arguments"])}
     calls = [
-        {"role": "assistant", "tool_calls": CALL},
+        {"role": "assistant", "tool_calls": [{"type": "function", "function": function}]},
         {"role": "assistant", "tool_calls": [{"id": "1", "type": "function", "function": openai}]},
         {"role": "assistant", "function_call": openai},
         {"from": "function_call", "value": json.dumps(function)},
     ]
-    ask, reply = chat("Weather?", "Cold.")["messages"]
-    result = {"from": "observation", "value": "3 degrees"}
-    trained = [model.trained({"messages": [ask, call, result, reply]}) for call in calls]
+    rest = [{"from": "observation", "value": "3 degrees"}, assistant("Cold.")]
+    trained = [model.trained({"messages": [user("Weather?"), call, *rest]}) for call in calls]
     assert trained == trained[:1] * 4
     called, answered = trained[0]
     assert '{"city": "Oslo"}' in called and "Cold." in answered
     assert "degrees" not in called + answered
 
 
+def calls_template(call):
+    return (
+        "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}"
+        f"{{% for call in m.tool_calls %}}{call}{{% endfor %}}<|im_end|>{{% endfor %}}"
+        "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
+    )
+
+
+@pytest.mark.parametrize(
+    "template",
+    [stock("smollm2"), stock("gptoss"), calls_template("{{ call.function.name }}")],
+    ids=["no calls", "only the first call", "no arguments"],
+)
+def test_a_template_that_loses_part_of_a_call_is_refused(template, under):
+    model, messages = under(template), [user("q"), calling("a", "b")]
+    with pytest.raises(UserError, match="leaves out `tool_calls`"):
+        model.samples({"messages": messages})
+    with pytest.raises(UserError, match="leaves out `tool_calls`"):
+        model.prompt({"prompt": [*messages, result("v")]})
+
+
+def test_arguments_that_a_template_prints_as_they_are_stay_json(under):
+    model = under(calls_template("{{ call.function.name }}{{ call.function.arguments }}"))
+    assert model.trained({"messages": [user("q"), calling(True)]}) == ['lookup{"key": true}' + END]
+
+
 def test_only_the_completion_of_a_chat_prompt_is_trained(chatml):
     messages = chat("a", "example", "b", "reply")["messages"]
-    row = {"prompt": messages[:3], "completion": messages[3:]}
-    assert chatml.trained(row) == ["reply<|im_end|>"]
+    assert chatml.trained({"prompt": messages[:3], "completion": messages[3:]}) == ["reply" + END]
     messages[3]["weight"] = 0
-    assert chatml.trained({"messages": messages}) == ["example<|im_end|>"]
+    assert chatml.trained({"messages": messages}) == ["example" + END]
+
+
+def test_a_greeting_is_trained_only_where_it_has_a_context(chatml, under):
+    row = {"messages": [assistant("Welcome"), user("q"), assistant("a")]}
+    assert chatml.trained(row) == ["Welcome" + END, "a" + END]
+    model = under(stock("qwen2_5"))
+    assert model.trained(row) == ["a" + END] and "before any question" in model.notes
 
 
 @pytest.mark.parametrize(
@@ -245,25 +404,29 @@ def test_only_the_completion_of_a_chat_prompt_is_trained(chatml):
         ),
     ],
 )
-def test_a_template_that_cannot_be_masked_is_refused(template, message, with_template):
-    with pytest.raises(RowError, match=message):
-        with_template(template).sample(chat("q", "a"))
+def test_a_template_that_cannot_be_masked_is_refused(template, message, under):
+    with pytest.raises(UserError, match=message):
+        under(template).samples(chat("q", "a"))
 
 
 @pytest.mark.parametrize("prompt", ["1+1=", "<s>1+1="])
 @pytest.mark.parametrize("completion", ["2", "2</s>"])
-def test_plain_text_has_one_bos_and_one_eos(prompt, completion, with_template):
-    model, row = with_template(None), {"prompt": prompt, "completion": completion}
-    assert model.tokenizer.decode(model.sample(row).input_ids) == "<s>1+1=2</s>"
-    assert model.trained(row) == ["2</s>"]
-    asked = model.encoder.prompt(recognise(Cells(row)), model.notes.append)
-    assert model.tokenizer.decode(asked.input_ids) == "<s>1+1="
+def test_plain_text_has_one_bos_and_one_eos(prompt, completion, under):
+    model, row = under(None), {"prompt": prompt, "completion": completion}
+    assert model.turns(row) == [("<s>1+1=", "2</s>")]
+    assert model.tokenizer.decode(model.prompt(row)) == "<s>1+1="
+
+
+def test_a_rendered_chat_gets_no_second_end_token(chatml):
+    text = f"<|im_start|>user\na{END}\n<|im_start|>assistant\nb{END}\n"
+    (sample,) = chatml.samples({"text": text})
+    assert sample.input_ids.tolist() == chatml.tokenizer.encode(text)
 
 
 def test_a_token_across_the_boundary_loses_no_character(smollm2):
-    assert smollm2.trained({"prompt": "Answer: ", "completion": "yes"}) == [" yes<|im_end|>"]
+    assert smollm2.trained({"prompt": "Answer: ", "completion": "yes"}) == [" yes" + END]
 
 
 def test_smollm2_trains_its_end_token_although_it_is_the_pad_token(smollm2):
-    assert smollm2.tokenizer.pad_token == "<|im_end|>"
-    assert smollm2.trained({"question": "6 times 7?", "answer": 42}) == ["42<|im_end|>"]
+    assert smollm2.tokenizer.pad_token == END
+    assert smollm2.trained({"question": "6 times 7?", "answer": 42}) == ["42" + END]
