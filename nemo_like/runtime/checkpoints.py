@@ -23,9 +23,7 @@ from nemo_like.storage.shared_folder import is_file_in
 logger = logging.getLogger(__name__)
 
 _MANIFEST = "manifest.json"
-_LEFTOVER = re.compile(
-    r"\.step-\d{6,}\.(draft|old)"
-)  # Of a save or a removal that was killed.
+_LEFTOVER = re.compile(r"\.step-\d{6,}\.(draft|old)")  # Of a save or a removal that was killed.
 
 
 @dataclass(frozen=True)

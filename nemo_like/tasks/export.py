@@ -11,10 +11,11 @@ from torch import Tensor
 
 from nemo_like.collectives import from_all_ranks, own_rank, rank_count, wait_for_all
 from nemo_like.config import Config, LoraConfig
+from nemo_like.data.template_defaults import with_defaults
 from nemo_like.engine.checkpoint import read_weights
 from nemo_like.errors import RunError, UserError
-from nemo_like.models.adapters import adapter_shapes, merged, peft_config
-from nemo_like.models.description import CONFIG, TENSORS, upgrade_description
+from nemo_like.models.adapters import adapter_shapes, merged, peft_adapter, trained_tokens
+from nemo_like.models.description import CONFIG, TEMPLATE, TENSORS, upgrade_description
 from nemo_like.models.export import (
     ADAPTER_CONFIG,
     ExportedTensors,
@@ -25,6 +26,7 @@ from nemo_like.models.export import (
 )
 from nemo_like.models.families import Shapes
 from nemo_like.models.source import ModelSource
+from nemo_like.models.weight_files import WeightFiles
 from nemo_like.runtime.checkpoints import Checkpoints, find_damage, identity, read_manifest
 from nemo_like.runtime.durable import publishing
 from nemo_like.runtime.run_state import RunState, read_state
@@ -142,18 +144,22 @@ def _write(folder: Path, checkpoint: Path, state: RunState, config: Config) -> N
         keys = ("rank", "alpha", "targets", "tokens")
         lora = LoraConfig(**{key: state.settings.get(f"lora.{key}") for key in keys})
         base = _base_model(state, config)
-        shapes, files = adapter_shapes(base.architecture, lora), base.weights()
-        adapters = read(shapes)
+        adapters = read(adapter_shapes(base.architecture, lora))
         if own_rank() == 0:
-            write_adapter(folder, adapters, peft_config(shapes, lora, base.locator))
-
-        def read(shapes: Shapes) -> dict[str, Tensor]:
-            return {name: merged(name, files.read(name), adapters, lora.scale) for name in shapes}
+            write_adapter(folder, *peft_adapter(base, lora, adapters))
+        read = partial(_read_merged, base.weights(), adapters, lora)
 
     wait_for_all()  # Or the adapter's copy of the description would take in other ranks' shards.
     write_weights(folder, tensors, read, config.export.shard_gb, own_rank(), rank_count())
     # Pruning renames a checkpoint before it deletes any of it. If it is still here, all was read.
     checkpoint.stat()
+
+
+def _read_merged(
+    files: WeightFiles, adapters: dict[str, Tensor], lora: LoraConfig, shapes: Shapes
+) -> dict[str, Tensor]:
+    tokens = trained_tokens(lora)
+    return {name: merged(name, files.read(name), adapters, lora.scale, tokens) for name in shapes}
 
 
 def _exported_tensors(checkpoint: Path, config: Config) -> ExportedTensors:
@@ -172,6 +178,18 @@ def _copy_description(checkpoint: Path, folder: Path) -> None:
     copy_files(checkpoint / DESCRIPTION, names, folder)
     if manifest.format == 1:
         upgrade_description(folder)
+        _add_template_defaults(folder / TEMPLATE, read_state(checkpoint))
+
+
+def _add_template_defaults(path: Path, state: RunState) -> None:
+    """Format 1 saved the template without the system prompt and arguments that the run gave it."""
+    if not path.exists():
+        return
+    system = None
+    if prompt := state.settings.get("data.system_prompt"):
+        system = {"role": "system", "content": prompt}
+    arguments = state.settings.get("data.template_args") or {}
+    path.write_text(with_defaults(path.read_text("utf-8"), system, arguments), "utf-8")
 
 
 def _base_model(state: RunState, config: Config) -> ModelSource:

@@ -6,6 +6,7 @@ import shutil
 import stat
 import tarfile
 import time
+import zlib
 from functools import partial
 from pathlib import Path
 
@@ -112,8 +113,17 @@ def test_all_named_templates_are_kept(train, tmp_path):
     templates = {"default": tokenizer.chat_template, "tool_use": "Tools!" + tokenizer.chat_template}
     tokenizer.chat_template = templates
     tokenizer.save_pretrained(source)
-    run = train(f"model.name={source}", *ONE_STEP)
+    harness.write_jsonl(tmp_path / "chats.jsonl", [{"question": "Hi?", "answer": "Yes."}])
+    run = train(f"model.name={source}", "data.train=chats.jsonl", *ONE_STEP)
     assert AutoTokenizer.from_pretrained(run.run_dir / "hf").chat_template == templates
+
+
+def test_a_head_that_the_config_wrongly_calls_tied_is_exported_untied(train, tmp_path):
+    source = reference.make_model(tmp_path / "source", tie_word_embeddings=False)
+    reference.edit_config(source, tie_word_embeddings=True)
+    folder = train(f"model.name={source}", *ONE_STEP, "optim.lr=0").run_dir / "hf"
+    assert not json.loads((folder / "config.json").read_text())["tie_word_embeddings"]
+    torch.testing.assert_close(weights(folder), weights(source), rtol=0, atol=0)
 
 
 def as_first_release_recorded(folder):
@@ -255,15 +265,26 @@ def test_an_export_whose_checkpoint_is_pruned_fails(train, tmp_path, shards):
     assert not (tmp_path / "out").exists()
 
 
+def set_saved_setting(checkpoint, key, value):
+    state = json.loads((checkpoint / "state.json").read_text())
+    state["settings"][key] = value
+    (checkpoint / "state.json").write_text(json.dumps(state))
+    manifest = json.loads((checkpoint / "manifest.json").read_text())
+    manifest["crc32"]["state.json"] = zlib.crc32((checkpoint / "state.json").read_bytes())
+    (checkpoint / "manifest.json").write_text(json.dumps(manifest))
+
+
 @pytest.mark.parametrize("run", ["sft", "lora"])
-def test_a_checkpoint_of_format_1_exports_a_tokenizer_that_older_readers_know(tmp_path, run):
+def test_a_checkpoint_of_format_1_exports_its_prompt_and_a_portable_tokenizer(tmp_path, run):
     with tarfile.open(harness.ROOT / "tests/format_1/runs.tar.xz") as archive:
         archive.extractall(tmp_path, filter="data")
+    set_saved_setting(tmp_path / run / "checkpoints/step-000001", "data.system_prompt", "Be brief.")
     harness.start(tmp_path, "task=export", f"run_dir={run}", "model.name=model").finish()
     folder = tmp_path / run / "hf"
     settings = json.loads((folder / "tokenizer_config.json").read_text())
     assert settings["tokenizer_class"] == "PreTrainedTokenizerFast"
     exported, source = map(AutoTokenizer.from_pretrained, (folder, tmp_path / "model"))
-    assert exported.chat_template == source.chat_template
+    chat = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": "Hi?"}]
+    assert exported.apply_chat_template(chat[1:]) == source.apply_chat_template(chat)
     assert exported("a b<|im_end|>").input_ids == source("a b<|im_end|>").input_ids
     assert weights(folder).keys() == weights(tmp_path / "model").keys()
