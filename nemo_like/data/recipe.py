@@ -5,10 +5,11 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 from nemo_like.config import DataConfig
+from nemo_like.data.cells import Cells
 from nemo_like.data.dataset import Packed, pack, short_hash
 from nemo_like.data.encoder import Encoder
 from nemo_like.data.rows import Note, Row, RowError
-from nemo_like.data.shapes import Cells, Chat, Example, Text, Tokenised, recognise
+from nemo_like.data.shapes import Chat, Example, Text, Tokenised, recognise
 from nemo_like.sample import IGNORE, Sample
 
 _RAISE = "raise data.max_length to keep"

@@ -124,7 +124,7 @@ def test_prompts_hold_back_the_reply_and_keep_the_other_columns(prepare, tiny):
         {"input_ids": [32, 33, 34], "labels": [-100, -100, 34]},
         {"question": "long " * 50},
     ]
-    corpus, decode = prepare(rows, prompts=True), tiny.tokenizer().decode
+    corpus, decode = prepare(rows, prompts=True, max_length=200), tiny.tokenizer().decode
     prompts = [corpus.train.prompt(i) for i in range(len(corpus.train))]
     assert [(decode(item.input_ids), item.content, item.columns) for item in prompts] == [
         (ASKED, [USER], {"level": 3, "answer": "Yo"}),
