@@ -6,3 +6,5 @@ clip_high: 0.28
 average: token
 resample_rounds: 2
 overlong_fraction: 0.2
+# The clip acts from a rollout's second update on. The paper makes sixteen.
+minibatches: ${at_most:16,${trainer.batch_size}}

@@ -5,3 +5,5 @@ defaults:
 ratio: sequence
 clip_low: 3e-4
 clip_high: 4e-4
+# The clip acts from a rollout's second update on. The paper makes four.
+minibatches: ${at_most:4,${trainer.batch_size}}

@@ -6,9 +6,7 @@ from contextlib import contextmanager
 from typing import Any, Protocol
 
 from nemo_like.data.dataset import Dataset
-from nemo_like.policy import Metrics, Policy
-
-_VALIDATION_ROWS = 1024
+from nemo_like.policy import VALIDATION_ROWS, Metrics, Policy
 
 
 class Algorithm(Protocol):
@@ -34,8 +32,8 @@ class Phases:
 
 
 def validation_batches(dataset: Dataset) -> Iterator[range]:
-    for start in range(0, len(dataset), _VALIDATION_ROWS):
-        yield range(start, min(start + _VALIDATION_ROWS, len(dataset)))
+    for start in range(0, len(dataset), VALIDATION_ROWS):
+        yield range(start, min(start + VALIDATION_ROWS, len(dataset)))
 
 
 def with_parts(metric: str, parts: Mapping[str, range]) -> dict[str, slice]:

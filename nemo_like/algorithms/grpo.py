@@ -10,11 +10,12 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from nemo_like import heartbeat
 from nemo_like.algorithms.advantages import group_advantages, has_signal
 from nemo_like.algorithms.base import Phases
 from nemo_like.algorithms.clipped_loss import clipped_objective, has_gradient, token_weights
 from nemo_like.algorithms.rollouts import Rollouts
-from nemo_like.algorithms.scoring import Group
+from nemo_like.algorithms.scoring import Group, logged_metrics
 from nemo_like.config import GrpoConfig
 from nemo_like.data.dataset import Dataset
 from nemo_like.policy import Metrics, Policy
@@ -34,10 +35,14 @@ class Grpo:
 
     def step(self, policy: Policy, rows: Sequence[int], step: int, lr: float) -> Metrics:
         phases = Phases()
-        groups, metrics = self._rollouts.for_training(policy, rows, step, phases)
+        with heartbeat.interruptible():  # Up to here, giving up the step leaves no trace.
+            rollout = self._rollouts.for_training(policy, rows, step, phases)
+        groups = rollout.groups
         self.records = [row for group in groups[:_GROUPS_SHOWN] for row in group.records()]
         self._warn_if_flat(groups)
-        return metrics | update(policy, self._config, groups, lr, phases) | phases.metrics
+        metrics = rollout.metrics | update(policy, self._config, groups, lr, phases)
+        metrics |= phases.metrics
+        return logged_metrics(rollout.own_groups, ours=metrics) | metrics
 
     def validate(self, policy: Policy, dataset: Dataset, step: int) -> Metrics:
         metrics, self.records = self._rollouts.evaluate(policy, dataset, step)

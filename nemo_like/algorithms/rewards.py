@@ -1,149 +1,197 @@
-"""Finding reward functions, and calling them so that no failure passes for a score."""
+"""The reward functions as a rank sees them: each is in a worker, and has its own keywords."""
 
-import asyncio
-import importlib
-import importlib.util
-import inspect
-import sys
-import traceback
-from collections.abc import Callable, Collection, Sequence
-from functools import cache
-from pathlib import Path
-from types import ModuleType
+import copy
+import zlib
+from collections import defaultdict
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
-from numpy.typing import NDArray
-
-from nemo_like.algorithms.time_limit import TimeIsUp, time_limit
 from nemo_like.config import GrpoConfig
 from nemo_like.errors import UserError
-from nemo_like.rewards import built_in as built_in_rewards
+from nemo_like.rewards import calling
+from nemo_like.rewards.built_in import BUILT_IN
+from nemo_like.rewards.calling import Scored, Signature
+from nemo_like.rewards.reasoning import after_reasoning
+from nemo_like.user_code.messages import Call, Failure
+from nemo_like.user_code.worker import Worker
 
 Arguments = dict[str, Any]
-Outcome = NDArray[np.float64] | str  # A group's scores, NaN where there is none; or what failed.
 
-_MOST_TIMEOUTS = 3  # In a row. After these the rest of a wave is not waited for.
-_WAVE = 64  # Async calls that start together, and so share a time limit.
+_TRL_KEYWORDS = (
+    "prompts",
+    "completions",
+    "completion_ids",
+    "reply_texts",
+    "trainer_state",
+    "log_extra",
+    "log_metric",
+)
+_VERL_KEYWORDS = ("data_source", "solution_str", "ground_truth", "extra_info")
+_VERL_BATCH_KEYWORDS = tuple(f"{name}s" for name in _VERL_KEYWORDS)
+_LEAST_IMPORT_LIMIT_S = 120.0
+
+
+@dataclass(frozen=True)
+class Question:
+    """One group, as the rewards are asked about it."""
+
+    arguments: Arguments  # TRL's keywords and the row's columns.
+    ground_truth: Any  # For verl's functions.
+    prefill: str  # How the row itself begins the reply.
+    identity: tuple[int, ...]  # With a reward's name, this alone seeds its call.
+
+
+def start_rewards(config: GrpoConfig, columns: Collection[str]) -> dict[str, "Reward"]:
+    """By name. The functions of one file or module share a worker, and so its state."""
+    by_source = defaultdict(list)
+    for spec in config.rewards:
+        source, _, function = spec.rpartition(":")
+        if not source and spec not in BUILT_IN:
+            raise UserError(
+                f"algorithm.rewards: {spec} is unknown. Use {', '.join(BUILT_IN)}, "
+                "path/file.py:function or module:function."
+            )
+        by_source[source].append(function)
+    started = {source: _start(source, names, config) for source, names in by_source.items()}
+    rewards = {}
+    for name, spec in zip(config.reward_names, config.rewards, strict=True):
+        source, _, function = spec.rpartition(":")
+        worker, signatures = started[source]
+        if function not in signatures:
+            raise UserError(f"algorithm.rewards: {source} has no function named {function}.")
+        rewards[name] = Reward(name, spec, worker, signatures[function], config)
+        rewards[name].check_needs(columns)
+    return rewards
+
+
+def _start(
+    source: str, functions: list[str], config: GrpoConfig
+) -> tuple[Worker, dict[str, Signature]]:
+    limit_s = max(10 * config.reward_timeout_s, _LEAST_IMPORT_LIMIT_S)
+    worker = Worker(Call(calling.load, (source, functions), seed=0), limit_s)
+    result = worker.start()
+    if not isinstance(result, Failure):
+        return worker, result
+    reason = result.reason
+    if result.timed_out:
+        reason = f"it took over {limit_s:g} s. Raise algorithm.reward_timeout_s if it needs longer"
+    elif "sys.exit" in reason:
+        reason += '. Put what only a script should do under `if __name__ == "__main__":`'
+    raise UserError(
+        f"algorithm.rewards: cannot import {source or 'the built-in rewards'} for "
+        f"{', '.join(functions)}: {reason}."
+    )
 
 
 class Reward:
-    def __init__(self, spec: str, config: GrpoConfig) -> None:
-        self.spec, self.name = spec, spec.rpartition(":")[2]
-        self._function, self._limit = _find(spec, config), config.reward_timeout_s
-        self._parameters = inspect.signature(self._function).parameters
-        self._timed_out = f"it took over algorithm.reward_timeout_s={self._limit:g}"
+    def __init__(
+        self, name: str, spec: str, worker: Worker, signature: Signature, config: GrpoConfig
+    ) -> None:
+        self.name, self.spec, self.worker = name, spec, worker
+        self.built_in = signature.built_in
+        self._function, self._signature = spec.rpartition(":")[2], signature
+        self._config = config
+        names = set(signature.names)
+        is_trl = bool(names & {"completions", "completion_ids"})
+        is_unnamed_verl = self._function == "compute_score" and not names
+        self._is_verl = not is_trl and ("solution_str" in names or is_unnamed_verl)
+        self._is_verl_batch = not is_trl and "solution_strs" in names
 
-    def check_needs(self, available: Collection[str]) -> None:
-        for name, parameter in self._parameters.items():
-            variadic = parameter.kind in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD)
-            if not (variadic or name in available or parameter.default is not parameter.empty):
-                raise UserError(
-                    f"algorithm.rewards: {self.spec} needs `{name}`, and the data has no such "
-                    f"column. It can have: {', '.join(sorted(available))}."
-                )
+    @property
+    def reads_answers(self) -> bool:
+        return self.built_in not in (None, "format")
 
-    def score(self, groups: Sequence[Arguments]) -> list[Outcome]:
-        """One call a group. Async calls run at the same time."""
-        waves = (groups[start : start + _WAVE] for start in range(0, len(groups), _WAVE))
-        return [outcome for wave in waves for outcome in self._score_wave(wave)]
-
-    def _score_wave(self, groups: Sequence[Arguments]) -> list[Outcome]:
-        outcomes: list[Any] = []
-        timeouts = 0
-        for arguments in groups:
-            outcomes.append(self._call(arguments) if timeouts < _MOST_TIMEOUTS else TimeIsUp())
-            timeouts = timeouts + 1 if isinstance(outcomes[-1], TimeIsUp) else 0
-        if any(map(inspect.isawaitable, outcomes)):
-            try:
-                with time_limit(self._limit + 1):  # For one that blocks the event loop.
-                    outcomes = _event_loop().run_until_complete(self._await_all(outcomes))
-            except TimeIsUp as error:
-                outcomes = [error] * len(groups)
-        sizes = (len(arguments["completions"]) for arguments in groups)
-        return list(map(self._checked, outcomes, sizes))
-
-    def _call(self, arguments: Arguments) -> Any:
-        if not any(p.kind == p.VAR_KEYWORD for p in self._parameters.values()):
-            arguments = {name: arguments[name] for name in self._parameters if name in arguments}
-        try:
-            with time_limit(self._limit):
-                return self._function(**arguments)
-        except (Exception, TimeIsUp) as error:
-            return error
-
-    async def _await_all(self, outcomes: list[Any]) -> list[Any]:
-        async def settle(outcome: Any) -> Any:
-            try:
-                async with asyncio.timeout(self._limit):
-                    return await outcome if inspect.isawaitable(outcome) else outcome
-            except (Exception, TimeIsUp) as error:
-                return error
-
-        return await asyncio.gather(*map(settle, outcomes))
-
-    def _checked(self, outcome: Any, size: int) -> Outcome:
-        if isinstance(outcome, TimeIsUp) or (
-            isinstance(outcome, TimeoutError) and not outcome.args
-        ):
-            return self._timed_out
-        if isinstance(outcome, BaseException):
-            frame = traceback.extract_tb(outcome.__traceback__)[-1]
-            return f"{outcome!r} at {frame.filename}:{frame.lineno}"
-        try:
-            scores = np.array([np.nan if score is None else float(score) for score in outcome])
-        except (TypeError, ValueError):
-            scores = None
-        if scores is None or len(scores) != size:
+    def check_needs(self, columns: Collection[str]) -> None:
+        available = {*_TRL_KEYWORDS, *columns}
+        if self._is_verl or self._is_verl_batch:
+            available = set(_VERL_KEYWORDS if self._is_verl else _VERL_BATCH_KEYWORDS)
+            if "answer" not in columns:
+                available -= {"ground_truth", "ground_truths"}
+        elif self.built_in == "format":
+            return
+        for name in self._signature.required:
+            if name in available:
+                continue
+            cure = f"It can have: {', '.join(sorted(available))}."
+            if name in ("answer", "ground_truth", "ground_truths") and "answer" not in columns:
+                cure += " Name the column of the answers with data.columns.answer."
             raise UserError(
-                f"algorithm.rewards: {self.spec} returned {outcome!r:.80} for {size} completions. "
-                "Return a list with a float or None for each."
+                f"algorithm.rewards: {self.spec} needs `{name}`, and the data has no such "
+                f"column. {cure}"
             )
-        return np.where(np.isfinite(scores), scores, np.nan)
+
+    def score(self, questions: Sequence[Question]) -> list[Scored | str]:
+        """For each group, its scores or what failed."""
+        by_group = [self._calls(question) for question in questions]
+        calls = [call for group in by_group for call in group]
+        results = iter(self.worker.run(calls, self._config.reward_timeout_s))
+        return [self._join([next(results) for _ in group]) for group in by_group]
+
+    def _calls(self, question: Question) -> list[Call]:
+        """One for the group; for verl's `compute_score`, one for each completion."""
+        size: int | None = len(question.arguments["completions"])
+        if self._is_verl:
+            rows, size = _verl_rows(question), None
+            offers = [dict(zip(_VERL_KEYWORDS, row, strict=True)) for row in rows]
+        elif self._is_verl_batch:
+            columns = map(list, zip(*_verl_rows(question), strict=True))
+            offers = [dict(zip(_VERL_BATCH_KEYWORDS, columns, strict=True))]
+        elif self.built_in:
+            offers = [self._built_in_arguments(question)]
+        else:
+            offers = [question.arguments]
+        calls = []
+        for index, arguments in enumerate(offers):
+            if not self._signature.takes_any:
+                arguments = {k: v for k, v in arguments.items() if k in self._signature.names}
+            seed = zlib.crc32(f"{self.name} {question.identity} {index}".encode())
+            calls.append(Call(calling.call, (self._function, arguments, size), seed))
+        return calls
+
+    def _built_in_arguments(self, question: Question) -> Arguments:
+        replies = question.arguments["reply_texts"]
+        if self.built_in == "format":
+            return {"completions": replies, "pattern": self._config.format_regex}
+        prefill = question.prefill
+        # After a prefill such as "The answer is", the words to match are the model's own.
+        if self.built_in != "math" and after_reasoning(prefill) is not None:
+            replies = [reply.removeprefix(prefill) for reply in replies]
+        return {"completions": replies, "answer": question.arguments["answer"]}
+
+    def _join(self, results: Sequence[Scored | Failure]) -> Scored | str:
+        """A group's calls as one."""
+        parts = []
+        for result in results:
+            if isinstance(result, Failure):
+                limit = f"it took over algorithm.reward_timeout_s={self._config.reward_timeout_s:g}"
+                return limit if result.timed_out else result.reason
+            parts.append(result)
+        if len(parts) == 1:
+            return parts[0]
+        joined = Scored()
+        for index, part in enumerate(parts):
+            joined.scores += part.scores
+            joined.refused = joined.refused or part.refused
+            for key, [value] in part.details.items():
+                joined.details.setdefault(key, [None] * len(parts))[index] = value
+        return joined
+
+    def refusal(self, returned: str, size: int) -> UserError:
+        if self._is_verl:
+            cure = ". Return a float, or a dict with `score`."
+        else:
+            cure = f" for {size} completions. Return a list with a float or None for each."
+        return UserError(f"algorithm.rewards: {self.spec} returned {returned}{cure}")
 
 
-@cache
-def _event_loop() -> asyncio.AbstractEventLoop:
-    """One for the whole run, since clients that rewards keep are bound to their loop."""
-    return asyncio.new_event_loop()
-
-
-def _find(spec: str, config: GrpoConfig) -> Callable[..., Any]:
-    built_in: dict[str, Callable[..., Any]] = {
-        "exact_match": built_in_rewards.exact_match,
-        "last_word": built_in_rewards.last_word,
-        "math": built_in_rewards.math,
-        "format": lambda completions: built_in_rewards.matches_format(
-            completions, pattern=config.format_regex or ""
-        ),
-    }
-    if spec in built_in:
-        return built_in[spec]
-    where, _, name = spec.rpartition(":")
-    if not where:
-        raise UserError(
-            f"algorithm.rewards: {spec} is unknown. Use {', '.join(built_in)}, "
-            "path/file.py:function or module:function."
-        )
-    try:
-        module = _import(where)
-    except Exception as error:
-        raise UserError(f"algorithm.rewards: cannot import {where}: {error!r}") from None
-    function = getattr(module, name, None)
-    if not callable(function):
-        raise UserError(f"algorithm.rewards: {where} has no function named {name}.")
-    return function
-
-
-@cache
-def _import(where: str) -> ModuleType:
-    # As when Python runs a script: a file finds its neighbours, and a module may lie right here.
-    path = Path(where).expanduser().absolute()
-    sys.path.append(str(path.parent))
-    if path.suffix != ".py":
-        return importlib.import_module(where)
-    spec = importlib.util.spec_from_file_location(f"reward_file_{path.stem}", path)
-    assert spec is not None and spec.loader is not None
-    module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
-    spec.loader.exec_module(module)
-    return module
+def _verl_rows(question: Question) -> list[tuple[Any, ...]]:
+    """The values of _VERL_KEYWORDS for each completion."""
+    arguments = question.arguments
+    source = arguments.get("data_source", [None])[0]
+    extra_info = arguments.get("extra_info", [None])[0] or {}
+    rows = []
+    for completion in arguments["completions"]:
+        text = completion if isinstance(completion, str) else completion[0]["content"]
+        rows.append((source, text, question.ground_truth, copy.deepcopy(extra_info)))
+    return rows

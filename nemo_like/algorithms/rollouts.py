@@ -2,17 +2,18 @@
 
 import logging
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 from transformers import PreTrainedTokenizerBase
 
 from nemo_like.algorithms.advantages import has_signal
+from nemo_like.algorithms.answer_columns import check_answers
 from nemo_like.algorithms.base import Phases, validation_batches, with_parts
 from nemo_like.algorithms.scoring import Group, Scorer, mean
+from nemo_like.algorithms.validation import Judge
 from nemo_like.config import GrpoConfig
 from nemo_like.data.corpus import Corpus
 from nemo_like.data.dataset import Dataset
@@ -28,6 +29,13 @@ def _ends_in(stops: Sequence[str], tokenizer: PreTrainedTokenizerBase, tokens: l
     return any(stop in text for stop in stops)
 
 
+@dataclass(frozen=True)
+class Rollout:
+    groups: list[Group]  # To train on, after any resampling.
+    own_groups: list[Group]  # Of the step's own rows.
+    metrics: Metrics  # Of those too, since resampling favours some prompts.
+
+
 class Rollouts:
     def __init__(
         self,
@@ -36,13 +44,18 @@ class Rollouts:
         tokenizer: PreTrainedTokenizerBase | None,
         seed: int,
         total_steps: int,
+        answer_is_named: bool = False,
     ) -> None:
         if config.stop and tokenizer is None:
             raise UserError("algorithm.stop needs a tokenizer, and model.name has none.")
         self._config, self._corpus, self._seed = config, corpus, seed
         datasets = [data for data in (corpus.train, corpus.validation) if data is not None]
         columns = {name for data in datasets for name in data.column_names}
-        self._scorer = Scorer(config, tokenizer, columns, corpus.stop_ids, total_steps)
+        self._scorer = Scorer(
+            config, tokenizer, columns, corpus.stop_ids, total_steps, answer_is_named
+        )
+        self._check_answers()
+        self._judge = Judge(config, self._scorer.rewards)
         self._sampling = Sampling(
             max_new_tokens=config.max_new_tokens,
             temperature=config.temperature,
@@ -55,22 +68,25 @@ class Rollouts:
 
     def for_training(
         self, policy: Policy, rows: Sequence[int], step: int, phases: Phases
-    ) -> tuple[list[Group], Metrics]:
-        """The metrics are of the step's own rows, since resampling favours some prompts."""
+    ) -> Rollout:
         data, count = self._corpus.train, self._config.group_size
         draw = partial(self._draw, policy, data, count, self._sampling, step - 1, phases)
         groups = draw(rows, 0)
-        metrics = self._describe(groups) | {"rollout/resampled_groups": 0}
+        drawn = list(groups)
         rng = np.random.default_rng([self._seed, step])
         for attempt in range(1, self._config.resample_rounds + 1):
             flat = [index for index, group in enumerate(groups) if not has_signal(group.rewards)]
             if not flat:
                 break
             others = draw(rng.choice(len(data), len(flat), replace=False).tolist(), attempt)
-            metrics["rollout/resampled_groups"] += len(flat)
+            drawn += others
             for index, other in zip(flat, others, strict=True):
                 groups[index] = other
-        return groups, metrics
+        self._scorer.stop_if_failing(drawn)
+        self._judge.note_scores(drawn)
+        own = drawn[: len(rows)]
+        metrics = self._describe(own) | {"rollout/resampled_groups": len(drawn) - len(own)}
+        return Rollout(groups, own, metrics)
 
     def evaluate(
         self, policy: Policy, data: Dataset, step: int
@@ -80,30 +96,32 @@ class Rollouts:
             # No training attempt has this number, so the random streams are evaluation's own.
             return [group for rows in validation_batches(data) for group in share(rows, 2**31)]
 
-        config, parts = self._config, self._corpus.validation_parts
         greedy = draw(1, replace(self._sampling, temperature=0.0))
-        rewards = np.concatenate([group.rewards for group in greedy])
-        values = {
-            "val/reward": rewards,
-            "val/accuracy": self._passed(rewards),
-            "val/unscored": np.isnan(rewards).astype(np.float64),
-        }
-        if unscored := np.isnan(rewards).sum():
-            text = "Warning: %d of %d validation rows got no reward, and val/ metrics omit them."
-            logger.info(text, unscored, len(rewards))
+        values = self._judge.greedy(greedy)
+        if unscored := values["val/unscored"].sum():
+            logger.info("Warning: %d of %d validation rows got no reward.", unscored, len(greedy))
         records = [{"decoding": "greedy", **row} for group in greedy for row in group.records()]
-        if config.pass_at:
-            sampled = draw(config.pass_at, self._sampling)
-            shares = np.array([mean(self._passed(group.rewards)) for group in sampled])
-            values |= {"val/pass@1": shares, f"val/pass@{config.pass_at}": np.ceil(shares)}
+        if self._config.pass_at:
+            sampled = draw(self._config.pass_at, self._sampling)
+            values |= self._judge.sampled(sampled)
             records += [{"decoding": "sampled", **row} for g in sampled for row in g.records()]
         metrics: Metrics = {}
         for name, by_row in values.items():
-            metrics |= {key: mean(by_row[rows]) for key, rows in with_parts(name, parts).items()}
+            for key, rows in with_parts(name, self._corpus.validation_parts).items():
+                metrics[key] = mean(by_row[rows])
         return metrics, records
 
-    def _passed(self, rewards: NDArray[np.float64]) -> NDArray[np.float64]:
-        return np.where(np.isnan(rewards), np.nan, rewards >= self._config.pass_reward)
+    def _check_answers(self) -> None:
+        train, validation = self._corpus.train, self._corpus.validation
+        # task=eval has one data set, whose completions are worth having even without answers.
+        only_scores = train is validation
+        for reward in self._scorer.rewards.values():
+            if not (reward.built_in and reward.reads_answers):
+                continue
+            if not only_scores:
+                check_answers("data.train", train, reward.built_in, may_lack=False)
+            if validation is not None:
+                check_answers("data.validation", validation, reward.built_in, may_lack=only_scores)
 
     def _draw(
         self,
@@ -122,9 +140,8 @@ class Rollouts:
         with phases.timed("generate"):
             completions = policy.generate(requests, count, sampling)
         with phases.timed("reward"):
-            return self._scorer.score(
-                policy, list(map(Group, rows, prompts, completions)), steps_done
-            )
+            groups = list(map(Group, rows, prompts, completions))
+            return self._scorer.score(policy, groups, steps_done, (self._seed, attempt))
 
     def _describe(self, groups: Sequence[Group]) -> Metrics:
         rewards = np.concatenate([group.rewards for group in groups])

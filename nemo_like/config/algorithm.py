@@ -1,5 +1,6 @@
 """The `algorithm` settings. Each choice of the group has a schema of its own."""
 
+import math
 import re
 from dataclasses import dataclass, field, replace
 
@@ -94,6 +95,8 @@ class GrpoConfig(AlgorithmConfig):
             raise UserError(
                 f"algorithm.reward_weights needs {len(self.rewards)} values, one for each reward."
             )
+        if not all(map(math.isfinite, self.weights)):
+            raise UserError(f"algorithm.reward_weights={self.weights}: use finite numbers.")
         if ("format" in self.rewards) != (self.format_regex is not None):
             raise UserError(
                 "algorithm.format_regex and `format` in algorithm.rewards go together. Set both."

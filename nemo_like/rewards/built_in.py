@@ -4,52 +4,70 @@ import re
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from nemo_like.rewards.answers import (
+    accepted_answers,
+    conclusion,
+    final_answer,
+    marked_answer,
+    without_thousands,
+)
+
 Scores = list[float | None]
 
 
-def completion_text(completion: str | list[dict[str, str]]) -> str:
-    return completion if isinstance(completion, str) else completion[-1]["content"]
-
-
-def _against_answers(
-    score: Callable[[str, str], float | None], completions: Sequence[Any], answers: Sequence[Any]
-) -> Scores:
-    return [
-        None if answer is None else score(completion_text(completion).strip(), str(answer).strip())
-        for completion, answer in zip(completions, answers, strict=True)
-    ]
-
-
 def exact_match(completions: Sequence[Any], answer: Sequence[Any], **_: Any) -> Scores:
-    return _against_answers(lambda text, expected: float(text == expected), completions, answer)
+    """1 if the reply's final answer, or all that follows its reasoning, is the row's answer."""
+
+    def matches(text: str, expected: str) -> bool:
+        given = final_answer(text)
+        return expected in (given, without_thousands(given))
+
+    return _against_answers(matches, completions, answer)
 
 
 def last_word(completions: Sequence[Any], answer: Sequence[Any], **_: Any) -> Scores:
-    def score(text: str, expected: str) -> float:
-        return float(text.removesuffix(".").split()[-1:] == [expected])
+    """1 if the last word of the reply's final answer, less a full stop, is the row's answer."""
 
-    return _against_answers(score, completions, answer)
+    def matches(text: str, expected: str) -> bool:
+        words = (marked_answer(text) or text).removesuffix(".").split()
+        return bool(words) and expected in (words[-1], without_thousands(words[-1]))
+
+    return _against_answers(matches, completions, answer)
 
 
 def math(completions: Sequence[Any], answer: Sequence[Any], **_: Any) -> Scores:
-    from math_verify import parse, verify  # It takes a second to import.
+    """1 if the reply's final answer is mathematically equal to the row's."""
+    from nemo_like.rewards.equivalence import is_equivalent  # It takes a second to import.
 
-    def final_answer(text: str) -> str:
-        """GSM8K puts it after the last ####, which Markdown uses for headings too."""
-        marked = re.search(r"####([^\n#]*)\s*$", text)
-        return marked[1].strip() if marked and "\\boxed" not in text else text
-
-    def score(text: str, expected: str) -> float | None:
-        expected = final_answer(expected)
-        is_bare = not re.search(r"\\boxed|\$.+\$", expected)
-        gold = parse(
-            f"${expected.lstrip('$')}$" if is_bare else expected, fallback_mode="no_fallback"
-        )
-        return float(verify(gold, parse(final_answer(text)))) if gold else None
-
-    return _against_answers(score, completions, answer)
+    return _against_answers(is_equivalent, completions, answer)
 
 
 def matches_format(completions: Sequence[Any], *, pattern: str, **_: Any) -> Scores:
-    texts = (completion_text(completion).strip() for completion in completions)
+    texts = (_text(completion).strip() for completion in completions)
     return [float(re.fullmatch(pattern, text, re.DOTALL) is not None) for text in texts]
+
+
+BUILT_IN: dict[str, Callable[..., Scores]] = {
+    "exact_match": exact_match,
+    "last_word": last_word,
+    "math": math,
+    "format": matches_format,
+}
+
+
+def _text(completion: str | list[dict[str, str]]) -> str:
+    return completion if isinstance(completion, str) else completion[-1]["content"] or ""
+
+
+def _against_answers(
+    matches: Callable[[str, str], bool], completions: Sequence[Any], answers: Sequence[Any]
+) -> Scores:
+    """A row without an answer gives None."""
+    if isinstance(completions, str) or isinstance(answers, str):
+        raise TypeError("Give lists, as in math(completions=[text], answer=[value]).")
+    scores: Scores = []
+    for completion, answer in zip(completions, answers, strict=True):
+        text, accepted = conclusion(_text(completion)), accepted_answers(answer)
+        is_right = any(matches(text, expected) for expected in accepted)
+        scores.append(float(is_right) if accepted else None)
+    return scores

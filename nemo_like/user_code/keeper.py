@@ -1,0 +1,82 @@
+"""The process between a rank and its worker, which sees to it that nothing is left behind.
+
+It runs no code of the user's, so it is never stuck. When the worker ends, or the rank does, it
+kills every process that the worker started, however deep.
+"""
+
+import ctypes
+import os
+import signal
+import sys
+import time
+from contextlib import suppress
+from multiprocessing.connection import Connection
+
+import psutil
+
+from nemo_like.user_code.serving import serve
+
+_POLL_S = 0.05
+_PR_SET_CHILD_SUBREAPER = 36
+_MOST_SWEEPS = 100
+
+
+def main(rank_pid: int, calls_fd: int, control_fd: int) -> None:
+    calls, control = Connection(calls_fd), Connection(control_fd)
+    os.set_inheritable(calls_fd, False)
+    _reset_signals()
+    if sys.platform == "linux":  # Orphans become our children, so a daemon cannot slip away.
+        ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
+    worker_pid = os.fork()
+    if worker_pid == 0:
+        control.close()
+        serve(calls)
+        return
+    try:
+        # A scheduler may signal every process of a job, and this one must outlast the others.
+        for number in signal.valid_signals() - {signal.SIGKILL, signal.SIGSTOP, signal.SIGCHLD}:
+            signal.signal(number, signal.SIG_IGN)
+        calls.close()
+        status = _wait_for_end(worker_pid, rank_pid, control)
+        _kill_descendants()
+        control.send(status)
+    finally:
+        os.killpg(0, signal.SIGKILL)  # This process too. It leads a group of its own.
+
+
+def _reset_signals() -> None:
+    """Blocked and ignored signals stay so across exec. Make them as in a plain script."""
+    for number in signal.valid_signals() - {signal.SIGPIPE, signal.SIGXFSZ}:
+        if signal.getsignal(number) == signal.SIG_IGN:
+            signal.signal(number, signal.SIG_DFL)
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    signal.pthread_sigmask(signal.SIG_SETMASK, [])
+
+
+def _wait_for_end(worker_pid: int, rank_pid: int, control: Connection) -> int | None:
+    """The worker's exit status. None if the rank has died, or wants the worker killed."""
+    while os.getppid() == rank_pid and not control.poll(_POLL_S):
+        if (status := _reap().get(worker_pid)) is not None:
+            return status
+    return None
+
+
+def _reap() -> dict[int, int]:
+    """The exit status of each child that has ended."""
+    ended = {}
+    with suppress(ChildProcessError):
+        while (child := os.waitpid(-1, os.WNOHANG))[0]:
+            ended[child[0]] = os.waitstatus_to_exitcode(child[1])
+    return ended
+
+
+def _kill_descendants() -> None:
+    for _ in range(_MOST_SWEEPS):  # One of them may start another just before it dies.
+        descendants = psutil.Process().children(recursive=True)
+        if not descendants:
+            return
+        for process in descendants:
+            with suppress(psutil.Error):
+                process.kill()
+        time.sleep(0.005)
+        _reap()

@@ -1,0 +1,42 @@
+"""What a rank and its worker say to each other."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+
+@dataclass(frozen=True)
+class Call:
+    """`function` is one of ours, which calls the user's. It may return an awaitable."""
+
+    function: Callable[..., Any]
+    arguments: tuple[Any, ...]
+    seed: int  # For random, numpy and torch.
+
+
+@dataclass(frozen=True)
+class Batch:
+    calls: dict[int, Call]  # By their numbers.
+    limit_s: float
+
+
+@dataclass(frozen=True)
+class Started:
+    number: int | None  # None when the worker begins to await all the async calls together.
+
+
+@dataclass(frozen=True)
+class Finished:
+    number: int
+    result: Any
+
+
+@dataclass(frozen=True)
+class Failure:
+    """The result of a call that did not return."""
+
+    reason: str
+    timed_out: bool = False
+
+
+TIMED_OUT = Failure("it took too long", timed_out=True)

@@ -1,0 +1,220 @@
+"""The rank's side: send calls to a worker process, and replace it when it hangs or dies."""
+
+import os
+import signal
+import socket
+import struct
+import subprocess
+import sys
+import time
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
+from multiprocessing.connection import Connection, Pipe
+from typing import Any
+from weakref import WeakSet
+
+from nemo_like import heartbeat
+from nemo_like.user_code.messages import TIMED_OUT, Batch, Call, Failure, Started
+
+_WAVE = 64  # The most async calls that run at the same time.
+_MOST_LOSSES = 3  # Workers lost in a row. After these the rest of a wave is given up.
+_POLL_S = 0.1
+_GRACE_S = 2.0  # For an idle worker to exit, and for a busy one to report an async time-out.
+_FROZEN_S = 10  # A process that does not take or finish a message in this time never will.
+_STOP_SIGNALS = (signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2)
+
+# A new interpreter has none of the rank's locks, threads, signal handlers or CUDA state.
+_BOOTSTRAP = (
+    "import sys; sys.path[:] = sys.argv[4:]; "
+    "from nemo_like.user_code.keeper import main; main(*map(int, sys.argv[1:4]))"
+)
+
+_workers: WeakSet["Worker"] = WeakSet()
+
+
+def close_workers() -> None:
+    """Let this rank's workers exit in good order. Otherwise they are killed when the rank ends."""
+    for worker in list(_workers):
+        worker.close()
+
+
+class _Lost(Exception):
+    """The worker process had to be given up."""
+
+    def __init__(self, failure: Failure, by_stop_signal: bool = False) -> None:
+        self.failure, self.by_stop_signal = failure, by_stop_signal
+
+
+class Worker:
+    """Every process that it starts makes the `setup` call first, which imports the user's code."""
+
+    def __init__(self, setup: Call, setup_limit_s: float) -> None:
+        self._setup, self._setup_limit_s = setup, setup_limit_s
+        self._process: _Process | None = None
+        _workers.add(self)
+
+    def start(self) -> Any:
+        """Returns what `setup` returned, or a Failure."""
+        self.close()
+        result = None
+        for _ in range(2):
+            self._process = _Process()
+            try:
+                self._process.send(Batch({0: self._setup}, self._setup_limit_s))
+                self._process.receive(self._setup_limit_s)
+                result = self._process.receive(self._setup_limit_s).result
+                break
+            except _Lost as lost:
+                result = lost.failure
+                if not lost.by_stop_signal:
+                    break
+        if isinstance(result, Failure):
+            self.close()
+        return result
+
+    def run(self, calls: Sequence[Call], limit_s: float) -> list[Any]:
+        """The result of each call, or a Failure. Async calls run at the same time.
+
+        Raises heartbeat.Interrupted, on this rank alone, if the run should stop.
+        """
+        results: dict[int, Any] = {}
+        for start in range(0, len(calls), _WAVE):
+            wave = dict(enumerate(calls[start : start + _WAVE], start))
+            self._run_wave(wave, limit_s, results)
+        return [results[number] for number in range(len(calls))]
+
+    def close(self) -> None:
+        if self._process is not None:
+            self._process.close()
+            self._process = None
+
+    def _run_wave(self, waiting: dict[int, Call], limit_s: float, results: dict[int, Any]) -> None:
+        """Calls move from `waiting` to `results`."""
+        losses, together, may_repeat = 0, len(waiting), True
+        while waiting:
+            if self._process is None or self._process.has_ended():
+                started = self.start()
+                if isinstance(started, Failure):
+                    failure = Failure(f"it could not be imported again: {started.reason}")
+                    results |= dict.fromkeys(waiting, failure)
+                    return
+            process = self._process
+            assert process is not None
+            batch = Batch(dict(list(waiting.items())[:together]), limit_s)
+            try:
+                for number, result in process.run(batch):
+                    results[number], losses = result, 0
+                    del waiting[number]
+            except _Lost as lost:
+                if lost.by_stop_signal and may_repeat:  # It was meant for the job.
+                    may_repeat = False
+                elif len(process.suspects) > 1:
+                    together = 1  # Any of the async calls may be at fault, so try each alone.
+                else:
+                    losses += 1
+                    for number in list(waiting) if losses == _MOST_LOSSES else process.suspects:
+                        results[number] = lost.failure
+                        del waiting[number]
+
+
+class _Process:
+    """One worker process and its keeper. Methods that raise have ended both."""
+
+    def __init__(self) -> None:
+        own_end, calls_end = socket.socketpair()
+        # A frozen worker must not hold the rank in the middle of a message.
+        for option in (socket.SO_SNDTIMEO, socket.SO_RCVTIMEO):
+            own_end.setsockopt(socket.SOL_SOCKET, option, struct.pack("ll", _FROZEN_S, 0))
+        own_end.setblocking(True)
+        calls_end.setblocking(True)
+        self._calls = Connection(own_end.detach())
+        self._control, control_end = Pipe()
+        with calls_end, control_end:
+            ends = [calls_end.fileno(), control_end.fileno()]
+            arguments = [os.getpid(), *ends, *sys.path]
+            self._keeper = subprocess.Popen(
+                [sys.executable, "-u", "-c", _BOOTSTRAP, *map(str, arguments)],
+                stdin=subprocess.DEVNULL,
+                pass_fds=ends,
+                start_new_session=True,
+            )
+        with suppress(OSError):  # The first batch will find out what happened.
+            self._calls.send(sys.argv)
+        self.suspects: list[int] = []  # The calls that are running, or the one that is next.
+
+    def has_ended(self) -> bool:
+        """Between batches, there is nothing to read unless the worker has gone."""
+        return self._calls.closed or self._calls.poll()
+
+    def run(self, batch: Batch) -> Iterable[tuple[int, Any]]:
+        """Each call's number and result, as soon as it finishes."""
+        unfinished = list(batch.calls)
+        self.suspects = unfinished[:1]
+        self.send(batch)
+        limit_s = between_calls_s = batch.limit_s + _GRACE_S
+        awaiting = False
+        while unfinished:
+            message = self.receive(limit_s)
+            heartbeat.beat()
+            if isinstance(message, Started) and message.number is not None:
+                self.suspects, limit_s = [message.number], batch.limit_s
+                continue
+            if isinstance(message, Started):
+                awaiting = True
+            else:
+                unfinished.remove(message.number)
+                yield message.number, message.result
+            self.suspects, limit_s = unfinished[: None if awaiting else 1], between_calls_s
+
+    def send(self, batch: Batch) -> None:
+        try:
+            self._calls.send(batch)
+        except OSError:
+            raise self._death() from None
+
+    def receive(self, limit_s: float) -> Any:
+        deadline = time.monotonic() + limit_s
+        while True:
+            if heartbeat.should_interrupt():
+                self._kill()
+                raise heartbeat.Interrupted
+            if self._calls.poll(min(_POLL_S, limit_s)):
+                try:
+                    return self._calls.recv()
+                except (EOFError, OSError):
+                    raise self._death() from None
+            if time.monotonic() > deadline:
+                self._kill()
+                raise _Lost(TIMED_OUT)
+
+    def close(self) -> None:
+        """The worker exits as a script does, so the user's files and executors are closed."""
+        if self._calls.closed:
+            return
+        with suppress(OSError):
+            self._calls.send(None)
+        self._control.poll(_GRACE_S)
+        self._kill()
+
+    def _death(self) -> _Lost:
+        self._control.poll(_GRACE_S)
+        status = self._kill()
+        if status >= 0:
+            return _Lost(Failure(f"its process exited with status {status}"))
+        reason = f"its process was ended by signal {-status} ({signal.strsignal(-status)})"
+        return _Lost(Failure(reason), by_stop_signal=-status in _STOP_SIGNALS)
+
+    def _kill(self) -> int:
+        """Returns the worker's exit status, or minus the signal that ended it."""
+        status = None
+        with suppress(OSError):
+            self._control.send(None)
+        with suppress(EOFError, OSError):
+            if self._control.poll(_FROZEN_S):
+                status = self._control.recv()
+        with suppress(ProcessLookupError, PermissionError):  # In case the keeper could not.
+            os.killpg(self._keeper.pid, signal.SIGKILL)
+        self._keeper.wait()
+        self._calls.close()
+        self._control.close()
+        return self._keeper.returncode if status is None else status
