@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from functools import cache, partial
+from functools import partial
 from itertools import accumulate
 from pathlib import Path
 
@@ -63,26 +63,14 @@ def prepare_corpus(
         raise UserError("data.split_turns is for SFT. In GRPO, give each prompt a row of its own.")
     encoder, notes = Encoder(source, config), list[str]()
     recipe = partial(Recipe, config, encoder, max_length=max_length, prompts=prompts)
-    special_ids = cache(partial(_special_ids, source, encoder.stop_ids))
     only_scores = not (trains or config.validation_fraction)
     keys = ["train", "validation"]
     if only_scores:
         keys = ["validation" if config.validation else "train"]
-    stores: dict[str, dict[str, Store]] = {}
-    train_files: list[Path] = []
-    train_digests: list[str] = []
     validation: Dataset | None
     try:
-        # Each source is tokenised on its own, so that a new mixture reuses it.
-        for item in _find(config, keys, cache_dir, hub_cache, notes):
-            key, note = item.key, partial(_note, notes, item.key)
-            store, digests = tokenise(
-                f"data.{key}", item.files, recipe(item.entry.columns), special_ids, cache_dir, note
-            )
-            stores.setdefault(key, {})[item.entry.name] = store
-            if key == "train":
-                train_files += item.files
-                train_digests += digests
+        found = _find(config, keys, cache_dir, hub_cache, notes)
+        stores, train_digest = _tokenise_each(found, recipe, cache_dir, notes)
         if only_scores:
             train = validation = combine(cache_dir, list(stores[keys[0]].values()))
         else:
@@ -100,10 +88,6 @@ def prepare_corpus(
             _require_targets(key, dataset, names[key])
     if trains and len(stores["train"]) > 1:
         notes += _shares(train, names["train"])
-    parts = {}
-    if validation is not None and len(names["validation"]) > 1:
-        ends = list(accumulate(np.bincount(validation.index["source"]).tolist()))
-        parts = dict(zip(names["validation"], map(range, [0, *ends], ends), strict=True))
     if validation is not None and config.validation_fraction:
         notes.append(f"data.train: {len(validation):,} rows are held out for validation.")
     # A run without chats leaves a base model's template and end token as they are.
@@ -113,28 +97,17 @@ def prepare_corpus(
     else:
         uses_template |= encoder.end_of_turn in train.special_targets
     return Corpus(
-        train,
-        validation,
-        notes,
-        encoder.stop_ids,
-        encoder.chat_template if uses_template else None,
-        parts,
-        encoder.end_of_turn if uses_template else None,
-        train.special_targets,
-        train_files,
-        digest(train_digests),
+        train=train,
+        validation=validation,
+        notes=notes,
+        stop_ids=encoder.stop_ids,
+        chat_template=encoder.chat_template if uses_template else None,
+        validation_parts=_rows_by_source(validation, names["validation"]),
+        end_of_turn=encoder.end_of_turn if uses_template else None,
+        special_targets=train.special_targets,
+        train_files=[path for item in found if item.key == "train" for path in item.files],
+        train_files_digest=train_digest,
     )
-
-
-def _holds_chat_prompts(store: Store) -> bool:
-    return isinstance(Dataset(store.folder).prompt(0).content, list)
-
-
-def _special_ids(source: ModelSource, stop_ids: list[int]) -> set[int]:
-    if (tokenizer := source.tokenizer()) is None:
-        return set()
-    added = {number for number, token in tokenizer.added_tokens_decoder.items() if token.special}
-    return added | set(tokenizer.all_special_ids) | set(stop_ids)
 
 
 def _find(
@@ -175,6 +148,21 @@ def _keep_validation_apart(found: list[_SourceFiles], notes: list[str]) -> None:
                 )
 
 
+def _tokenise_each(
+    found: list[_SourceFiles], recipe: partial[Recipe], cache_dir: Path, notes: list[str]
+) -> tuple[dict[str, dict[str, Store]], str]:
+    """A store for each source, by key and name, and the digest of the training files."""
+    stores: dict[str, dict[str, Store]] = {}
+    train_digests = []
+    for item in found:
+        own_recipe, note = recipe(item.entry.columns), partial(_note, notes, item.key)
+        store, digests = tokenise(f"data.{item.key}", item.files, own_recipe, cache_dir, note)
+        stores.setdefault(item.key, {})[item.entry.name] = store
+        if item.key == "train":
+            train_digests += digests
+    return stores, digest(train_digests)
+
+
 def _note(notes: list[str], key: str, text: str) -> None:
     notes.append(f"data.{key}: {text}.")
 
@@ -191,6 +179,17 @@ def _combine(
     elif "validation" in stores:
         validation = combine(cache_dir, list(stores["validation"].values()))
     return combine(cache_dir, train, weights, split, config.seed), validation
+
+
+def _rows_by_source(validation: Dataset | None, names: list[str]) -> dict[str, range]:
+    if validation is None or len(names) == 1:
+        return {}
+    ends = list(accumulate(np.bincount(validation.index["source"]).tolist()))
+    return dict(zip(names, map(range, [0, *ends], ends), strict=True))
+
+
+def _holds_chat_prompts(store: Store) -> bool:
+    return isinstance(Dataset(store.folder).prompt(0).content, list)
 
 
 def _require_targets(key: str, dataset: Dataset, names: list[str]) -> None:

@@ -2,7 +2,7 @@
 
 import json
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import closing
 from dataclasses import asdict, dataclass, field
 from functools import partial
@@ -60,12 +60,7 @@ class Report:
 
 
 def tokenise(
-    key: str,
-    files: list[Path],
-    recipe: Recipe,
-    special_ids: Callable[[], set[int]],
-    cache_dir: Path,
-    note: Note,
+    key: str, files: list[Path], recipe: Recipe, cache_dir: Path, note: Note
 ) -> tuple[Store, list[str]]:
     """The files' rows in the cache, and the digest of each file."""
     states = [file_state(path) for path in files]
@@ -82,7 +77,7 @@ def tokenise(
 
     def build(folder: Path) -> None:
         try:
-            _build(key, files, recipe, special_ids, folder)
+            _build(key, files, recipe, folder)
         except UserError:
             require_unchanged()  # A half-written row is then not the cause.
             raise
@@ -102,9 +97,7 @@ def tokenise(
     return store, digests
 
 
-def _build(
-    key: str, files: list[Path], recipe: Recipe, special_ids: Callable[[], set[int]], folder: Path
-) -> None:
+def _build(key: str, files: list[Path], recipe: Recipe, folder: Path) -> None:
     special_targets: set[int] = set()
     report, console = Report(), Console(stderr=True)
     # Refreshed from here: a thread of its own would be running as the workers fork.
@@ -138,7 +131,7 @@ def _build(
         for records, part in results:
             report.add(part)
             if not recipe.prompts:
-                special_targets.update(targets_among(records, special_ids()))
+                special_targets.update(targets_among(records, recipe.encoder.special_ids))
             yield records
             bar.update(task, description=f"Tokenising {key}: {report.rows:,} rows", refresh=True)
 
