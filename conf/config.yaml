@@ -21,8 +21,8 @@ hydra:
   run:
     dir: .
   sweep:
-    dir: ${either:${run_dir},outputs/sweep-${now:%Y-%m-%d_%H-%M-%S}}
-    subdir: ${hydra.job.num}
+    dir: ${expanduser:${either:${run_dir},${new_sweep_dir:'${now:%Y-%m-%d_%H-%M-%S}'}}}
+    subdir: .  # A job's folder is named after its settings, which Hydra cannot do.
   job:
     chdir: false
   help:

@@ -74,7 +74,16 @@ if ((gpus > 0)); then
     defaults+=(device=cuda) # Fail, rather than hold GPUs and train on CPU.
 fi
 
-mounts=$PWD:$PWD${NEMO_LIKE_MOUNTS:+,$NEMO_LIKE_MOUNTS}
+# A container also needs the caches and logins, wherever the environment or a link has put them.
+mounts=
+for path in "${HF_HOME-}" "${HF_HUB_CACHE-}" "${HF_DATASETS_CACHE-}" "${HF_TOKEN_PATH-}" \
+    "${XDG_CACHE_HOME-}" "${NETRC-}" "${WANDB_CONFIG_DIR-}" "${WANDB_CACHE_DIR-}" \
+    "${WANDB_DATA_DIR-}" "${WANDB_IDENTITY_TOKEN_FILE-}" \
+    "$(realpath -eq ~/.cache)" "$(realpath -eq ~/.cache/huggingface)" \
+    "$(realpath -eq ~/.cache/nemo-like)"; do
+    [[ $path == /* && -e $path && $path != ~/* && ,$mounts != *,"$path":* ]] && mounts+=$path:$path,
+done
+mounts+=$PWD:$PWD${NEMO_LIKE_MOUNTS:+,$NEMO_LIKE_MOUNTS}
 if [[ ${NEMO_LIKE_APPTAINER-} && ${NEMO_LIKE_PYXIS-} ]]; then
     refuse "set only one of NEMO_LIKE_APPTAINER and NEMO_LIKE_PYXIS."
 elif [[ ${NEMO_LIKE_APPTAINER-} ]]; then
@@ -82,8 +91,10 @@ elif [[ ${NEMO_LIKE_APPTAINER-} ]]; then
     ((gpus == 0)) || program+=(--nv)
     program+=("$NEMO_LIKE_APPTAINER" nemo-like)
 elif [[ ${NEMO_LIKE_PYXIS-} ]]; then
+    # Unlike Apptainer, pyxis does not mount the home folder, and lets the image's HOME win.
+    [[ -d ${HOME-} ]] && mounts=$HOME:$HOME,$mounts
     options+=("--container-image=$NEMO_LIKE_PYXIS" "--container-mounts=$mounts")
-    options+=("--container-workdir=$PWD")
+    options+=("--container-workdir=$PWD" --container-env=HOME)
     program=(nemo-like)
 elif command -v nemo-like >/dev/null; then
     program=(nemo-like)
@@ -115,7 +126,8 @@ status=$?
 case $status:$(kill -l "$status" 2>/dev/null) in
 0:*)
     [[ -e $marker ]] || exit 0
-    rm -f "$state"/idle-*
+    # The marker holds the number of steps that this attempt finished.
+    if [[ $(<"$marker") == 0 ]]; then touch "$state/idle-$attempt"; else rm -f "$state"/idle-*; fi
     ;;
 ???:USR1 | ???:USR2 | ???:TERM) touch "$state/idle-$attempt" ;; # Signalled before training began.
 *) exit "$status" ;;
@@ -132,7 +144,7 @@ if [[ $now != RUNNING ]]; then
 fi
 idle=("$state"/idle-*)
 if ((${#idle[@]} >= 3)); then
-    say "not requeueing: three attempts in a row were stopped before training began." \
+    say "not requeueing: three attempts in a row were stopped before they finished a step." \
         "Raise --time, or shorten the warning with --signal=USR1@SECONDS."
     exit 1
 fi

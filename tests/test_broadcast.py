@@ -3,6 +3,7 @@
 from functools import partial
 from unittest.mock import MagicMock, patch
 
+import pytest
 import torch.distributed as dist
 
 from nemo_like.algorithms.sft import cross_entropy
@@ -53,16 +54,25 @@ def test_every_stage_gets_the_metadata_and_only_the_ends_get_more(base, device):
     assert all(by_place[stage, 0] == by_place[stage, 1] for stage in range(4))
 
 
-def _withhold_from_middle_stages():
-    needs = broadcast.StageRole.needs
-    broadcast.StageRole.needs = lambda role: (
-        needs(role) if role.first or role.last else ["position_ids"]
-    )
+def _merge_the_samples_on_middle_stages():
+    def as_one_sample(fields, role, tp):
+        fields = broadcast.broadcast_microbatch(fields, role, tp)
+        if not (role.first or role.last):
+            whole = fields["cu_seqlens_padded"][[0, -1]]
+            fields |= {"cu_seqlens": whole, "cu_seqlens_padded": whole}
+            fields["parents"] = fields["parents"][:1]
+        return fields
+
+    microbatches.broadcast_microbatch = as_one_sample
 
 
-def test_withholding_the_middle_stages_metadata_fails(train):
-    run = train(*layout("tp=2 pp=4"), prepare=_withhold_from_middle_stages, status=1)
-    assert "KeyError: 'cu_seqlens'" in run.output
+def test_middle_stages_attend_by_the_boundaries_that_they_receive(train, model_dir, rows):
+    [expected] = reference.train(reference.load(model_dir), [rows[:6]], lr=1e-3)
+    options = [*layout("pp=3"), "trainer.max_steps=1"]
+    reference.assert_same_history(train(*options).steps, [expected])
+    merged = train(*options, "run_dir=merged", prepare=_merge_the_samples_on_middle_stages)
+    with pytest.raises(AssertionError):
+        reference.assert_same_history(merged.steps, [expected])
 
 
 def _timed_microbatches(policy):

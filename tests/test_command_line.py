@@ -1,42 +1,22 @@
 """What the command line and users' config files mean. Nothing here starts a job."""
 
-import os
-import sys
-from types import SimpleNamespace
-from unittest.mock import patch
+from functools import partial
 
 import pytest
 
 from nemo_like import cli
+from tests.command_line import configs_of, refusal_of
 
 
 @pytest.fixture
-def run(tmp_path, monkeypatch, capsys):
-    """Run the command line up to the task, and return the config that each job got."""
+def run(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(cli.signals, "exit_on_stop", lambda marker: None)
-    monkeypatch.setattr(sys, "excepthook", sys.excepthook)
-
-    def run(*arguments):
-        configs = []
-        monkeypatch.setattr(cli, "import_module", lambda name: SimpleNamespace(run=configs.append))
-        monkeypatch.setattr(sys, "argv", ["train.py", *arguments])
-        cli.main()
-        return configs if "-m" in arguments else configs[0]
-
-    with patch.dict(os.environ):
-        yield run
+    return lambda *arguments: configs_of(*arguments)[0]
 
 
 @pytest.fixture
 def refusal(run, capsys):
-    def refusal(*arguments):
-        with pytest.raises(SystemExit) as caught:
-            run(*arguments)
-        assert caught.value.code == 2
-        return capsys.readouterr().err
-
-    return refusal
+    return partial(refusal_of, capsys)
 
 
 @pytest.fixture
@@ -121,7 +101,7 @@ def test_backslashes_in_prompt_text(run, own, typed, meant):
         f"# @package _global_\ndata:\n  prompt_suffix: &text {typed}\n  system_prompt: *text\n"
         f"  template_args: {{a: '{typed}'}}\nalgorithm:\n  stop: ['{typed}']\n"
     )
-    [job] = run(*options, "-m", "algorithm=grpo", "experiment=mine", arguments[1])
+    job = run(*options, "-m", "algorithm=grpo", "experiment=mine", arguments[1])
     assert texts(job) == [meant] * 4
 
 

@@ -12,7 +12,6 @@ import torch
 import torch.distributed as dist
 
 from nemo_like.algorithms.sft import Sft
-from nemo_like.runtime.run_dir import default_run_dir
 from nemo_like.runtime.world import World, find_world, set_meeting_point
 from tests import reference
 from tests.harness import ROOT, is_gone, layout, read_jsonl, wait_until
@@ -73,7 +72,7 @@ def test_an_error_on_one_rank_ends_all_and_is_shown_once(start, tmp_path):
     [
         (lambda run: os.killpg(run.process.pid, signal.SIGINT), 130, "Interrupted."),
         (lambda run: run.family()[1].kill(), 1, "rank 1 was killed by SIGKILL"),
-        (lambda run: run.process.kill(), -9, ""),
+        (lambda run: run.process.kill(), -9, None),
     ],
     ids=["ctrl-c", "rank killed", "launcher killed"],
 )
@@ -81,11 +80,15 @@ def test_no_process_is_left(start, event, status, message):
     run = start(*ENDLESS).wait_for("step 1/")
     family = run.family()
     addresses = {link.laddr.ip for process in family for link in process.net_connections()}
-    assert addresses <= {"127.0.0.1", "::1"}
+    assert len(family) >= 4 and addresses and addresses <= {"127.0.0.1", "::1"}
     event(run)
     run.finish(status)
     wait_until(lambda: all(map(is_gone, family)))
-    assert message in run.output and "Traceback" not in run.output
+    assert "Traceback" not in run.output
+    if message:
+        assert message in run.output
+    else:  # The ranks went in silence, with no launcher to tell.
+        assert "Error" not in run.output and "Finished" not in run.output
 
 
 def test_the_world_under_srun(monkeypatch):
@@ -103,7 +106,6 @@ def test_the_world_under_srun(monkeypatch):
     assert find_world() == World(rank=9, size=11, local_rank=1, local_size=3)
     set_meeting_point()
     assert os.environ["MASTER_ADDR"] == "rack2-gpu07"
-    assert str(default_run_dir()) == "outputs/slurm-41"
 
 
 def _spawn_as_on_a_gpu_machine():

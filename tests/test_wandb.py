@@ -39,7 +39,7 @@ def test_one_run_holds_the_config_and_each_dp_ranks_longest_sample(train):
             assert row[f"compute_s/dp_rank_{rank}"] > 0
     described = next(record["run"] for record in records if record["type"] == "run")
     config = described["config"]["update"]
-    assert (config["device"], config["data"]["max_length"]) == ("cpu", 1024)
+    assert (config["device"], config["parallel"]["pp"]) == ("cpu", 2)
 
 
 def test_a_resume_continues_the_same_wandb_run(train):
@@ -66,12 +66,12 @@ def _signal_wandb_before_step_2(number):
 
     log = Report.log
 
-    def log_without_service(self, row):
+    def log_without_service(self, row, **options):
         if row["step"] == 2:
             (service,) = (p for p in psutil.Process().children() if "wandb" in p.name())
             service.send_signal(number)
             wait_until(lambda: is_gone(service))
-        log(self, row)
+        log(self, row, **options)
 
     Report.log = log_without_service
 

@@ -6,9 +6,8 @@ import os
 import re
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 from importlib import import_module
-from pathlib import Path
 
 import hydra
 from hydra.core.config_store import ConfigStore
@@ -19,7 +18,7 @@ from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from nemo_like import config as schema
-from nemo_like.cli import loader
+from nemo_like.cli import folders, loader, sweep
 from nemo_like.cli.arguments import with_quotes
 from nemo_like.cli.yaml_files import CONF as CONF
 from nemo_like.cli.yaml_files import PACKAGE
@@ -52,6 +51,8 @@ def _ranks_that_fit(wanted: int, device: str) -> int:
     return min(wanted, gpus or wanted)
 
 
+OmegaConf.register_new_resolver("expanduser", os.path.expanduser, replace=True)
+OmegaConf.register_new_resolver("new_sweep_dir", folders.default_sweep_dir, replace=True)
 OmegaConf.register_new_resolver("ranks_that_fit", _ranks_that_fit, replace=True)
 
 
@@ -91,22 +92,28 @@ def _run(composed: DictConfig) -> None:
         for path in loader.origins_of(composed).replacing:
             logger.info("Using %s in place of the built-in config of that name.", path)
         config = typed(composed)
-        sweeps = HydraConfig.get().mode == RunMode.MULTIRUN
-        with _as_job_of_sweep(config) if sweeps else nullcontext():
-            signals.exit_on_stop(config.trainer.stop_marker)
-            import_module(f"nemo_like.tasks.{config.task}").run(config)
+        if HydraConfig.get().mode == RunMode.MULTIRUN:
+            sweep.run_job(config, composed, _run_task)
+            return
+        if config.run_dir is None and config.task != "export" and not config.checkpoint.load:
+            config.run_dir = folders.launched_run_dir(config, composed)
+        _run_task(config)
 
 
-@contextmanager
-def _as_job_of_sweep(config: schema.Config) -> Iterator[None]:
-    """A job that a signal stops ends the sweep. Only the marker tells, as any rank may get it."""
-    config.run_dir = HydraConfig.get().runtime.output_dir
-    marker = Path(config.trainer.stop_marker or Path(config.run_dir, ".stopped"))
-    marker.unlink(missing_ok=True)
-    config.trainer.stop_marker = str(marker)
-    yield
-    if marker.exists():
-        sys.exit(0)
+def _run_task(config: schema.Config) -> None:
+    with _exit_on_failure():
+        signals.exit_on_stop(config.trainer.stop_marker)
+        _configure_console()  # A job of a sweep may be in a new process.
+        if config.task == "train":
+            from nemo_like.runtime.wandb_run import check_settings  # Slow to import.
+
+            check_settings(config.logger)
+        import_module(f"nemo_like.tasks.{config.task}").run(config)
+
+
+def _configure_console() -> None:
+    world = find_world()
+    console.configure(speaks=world is None or world.rank == 0)
 
 
 def _explain(error: BaseException) -> str:
@@ -129,8 +136,7 @@ def _explain(error: BaseException) -> str:
 
 
 def main() -> None:
-    world = find_world()
-    console.configure(speaks=world is None or world.rank == 0)
+    _configure_console()
     # NCCL then takes its buffers when a communicator is made, and not at its first large message.
     os.environ.setdefault("NCCL_RUNTIME_CONNECT", "0")
     os.environ.setdefault("TORCH_DISABLE_NATIVE_JIT", "1")  # Its Triton kernels need a compiler.

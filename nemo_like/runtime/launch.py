@@ -7,6 +7,7 @@ import signal
 import sys
 import tempfile
 import threading
+from collections.abc import Callable
 from contextlib import suppress
 from multiprocessing import resource_tracker
 from multiprocessing.connection import Connection, wait
@@ -18,6 +19,7 @@ import torch
 import torch.distributed as dist
 from rich.console import Console
 
+from nemo_like import heartbeat
 from nemo_like.errors import RunError
 from nemo_like.runtime import console, signals
 from nemo_like.runtime.network import allow_many_sockets
@@ -62,6 +64,52 @@ def run_ranks(work: Work, size: int) -> None:
             _end(list(ranks.values()), held_end)
 
 
+def run_in_new_process(function: Callable[[], None]) -> None:
+    """For each job of a sweep under torchrun or srun, as a process can be a rank only once.
+
+    megatron's groups, the GPU's memory and the patched kernels all end with the job.
+    """
+    start = multiprocessing.get_context(_start_method()).Process  # type: ignore[attr-defined]
+    lifeline, held_end = multiprocessing.Pipe(duplex=False)
+    process = start(target=_new_process, args=(function, lifeline, held_end), name="The job")
+    with held_end, lifeline:
+        signal.pthread_sigmask(signal.SIG_BLOCK, _HANDLED)
+        process.start()
+        signals.handle(lambda number: _forward(number, process))
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, _HANDLED)
+        process.join()
+    if process.exitcode < 0:
+        raise RunError(_describe_death(process.name, process.exitcode))
+    if process.exitcode:
+        sys.exit(process.exitcode)
+
+
+def _new_process(function: Callable[[], None], lifeline: Connection, held_end: Connection) -> None:
+    held_end.close()
+    _end_with_launcher(lifeline)
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # The launcher handles Ctrl-C.
+    signals.note_stops()
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, _HANDLED)
+    try:
+        function()
+    except SystemExit as ending:
+        abort(ending.code if isinstance(ending.code, int) else 1)
+    except Exception:
+        sys.excepthook(*sys.exc_info())
+        abort(1)
+    abort(0)
+
+
+def _end_with_launcher(lifeline: Connection) -> threading.Thread:
+    def watch() -> None:
+        lifeline.poll(None)
+        abort(1)
+
+    watcher = threading.Thread(target=watch, daemon=True)
+    watcher.start()
+    return watcher
+
+
 def _start_method() -> str:
     """Forked ranks share the seconds of imports, but CUDA and macOS do not survive a fork."""
     if sys.platform == "linux" and not torch.cuda.device_count():
@@ -71,6 +119,7 @@ def _start_method() -> str:
 
 
 def _forward(number: int, rank: BaseProcess) -> None:
+    heartbeat.request_stop()  # A sweep must not go on to its next job.
     if rank.pid and rank.is_alive():
         os.kill(rank.pid, number)
 
@@ -94,17 +143,12 @@ def _local_rank(
     loopback = "lo0" if sys.platform == "darwin" else "lo"
     os.environ.update(GLOO_SOCKET_IFNAME=loopback, NCCL_SOCKET_IFNAME=loopback)
 
-    def end_with_launcher() -> None:
-        lifeline.poll(None)
-        abort(1)
-
     def fail(error: RunError) -> None:
         with suppress(OSError):
             failures.send(error)
         watcher.join()  # Staying connected keeps the other ranks from failing in turn.
 
-    watcher = threading.Thread(target=end_with_launcher, daemon=True)
-    watcher.start()
+    watcher = _end_with_launcher(lifeline)
     store = dist.FileStore(str(store_file), world.size)
     work_in_group(pickle.loads(pickled_work), world, store, fail)
     abort(0)

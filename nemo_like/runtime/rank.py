@@ -2,6 +2,7 @@
 
 import os
 import sys
+import time
 import traceback
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
@@ -13,12 +14,13 @@ import torch
 import torch.distributed as dist
 
 from nemo_like import heartbeat
+from nemo_like.collectives import on_any_rank
 from nemo_like.errors import RunError
 from nemo_like.runtime import console, signals, watchdog
 from nemo_like.runtime.devices import check_own_gpus
 from nemo_like.runtime.hardware import claim_share
 from nemo_like.runtime.network import choose_gloo_interface
-from nemo_like.runtime.world import World, set_meeting_point
+from nemo_like.runtime.world import SWEEP_JOB, World, set_meeting_point
 
 
 @dataclass(frozen=True)
@@ -104,8 +106,9 @@ def join(work: Work, world: World) -> None:
         store, _, _ = next(dist.rendezvous("env://", world.rank, world.size))
     except (RuntimeError, ValueError) as error:
         raise RunError(f"The ranks could not meet at MASTER_ADDR:MASTER_PORT: {error}") from None
-    # torchrun keeps its store when it restarts the ranks.
-    store = dist.PrefixStore(f"attempt{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}", store)
+    # torchrun keeps its store when it restarts the ranks, and for all the jobs of a sweep.
+    attempt, job = os.environ.get("TORCHELASTIC_RESTART_COUNT", 0), os.environ.get(SWEEP_JOB)
+    store = dist.PrefixStore(f"attempt{attempt}-job{job}", store)
     signals.note_stops()
 
     def fail(error: RunError) -> None:
@@ -117,4 +120,17 @@ def join(work: Work, world: World) -> None:
         abort(error.exit_status)
 
     work_in_group(work, world, store, fail)
+    if on_any_rank(heartbeat.stop_requested())[0]:
+        heartbeat.request_stop()  # So that a sweep ends on all ranks or on none.
     dist.destroy_process_group()
+    if job and world.rank and os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True":
+        _wait_until_gone(store, work.timeout_s)
+
+
+def _wait_until_gone(store: dist.Store, timeout_s: float) -> None:
+    """The store ends with rank 0. Until then the next job would find it at the same address."""
+    deadline = time.monotonic() + timeout_s
+    with suppress(RuntimeError):
+        while time.monotonic() < deadline:
+            store.check(["failures"])
+            time.sleep(0.05)

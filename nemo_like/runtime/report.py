@@ -3,18 +3,21 @@
 import json
 import logging
 import math
-import os
+import re
 import time
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import suppress
 from datetime import timedelta
 from pathlib import Path
 from typing import Any
 
+import wandb
+
 from nemo_like.config import Config
 from nemo_like.runtime.durable import replace_text, writing
+from nemo_like.runtime.metrics_file import MetricsFile, Row, json_ready
 from nemo_like.runtime.progress import ProgressDisplay
 from nemo_like.runtime.rank import on_abort
+from nemo_like.runtime.run_dir import set_aside
 from nemo_like.runtime.run_state import RunState
 from nemo_like.runtime.wandb_run import as_table, run_id, start_wandb
 
@@ -25,46 +28,63 @@ Records = Sequence[Mapping[str, Any]]
 _SUMMARISED = ("train/loss", "reward/mean", "val/loss", "val/reward")
 
 
-def _forget_after(run_dir: Path, step: int) -> None:
-    """Drop what a resume from `step` will write again."""
-    path, kept = run_dir / "metrics.jsonl", []
-    for line in path.read_text(errors="replace").splitlines() if step and path.exists() else []:
-        with suppress(ValueError):  # A kill may have torn the last line.
-            if json.loads(line)["step"] <= step:
-                kept.append(line + "\n")
-    replace_text(path, "".join(kept))
-    for later in run_dir.glob("completions/*-step-*.jsonl"):
-        if int(later.stem.rpartition("-")[2]) > step:
-            later.unlink()
+def _completion_files(run_dir: Path) -> dict[Path, int]:
+    """Those that a run wrote, each with its step. The folder may hold the user's files too."""
+    files = {}
+    for path in run_dir.glob("completions/*.jsonl"):
+        if name := re.fullmatch(r"(?:train|validation)-step-(\d{6,})", path.stem):
+            files[path] = int(name[1])
+    return files
 
 
-def _json_ready(row: Mapping[str, Any]) -> dict[str, Any]:
-    """JSON has no NaN."""
-    return {k: None if isinstance(v, float) and not math.isfinite(v) else v for k, v in row.items()}
+def _set_earlier_results_aside(run_dir: Path) -> None:
+    """Without a checkpoint the run starts again, and they would pass for its own."""
+    paths = [run_dir / name for name in ("metrics.jsonl", "completions.jsonl", "evaluation.json")]
+    paths = [path for path in paths if path.is_file() and path.stat().st_size]
+    paths += _completion_files(run_dir)
+    paths += [path.parent for path in run_dir.glob("eval-*/metrics.jsonl")]
+    if paths:
+        with writing(run_dir / "metrics.jsonl"):
+            folder = set_aside(run_dir, paths)
+        logger.info("There is no checkpoint to resume from. Earlier results are now in %s.", folder)
 
 
 def write_records(path: Path, rows: Records) -> None:
     path.parent.mkdir(exist_ok=True)
-    lines = (json.dumps(_json_ready(row), ensure_ascii=False, default=str) for row in rows)
-    replace_text(path, "".join(f"{line}\n" for line in lines))
+    lines = (json.dumps(json_ready(row), ensure_ascii=False, default=str) for row in rows)
+    text = "".join(f"{line}\n" for line in lines)
+    replace_text(path, text.encode(errors="backslashreplace").decode())  # Lone surrogates.
 
 
 class Report:
     """Does nothing except on the one rank that `writes`."""
 
     def __init__(
-        self, config: Config, run_dir: Path, state: RunState, total_steps: int, writes: bool
+        self,
+        config: Config,
+        run_dir: Path,
+        state: RunState,
+        total_steps: int,
+        writes: bool,
+        resumes: bool = False,
     ) -> None:
+        """`resumes` says that there is a checkpoint, which at step 0 `state` cannot tell."""
         self._writes = writes
         if not writes:
             return
-        self._path = run_dir / "metrics.jsonl"
+        self._run_dir, self._state, self._file = run_dir, state, MetricsFile(run_dir)
         self._rollouts_every = config.logger.rollouts_every
-        self._tables: dict[str, Any] = {}
-        _forget_after(run_dir, state.step)
+        if not (resumes or state.step):
+            _set_earlier_results_aside(run_dir)
+        self._file.rewind(state.step, getattr(state, "last_metrics", {}))
+        for path, step in _completion_files(run_dir).items():
+            if step > state.step:
+                path.unlink()
         state.wandb_id = state.wandb_id or run_id(run_dir)
         self._wandb = start_wandb(config, run_dir, state.wandb_id)
         self._wandb_is_gone = False
+        self._rollouts: Records = []
+        self._unshown: Row = {}  # A step that wandb and the console get once it is complete.
         self._progress = ProgressDisplay(state.step, total_steps)
         self._started = time.monotonic()
         self._first: dict[str, float] = {}
@@ -79,49 +99,79 @@ class Report:
         if kind == "train":
             if not self._rollouts_every or (step - 1) % self._rollouts_every:
                 return
-            self._tables["rollouts"] = as_table(records)
-        write_records(self._path.parent / f"completions/{kind}-step-{step:06}.jsonl", records)
+            self._show()
+            self._rollouts = list(records)
+        write_records(self._run_dir / f"completions/{kind}-step-{step:06}.jsonl", records)
 
-    def log(self, row: Mapping[str, float]) -> None:
+    def log(self, row: Mapping[str, float], more_follows: bool = False) -> None:
+        """Write a step's line. If `more_follows`, wandb and the console wait for `amend`."""
         if not self._writes:
             return
-        values = _json_ready(row)
-        with writing(self._path), self._path.open("a") as file:
-            print(json.dumps(values), file=file, flush=True)
-            os.fsync(file.fileno())  # No checkpoint may reach the disk before its step's line.
-        self._tell_wandb(lambda: self._wandb.log(values | self._tables))
-        self._tables = {}
-        self._progress.show(row)
-        self._first = {**row, **self._first}
-        self._last |= row
+        self._show()
+        self._state.last_metrics = json_ready(row)
+        self._file.append(json_ready(row))
         self._tokens += row.get("train/tokens", 0)
         self._seconds += row.get("time/step_s", 0)
+        self._unshown = dict(row)
+        if not more_follows:
+            self._show()
+
+    def amend(self, step: int, metrics: Mapping[str, float]) -> None:
+        """Add to a step's line, which an earlier job of the run may have written."""
+        if not self._writes:
+            return
+        if self._unshown.get("step") != step:
+            self._show()
+        row = self._file.amend(step, json_ready(metrics))
+        self._state.last_metrics = row
+        self._unshown = {name: math.nan if value is None else value for name, value in row.items()}
+        self._show()
+
+    def logged(self, step: int) -> Row:
+        """The step's line as it stands. It is empty if there is none, and on the other ranks."""
+        return self._file.rows().get(step, {}) if self._writes else {}
 
     def finish(self, outcome: str) -> None:
         if not self._writes:
             return
-        where = "disabled" if self._wandb.disabled else "offline"
-        if not (self._wandb.disabled or self._wandb.offline):
-            where = str(self._wandb.url)
+        where = "disabled"
+        if self._wandb is not None:
+            where = "offline" if self._wandb.offline else str(self._wandb.url)
         self._close(exit_code=0)
         elapsed = timedelta(seconds=round(time.monotonic() - self._started))
         lines = {"time": f"{elapsed}, {self._tokens / (self._seconds or 1):,.0f} tokens/s"}
         for name in _SUMMARISED:
             if name in self._last:
                 lines[name] = f"{self._first[name]:z.4f} -> {self._last[name]:z.4f}"
-        lines |= {"metrics": str(self._path), "wandb": where}
+        lines |= {"metrics": str(self._file.path), "wandb": where}
         logger.info("\n".join([outcome, *(f"  {name:<12}{text}" for name, text in lines.items())]))
 
-    def _close(self, exit_code: int) -> None:
-        self._progress.close()
-        self._tell_wandb(lambda: self._wandb.finish(exit_code))
+    def _show(self) -> None:
+        row, self._unshown = self._unshown, {}
+        if not row:
+            return
+        self._tell_wandb(lambda run: run.log(json_ready(row) | self._tables()))
+        self._progress.show(row)
+        self._first = {**row, **self._first}
+        self._last |= row
 
-    def _tell_wandb(self, call: Callable[[], None]) -> None:
+    def _tables(self) -> dict[str, wandb.Table]:
+        records, self._rollouts = self._rollouts, []
+        return {"rollouts": as_table(records)} if records else {}
+
+    def _close(self, exit_code: int) -> None:
+        self._show()
+        self._progress.close()
+        self._tell_wandb(lambda run: run.finish(exit_code))
+
+    def _tell_wandb(self, call: Callable[[wandb.Run], None]) -> None:
         """Its service is a process, which dies when a scheduler signals the whole job."""
-        if self._wandb_is_gone:
+        if self._wandb is None or self._wandb_is_gone:
             return
         try:
-            call()
+            call(self._wandb)
         except Exception as error:  # The type depends on what wandb was doing at the time.
             self._wandb_is_gone = True
-            logger.warning("wandb has stopped (%r). %s still gets every step.", error, self._path)
+            logger.warning(
+                "wandb has stopped (%r). %s still gets every step.", error, self._file.path
+            )

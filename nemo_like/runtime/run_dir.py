@@ -1,25 +1,22 @@
 """Choosing the run directory, and keeping a second job out of it."""
 
-import fcntl
-import logging
-import os
 import secrets
+import shutil
 import socket
 import time
+from collections.abc import Iterable
 from pathlib import Path
 
+from nemo_like import storage
 from nemo_like.collectives import from_all_ranks, own_rank, wait_for_all
 from nemo_like.errors import UserError
-
-logger = logging.getLogger(__name__)
 
 _LOCK_WAIT_S = 6  # The ranks of a killed launcher take a moment to go.
 
 
 def default_run_dir() -> Path:
-    job = os.environ.get("SLURM_JOB_ID")  # A requeued job keeps its id.
-    name = f"slurm-{job}" if job else f"{time.strftime('%F_%H-%M-%S')}-{secrets.token_hex(2)}"
-    return Path("outputs", name)
+    """A new one. For a job that may be started again, the command line has chosen already."""
+    return Path("outputs", f"{time.strftime('%F_%H-%M-%S')}-{secrets.token_hex(2)}")
 
 
 def enter_run_dir(requested: str | None) -> Path:
@@ -28,7 +25,11 @@ def enter_run_dir(requested: str | None) -> Path:
     if own_rank() == 0:
         try:
             path.mkdir(parents=True, exist_ok=True)
-            _lock(path)
+            storage.hold(path / ".lock", _LOCK_WAIT_S)
+        except TimeoutError:
+            raise UserError(
+                f"run_dir={path} is in use by a running job. Stop it, or choose another."
+            ) from None
         except OSError as error:
             raise UserError(
                 f"run_dir={path} cannot be written ({error}). Choose another."
@@ -42,20 +43,14 @@ def enter_run_dir(requested: str | None) -> Path:
     return path
 
 
-def _lock(path: Path) -> None:
-    """The kernel frees a flock when its process dies, so a dead job never blocks."""
-    descriptor = os.open(path / ".lock", os.O_RDWR | os.O_CREAT, 0o666)
-    deadline = time.monotonic() + _LOCK_WAIT_S
-    while True:
-        try:
-            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            return
-        except BlockingIOError:
-            if time.monotonic() > deadline:
-                raise UserError(
-                    f"run_dir={path} is in use by a running job. Stop it, or choose another."
-                ) from None
-            time.sleep(0.1)
-        except OSError as error:
-            logger.warning("%s has no file locks (%s): keep other jobs out yourself.", path, error)
-            return
+def set_aside(folder: Path, paths: Iterable[Path]) -> Path:
+    """Move `paths`, which lie in `folder`, to a new `earlier-N` there, and return that."""
+    number = 1
+    while (folder / f"earlier-{number}").exists():
+        number += 1
+    earlier = folder / f"earlier-{number}"
+    for path in paths:
+        target = earlier / path.relative_to(folder)
+        target.parent.mkdir(parents=True, exist_ok=True)
+        shutil.move(path, target)
+    return earlier

@@ -1,31 +1,56 @@
-"""The run's one wandb run."""
+"""The run's one wandb run. wandb's own settings decide whatever the `logger` keys leave open."""
 
 import logging
-import netrc
 import os
 import secrets
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
-from urllib.parse import urlparse
 
 import wandb
+from wandb.sdk import wandb_setup
 
-from nemo_like.config import Config
+from nemo_like.config import Config, LoggerConfig
+from nemo_like.errors import UserError
 from nemo_like.runtime.durable import replace_text
 
 logger = logging.getLogger(__name__)
 
+_STAYS_LOCAL = ("offline", "dryrun", "disabled")
 
-def _logged_in() -> bool:
-    if os.environ.get("WANDB_API_KEY") or os.environ.get("WANDB_IDENTITY_TOKEN_FILE"):
-        return True
-    host = urlparse(wandb.setup().settings.base_url).netloc
-    with suppress(OSError, netrc.NetrcParseError):
-        return host in netrc.netrc(os.environ.get("NETRC")).hosts
-    return False
+
+def _users_settings() -> wandb.Settings:
+    """From wandb's settings files and the environment. `wandb.setup` would start a process."""
+    os.environ.setdefault("WANDB_SILENT", "true")
+    return wandb_setup.singleton().settings
+
+
+def check_settings(config: LoggerConfig) -> None:
+    """Have wandb find now what it would refuse once the model has loaded."""
+    if config.mode == "disabled":
+        return
+    source = "logger.project"
+    try:
+        wandb.Settings(project=config.project)
+        for name, value in os.environ.items():
+            source = name
+            if name.startswith("WANDB_"):
+                wandb.Settings(resume="allow").update_from_env_vars({name: value})
+        source = "wandb's settings"
+        settings = _users_settings()
+    except (wandb.Error, ValueError) as error:
+        lines = str(error).splitlines()
+        reason = lines[2] if len(lines) > 2 else lines[0]  # pydantic has two lines of heading.
+        reason = reason.partition(" [type=")[0].strip().rstrip(".")
+        hint = " A team goes in logger.entity." if "project" in source.lower() else ""
+        raise UserError(f"{source}: {reason}. Correct it, or use logger=none.{hint}") from None
+    # wandb skips the whole of its settings files for one mistake, and would then upload the run.
+    files = settings.read_system_settings()
+    for key in files.all().keys() & {"mode", "project", "entity"}:
+        if f"WANDB_{key.upper()}" not in os.environ and getattr(settings, key) != files.all()[key]:
+            paths = " or ".join(map(str, files.sources))
+            raise UserError(f"wandb cannot use {paths}. Correct it, or use logger=none.")
 
 
 def run_id(run_dir: Path) -> str:
@@ -36,34 +61,35 @@ def run_id(run_dir: Path) -> str:
     return path.read_text()
 
 
-def start_wandb(config: Config, run_dir: Path, identity: str) -> wandb.Run:
-    os.environ.setdefault("WANDB_SILENT", "true")
-    mode = config.logger.mode
-    if mode == "auto":
-        mode = os.environ.get("WANDB_MODE", "online")
-    if mode == "online" and _logged_in():
+def start_wandb(config: Config, run_dir: Path, identity: str) -> wandb.Run | None:
+    """None if wandb is disabled."""
+    mode = _users_settings().mode if config.logger.mode == "auto" else config.logger.mode
+    if mode == "disabled":
+        return None
+    if mode not in _STAYS_LOCAL:
         try:
-            return _start(config, run_dir, identity, mode)
+            if wandb.login(prompt=False, verify=False):
+                return _start(config, run_dir, identity, mode)
         except wandb.Error as error:
-            reason = str(error).splitlines()[0]
+            reason = str(error).partition("\n")[0]
             logger.warning("wandb cannot be reached (%s). Logging offline instead.", reason)
             wandb.teardown()
-    return _start(config, run_dir, identity, "offline" if mode == "online" else mode)
+    return _start(config, run_dir, identity, "offline")
 
 
 def _start(config: Config, run_dir: Path, identity: str, mode: Any) -> wandb.Run:
-    settings = wandb.Settings(console="off")
-    if mode == "online":
+    theirs, settings = _users_settings(), wandb.Settings(console="off")
+    if mode != "offline":
         settings.init_timeout = config.logger.timeout_s
         settings.finish_timeout = 3 * config.logger.timeout_s
     run = wandb.init(
         dir=run_dir,
         mode=mode,
         id=identity,
-        resume="allow" if mode == "online" else None,
-        project=config.logger.project or os.environ.get("WANDB_PROJECT", "nemo-like"),
+        resume="allow",  # Offline too, so that `wandb sync` appends each job's part of the run.
+        project=config.logger.project or theirs.project or "nemo-like",
         entity=config.logger.entity,
-        name=config.logger.name or os.environ.get("WANDB_NAME", run_dir.name),
+        name=config.logger.name or theirs.run_name or run_dir.name,
         config=asdict(config),
         allow_val_change=True,
         settings=settings,
@@ -74,11 +100,17 @@ def _start(config: Config, run_dir: Path, identity: str, mode: Any) -> wandb.Run
 
 
 def as_table(records: Sequence[Mapping[str, Any]]) -> wandb.Table:
-    def cell(name: str, value: Any) -> Any:
-        """wandb wants one type in a column, and users' columns may hold anything."""
-        return value if name.startswith("reward") else str(value)
+    """wandb wants one type in a column, so a column is text unless it holds only numbers."""
+    names = list(dict.fromkeys(name for record in records for name in record))
+    columns = []
+    for name in names:
+        values = [record.get(name) for record in records]
+        if not all(value is None or _is_number(value) for value in values):
+            values = [None if value is None else str(value) for value in values]
+        columns.append(values)
+    headings: list[Any] = [str(name) for name in names]
+    return wandb.Table(headings, [list(row) for row in zip(*columns, strict=True)])
 
-    columns: list[Any] = list(dict.fromkeys(name for record in records for name in record))
-    return wandb.Table(
-        columns, [[cell(name, row.get(name)) for name in columns] for row in records]
-    )
+
+def _is_number(value: Any) -> bool:
+    return isinstance(value, int | float) and not isinstance(value, bool)

@@ -4,6 +4,9 @@ import os
 import re
 from dataclasses import dataclass
 
+# In the environment: the number of this job, if it is one of a sweep.
+SWEEP_JOB = "NEMO_LIKE_SWEEP_JOB"
+
 
 @dataclass(frozen=True)
 class World:
@@ -19,12 +22,26 @@ def find_world() -> World | None:
     if "RANK" in env and "WORLD_SIZE" in env:
         local = int(env.get("LOCAL_RANK", 0)), int(env.get("LOCAL_WORLD_SIZE", 1))
         return World(int(env["RANK"]), int(env["WORLD_SIZE"]), *local)
-    # A batch script has no step, and an interactive shell is a step of one task.
+    # A batch script has no step.
     size = int(env.get("SLURM_STEP_NUM_TASKS", 1))
-    if size == 1:
+    if size == 1 or _typed_in_a_shell_of_srun():
         return None
     local_size = _tasks_per_node(env["SLURM_STEP_TASKS_PER_NODE"])[int(env["SLURM_NODEID"])]
     return World(int(env["SLURM_PROCID"]), size, int(env["SLURM_LOCALID"]), local_size)
+
+
+def _typed_in_a_shell_of_srun() -> bool:
+    """Of the tasks of `srun -n8 --pty bash` only the first has the terminal, and runs commands.
+
+    An interactive shell gives each command a process group of its own. A script does not.
+    """
+    env = os.environ
+    if "SLURM_PTY_PORT" not in env or env.get("SLURM_PROCID") != "0":
+        return False
+    try:
+        return os.getpgid(int(env["SLURM_TASK_PID"])) != os.getpgrp()
+    except (KeyError, ProcessLookupError):
+        return True
 
 
 def started_by_srun() -> bool:

@@ -102,6 +102,11 @@ class Job:
     def log(self):
         return "".join(path.read_text() for path in self._cwd.glob(f"slurm-{self.id}.out"))
 
+    @property
+    def run_dir(self):
+        [folder] = self._cwd.glob(f"outputs/slurm-{self.id}-*")
+        return folder
+
     def __getitem__(self, field):
         shown = self._cluster.run("scontrol", "show", "job", self.id)
         return re.search(rf"\b{field}=(\S+)", shown)[1]

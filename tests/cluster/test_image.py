@@ -198,4 +198,4 @@ def test_slurm_job_in_apptainer_requeues_and_finishes(image, tmp_path):
         gated.release(tmp_path)
         job.finish("COMPLETED", restarts=1)
     assert gated.arguments(tmp_path, 1)[1:-1] == gated.OVERRIDES
-    assert gated.steps(tmp_path / "outputs" / f"slurm-{job.id}") == list(range(1, gated.STEPS + 1))
+    assert gated.steps(job.run_dir) == list(range(1, gated.STEPS + 1))

@@ -41,8 +41,7 @@ def test_job_saves_before_the_time_limit_requeues_and_finishes(cluster, folder):
     gated.release(folder)
     job.finish("COMPLETED", restarts=1)
 
-    run_dir = folder / "outputs" / f"slurm-{job.id}"
-    assert list((folder / "outputs").iterdir()) == [run_dir]
+    assert list((folder / "outputs").iterdir()) == [run_dir := job.run_dir]
     assert gated.steps(run_dir) == list(range(1, gated.STEPS + 1))
     assert all("tokens/dp_rank_1" in row for row in read_jsonl(run_dir / "metrics.jsonl"))
     assert (run_dir / "hf" / "config.json").exists()
@@ -63,7 +62,7 @@ def test_prepared_hub_model_trains_without_a_network(cluster, folder):
     no_other_cache = {"HF_HOME": str(folder / "none"), "HF_HUB_CACHE": str(folder / "none")}
     job = cluster.submit(folder, "--nodes=2", *overrides, "parallel.pp=2", env=no_other_cache)
     job.finish("COMPLETED")
-    (row,) = read_jsonl(folder / "outputs" / f"slurm-{job.id}" / "metrics.jsonl")
+    (row,) = read_jsonl(job.run_dir / "metrics.jsonl")
     assert row["train/loss"] < 6  # Random weights give 10.8.
     assert sorted((folder / "cache" / "data").iterdir()) == prepared
 
@@ -78,6 +77,43 @@ def test_bare_srun_trains_on_its_gpus_or_not_at_all(cluster, folder, base, gpus,
         row = read_jsonl(folder / "run/metrics.jsonl")[-1]
         assert "train/mfu" in row and "tokens/dp_rank_1" in row
     assert (folder / "run").exists() == (status == 0)
+
+
+def test_a_sweep_runs_each_job_on_all_of_sruns_ranks(cluster, folder, base):
+    sweep = "-m", *base, "trainer.max_steps=1", "run_dir=null", "parallel.pp=1,2"
+    cluster.submit(folder, "--nodes=2", *sweep).finish("COMPLETED")
+    paths = sorted(folder.glob("outputs/*/*/metrics.jsonl"))
+    [in_parallel], [in_stages] = map(read_jsonl, paths)
+    assert "tokens/dp_rank_1" in in_parallel and "tokens/dp_rank_1" not in in_stages
+    assert in_parallel["train/loss"] == pytest.approx(in_stages["train/loss"])
+
+
+_ON_A_TERMINAL = """
+import os, pty, sys
+pid, terminal = pty.fork()
+if pid == 0:
+    os.execvp("srun", ["srun", "--ntasks=2", "--pty", *sys.argv[2:]])
+os.write(terminal, sys.argv[1].encode())
+try:
+    while os.read(terminal, 4096):
+        pass
+except OSError:
+    os.waitpid(pid, 0)
+"""
+
+
+@pytest.mark.parametrize("is_typed", [True, False])
+def test_a_command_typed_in_a_shell_of_srun_is_no_rank(cluster, folder, is_typed):
+    (folder / "world.py").write_text(
+        "import os\nfrom nemo_like.runtime.world import find_world\n"
+        "world = find_world()\n"
+        "print(world and world.size, file=open('size-' + os.environ['SLURM_PROCID'], 'w'))\n"
+    )
+    command = f"{sys.executable} world.py; exit\n"
+    arguments = (command, "bash", "--norc") if is_typed else ("", "bash", "-c", command)
+    env = {"PYTHONPATH": str(ROOT)}
+    cluster.run(sys.executable, "-c", _ON_A_TERMINAL, *arguments, cwd=folder, env=env)
+    assert (folder / "size-0").read_text() == ("None\n" if is_typed else "2\n")
 
 
 def test_cancelled_job_saves_and_does_not_requeue(cluster, folder):
@@ -129,8 +165,9 @@ def test_signal_to_one_task_reaches_its_rank(stand_in):
     stand_in("--nodes=1", lines).finish("COMPLETED", restarts=1)
 
 
-def test_job_that_never_gets_to_train_gives_up(stand_in):
-    job = stand_in("--nodes=1", "touch $marker; exit 138")
+@pytest.mark.parametrize("lines", ["touch $marker; exit 138", "printf 0 >$marker"])
+def test_job_that_never_finishes_a_step_gives_up(stand_in, lines):
+    job = stand_in("--nodes=1", lines)
     assert "Raise --time" in job.finish("FAILED", restarts=2).log
 
 
