@@ -16,7 +16,7 @@ from typing import Any
 import psutil
 from omegaconf import DictConfig, OmegaConf
 
-from nemo_like.cli.loader import origins_of
+from nemo_like.cli.loader import KEYS, origins_of
 from nemo_like.config import Config
 from nemo_like.config.fields import settings
 from nemo_like.errors import UserError
@@ -115,23 +115,26 @@ def digest(config: Config, composed: DictConfig, ignored: tuple[str, ...] = ()) 
     """Of the settings that differ from their defaults, so that a new key changes no name."""
     defaults = _values(Config(algorithm=type(config.algorithm)()))
     swept = origins_of(composed).swept
-    telling = {}
+    written, telling = as_written(composed), {}
     for key, value in _values(config).items():
         if key.startswith(ignored) or (key in _OF_ONE_ATTEMPT and key not in swept):
             continue
-        if _UNSTABLE.search(written := as_written(composed, key)):
-            value = written
+        if _UNSTABLE.search(written[key]):
+            value = written[key]
         if value != defaults[key] or key == "algorithm.name":
             telling[key] = value
     return hashlib.sha256(json.dumps(telling, sort_keys=True).encode()).hexdigest()[:10]
 
 
-def as_written(composed: DictConfig, key: str) -> str:
-    """A value before its interpolations are resolved."""
-    value: Any = OmegaConf.to_container(composed, resolve=False)
-    for name in key.split("."):
-        value = value.get(name) if isinstance(value, dict) else None
-    return str(value)
+def as_written(composed: DictConfig) -> dict[str, str]:
+    """Each setting before its interpolations are resolved."""
+    tree, written = OmegaConf.to_container(composed, resolve=False), {}
+    for key in KEYS:
+        value: Any = tree
+        for name in key.split("."):
+            value = value.get(name) if isinstance(value, dict) else None
+        written[key] = str(value)
+    return written
 
 
 def _values(config: Config) -> dict[str, Any]:

@@ -79,7 +79,7 @@ def _reads_one_run(config: Config) -> bool:
 def _choose_export_dir(config: Config, composed: DictConfig, name: str) -> None:
     swept = set(origins_of(composed).swept)
     if config.export.dir:
-        written = folders.as_written(composed, "export.dir")
+        written = folders.as_written(composed)["export.dir"]
         not_in_name = {key for key in swept - {"export.dir"} if f"${{{key}}}" not in written}
         if not_in_name or not swept:
             config.export.dir = str(Path(config.export.dir, name))

@@ -111,7 +111,7 @@ def test_replayed_steps_reach_wandb_and_the_run_can_be_appended_to(train, rows, 
     assert [row["step"] for row in history(first) + history(second)] == [0, 1, 2, 2, 3]
     assert history(first)[:2] + history(second) == run.metrics
     assert described(second)["run_id"] == described(first)["run_id"]
-    assert "allow" in json.dumps(described(second)).lower(), described(second).keys()
+    assert described(second)["resume"]
 
 
 def test_a_table_of_mixed_types_is_logged(train, tmp_path):
