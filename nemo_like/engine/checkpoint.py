@@ -26,6 +26,7 @@ from torch.futures import Future
 
 from nemo_like.collectives import current_group, own_rank
 from nemo_like.engine.optimizer import MOMENTS, ShardedOptimizer
+from nemo_like.engine.safe_reader import SafeReader
 from nemo_like.engine.snapshot import Snapshot
 
 _Shards = dict[str, list[ShardedTensor]]
@@ -106,7 +107,7 @@ class PendingSave:
 def load_state(optimizer: ShardedOptimizer, folder: Path, updates: int) -> None:
     dcp.load(
         mcore_to_pyt_state_dict(_shards(optimizer, with_copies=True), is_loading=True),
-        storage_reader=dcp.FileSystemReader(folder),
+        storage_reader=SafeReader(folder),
         planner=MCoreLoadPlanner(),
     )
     optimizer.restored(updates)
@@ -115,5 +116,5 @@ def load_state(optimizer: ShardedOptimizer, folder: Path, updates: int) -> None:
 def read_weights(folder: Path, shapes: dict[str, tuple[int, ...]]) -> dict[str, torch.Tensor]:
     """Some whole fp32 weights, in one process."""
     tensors = {f"weight/{name}": torch.empty(shape) for name, shape in shapes.items()}
-    dcp.load(tensors, storage_reader=dcp.FileSystemReader(folder), no_dist=True)
+    dcp.load(tensors, storage_reader=SafeReader(folder), no_dist=True)
     return dict(zip(shapes, tensors.values(), strict=True))
