@@ -28,7 +28,7 @@ from nemo_like.models.families import describe
 from nemo_like.runtime import console
 from nemo_like.tasks import train
 from nemo_like.tasks.job import prepare_job
-from nemo_like.tasks.plan_memory import GB, estimate_memory
+from nemo_like.tasks.plan_memory import GB, Update, estimate_memory
 from nemo_like.tasks.plan_steps import load_steps
 from nemo_like.tasks.planner_setup import make_planner
 from nemo_like.tasks.ranks import make_algorithm, make_policy, on_all_ranks
@@ -165,13 +165,13 @@ def memory(folder, overrides):
     for layout in ["", "trainer.recompute=true", "parallel.dp=2", "parallel.tp=2", "parallel.pp=2"]:
         job = prepare_job(compose(f"{base} {layout} {overrides}"))
         planned = load_steps(job.config, job.source).planned
-        plans = [job.planner.plan(*step) for step in planned]
-        stages = estimate_memory(job.config, job.source.architecture, job.planner, planned, plans)
+        updates = [Update(step, job.planner.plan(*step), step.lengths) for step in planned]
+        stages = estimate_memory(job.config, job.source.architecture, job.planner, updates)
         peaks = Path(tempfile.mkdtemp(dir=folder))
         apart(on_all_ranks, job, partial(measure_rank, job, peaks))
         for number, stage in enumerate(stages):
             peak = max(float(path.read_text()) for path in peaks.glob(f"peak-{number}-*"))
-            print(f"| {layout} | {number} | {stage.total:.2f} | {peak:.2f} |", flush=True)
+            print(f"| {layout} | {number} | {stage.total - stage.process:.2f} | {peak:.2f} |", flush=True)
 
 
 if __name__ == "__main__":

@@ -2,7 +2,7 @@
 
 import zlib
 
-from nemo_like.algorithms.built_in_rewards import last_word
+from nemo_like.rewards import last_word
 
 __all__ = ["dense", "last_word"]
 

@@ -93,8 +93,9 @@ def rms_norm(x, normalized_shape, weight=None, eps=None):
     return _RmsNorm.apply(x, weight, eps)
 
 
-def _flash_sequences(q, k, v, query_starts, key_starts, most_queries, most_keys):
-    """Each sequence's rows, its inputs in fp32 with the heads first, and its attention weights."""
+def _flash_sequences(q, k, v, query_starts, key_starts, most_queries, most_keys, dropout, causal):
+    """Each sequence's rows, its inputs in fp32 with the heads first, and its scores."""
+    assert not dropout and key_starts[-1] == len(k)
     assert all(map(state.on_gpu, (q, k, v, query_starts, key_starts)))
     assert q.dtype == k.dtype == v.dtype == torch.bfloat16
     assert q.size(-1) % 8 == 0 and q.size(-1) <= 256 and q.size(1) % k.size(1) == 0
@@ -110,28 +111,30 @@ def _flash_sequences(q, k, v, query_starts, key_starts, most_queries, most_keys)
         values = v[columns].float().transpose(0, 1).repeat_interleave(group, 0)
         scores = queries @ keys.mT * q.size(-1) ** -0.5
         seen = torch.ones(scores.shape[1:], dtype=torch.bool).tril(keys.size(1) - queries.size(1))
-        yield rows, columns, queries, keys, values, scores.where(seen, -torch.inf).softmax(-1)
+        yield rows, columns, queries, keys, values, scores.where(seen | (not causal), -torch.inf)
 
 
-def _flash_forward(q, k, v, query_starts, key_starts, most_q, most_k, dropout, causal, *_, **__):
-    assert causal and not dropout
-    output = torch.empty(q.shape, dtype=q.dtype)
-    sequences = _flash_sequences(q, k, v, query_starts, key_starts, most_q, most_k)
-    for rows, _, _, _, values, weights in sequences:
-        output[rows] = (weights @ values).transpose(0, 1)
-    return output, torch.zeros(q.size(1), len(q)), torch.zeros(2), torch.zeros(()), torch.zeros(0)
+def _flash_forward(q, k, v, *arguments, **_):
+    output, log_sums = torch.empty(q.shape, dtype=q.dtype), torch.empty(q.size(1), len(q))
+    for rows, _, _, _, values, scores in _flash_sequences(q, k, v, *arguments[:6]):
+        output[rows] = (scores.softmax(-1) @ values).transpose(0, 1)
+        log_sums[:, rows] = scores.logsumexp(-1)
+    return output, log_sums, torch.zeros(2), torch.zeros(()), torch.zeros(0)
 
 
 def _flash_backward(grad, q, k, v, output, log_sums, *arguments, **_):
+    """Like the real one, it trusts the output and the sums that it is given."""
+    assert log_sums.is_contiguous() and log_sums.shape == (q.size(1), len(q))
     q_grad, k_grad, v_grad = (torch.zeros(x.shape, dtype=x.dtype) for x in (q, k, v))
 
     def summed_over_groups(by_head):
         return by_head.unflatten(0, (k.size(1), -1)).sum(1).transpose(0, 1)
 
-    for rows, columns, queries, keys, values, weights in _flash_sequences(q, k, v, *arguments[:4]):
+    for rows, columns, queries, keys, values, scores in _flash_sequences(q, k, v, *arguments[:6]):
+        weights = (scores - log_sums[:, rows, None]).exp()
         output_grad = grad[rows].float().transpose(0, 1)
         weights_grad = output_grad @ values.mT
-        centred = weights_grad - (weights * weights_grad).sum(-1, keepdim=True)
+        centred = weights_grad - (output_grad * output[rows].transpose(0, 1)).sum(-1, keepdim=True)
         scores_grad = weights * centred * q.size(-1) ** -0.5
         q_grad[rows] = (scores_grad @ keys).transpose(0, 1)
         k_grad[columns] = summed_over_groups(scores_grad.mT @ queries)
