@@ -160,7 +160,7 @@ def test_tensors_are_not_read_back_and_the_format_is_megatrons(train):
     folder = run.run_dir / "checkpoints/step-000003"
     files = [path for path in folder.rglob("*") if path.is_file() and path.name != "manifest.json"]
     actual = {str(path.relative_to(folder)): zlib.crc32(path.read_bytes()) for path in files}
-    assert json.loads((folder / "manifest.json").read_text()) == {"format": 1, "crc32": actual}
+    assert json.loads((folder / "manifest.json").read_text()) == {"format": 2, "crc32": actual}
     stored = dist_checkpointing.load_tensors_metadata(str(folder))
     for name, weight in weights(run.run_dir / "hf").items():
         assert stored[f"weight/{name}"].global_shape == weight.shape

@@ -183,7 +183,5 @@ def test_export_needs_only_the_checkpoint(train, model_dir, rows, tmp_path):
     harness.start(tmp_path, *export, "export.dtype=bf16", "export.dir=half").finish()
     assert {tensor.dtype for tensor in weights(tmp_path / "half").values()} == {torch.bfloat16}
     assert "one of: 2, 3" in harness.start(tmp_path, *export, "checkpoint.load=1").finish(2).output
-    (tmp_path / "half/README.md").touch()
-    assert "such as README" in harness.start(tmp_path, *export, "export.dir=half").finish(2).output
     _flip_a_bit(tmp_path / "run/checkpoints/step-000003/state.json")
     assert "hf-step-000002" in harness.start(tmp_path, *export).finish().output

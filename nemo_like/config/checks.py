@@ -37,8 +37,7 @@ def check(config: Config) -> None:
         )
     metrics = ["val/loss"]
     if isinstance(config.algorithm, GrpoConfig):
-        k = config.algorithm.pass_at
-        metrics = ["val/reward", "val/accuracy", *([f"val/pass@{k}"] if k else [])]
+        metrics = config.algorithm.validation_metrics
     if config.checkpoint.best not in (None, *metrics):
         raise UserError(f"checkpoint.best={config.checkpoint.best}: use {' or '.join(metrics)}.")
     if config.checkpoint.best and not config.data.validates:

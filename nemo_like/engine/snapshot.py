@@ -10,6 +10,8 @@ from collections.abc import Hashable, Mapping
 import torch
 from torch import Tensor
 
+from nemo_like import heartbeat
+
 
 class Snapshot:
     def __init__(self, tensors: Mapping[Hashable, Tensor], room: float) -> None:
@@ -24,6 +26,7 @@ class Snapshot:
 
     def take(self, key: Hashable) -> Tensor:
         """For the writer: a copy in host memory. Each tensor is given once."""
+        heartbeat.beat()
         with self._progress:
             tensor = self._unread.pop(key)
             self._unread_bytes -= tensor.nbytes

@@ -35,6 +35,7 @@ class RunState:
     skipped: int = 0
     skipped_in_a_row: int = 0
     unscored_steps: int = 0  # Steps in which no completion got a reward.
+    last_metrics: dict[str, Any] = field(default_factory=dict)  # Restores a torn metrics line.
     validation_due: bool = False  # This step's validation has yet to finish.
     best: dict[str, Any] = field(default_factory=dict)  # "value", "step", and what judged it.
     kept_steps: list[int] = field(default_factory=list)  # The best by judges no longer in use.

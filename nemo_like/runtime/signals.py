@@ -1,13 +1,17 @@
 """SIGTERM, SIGUSR1 and SIGUSR2 ask a run to save and stop."""
 
+import os
 import signal
 import sys
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
+
+from nemo_like import heartbeat
 
 STOP_SIGNALS = (signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2)
 
-_received: list[int] = []
+_stop_is_announced = False
 
 
 def handle(action: Callable[[int], None]) -> None:
@@ -16,18 +20,33 @@ def handle(action: Callable[[int], None]) -> None:
 
 
 def note_stops() -> None:
-    """From now on a signal only sets a flag, which the training loop reads between steps."""
-    handle(_received.append)
+    """From now on a signal only asks the work to stop where it safely can."""
+    handle(lambda _: heartbeat.request_stop())
 
 
-def stop_requested() -> bool:
-    return bool(_received)
+def announce_stops() -> None:
+    """Like `note_stops`, for the rank that speaks for a training run."""
+
+    def stop(_: int) -> None:
+        heartbeat.request_stop()
+        announce_stop()
+
+    handle(stop)
 
 
-def mark_stopped(marker: str | None) -> None:
+def announce_stop() -> None:
+    global _stop_is_announced
+    if not _stop_is_announced:
+        _stop_is_announced = True
+        with suppress(OSError):  # Not `print`, which a signal handler may have interrupted.
+            os.write(2, b"Stopping for a signal: saving the finished steps.\n")
+
+
+def mark_stopped(marker: str | None, steps: int | None = None) -> None:
+    """The file holds how many steps this job has finished, if it came to train."""
     if marker:
         Path(marker).parent.mkdir(parents=True, exist_ok=True)
-        Path(marker).touch()
+        Path(marker).write_text("" if steps is None else str(steps))
 
 
 def exit_on_stop(marker: str | None) -> None:

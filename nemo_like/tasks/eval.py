@@ -1,67 +1,145 @@
 """`task=eval`: validation alone, of any model or checkpoint."""
 
 import copy
+import json
 import logging
+import re
+from dataclasses import asdict, dataclass, replace
 from functools import partial
 from pathlib import Path
 
 import torch
-from filelock import FileLock
 
 from nemo_like.collectives import own_rank
 from nemo_like.config import Config, LoraConfig
-from nemo_like.errors import RunError
+from nemo_like.config.checks import check
+from nemo_like.errors import RunError, UserError
+from nemo_like.runtime import signals
 from nemo_like.runtime.checkpoints import Checkpoints
+from nemo_like.runtime.durable import replace_text
+from nemo_like.runtime.launch import run_ranks
+from nemo_like.runtime.rank import Work
 from nemo_like.runtime.report import write_records
-from nemo_like.runtime.run_dir import default_run_dir, enter_run_dir
-from nemo_like.runtime.run_state import read_state
-from nemo_like.tasks.export import check_replaceable, choose_checkpoint, export, is_export_of
-from nemo_like.tasks.job import Job, prepare_job
+from nemo_like.runtime.run_dir import default_run_dir, enter_run_dir, set_aside
+from nemo_like.runtime.run_state import RunState, read_state
+from nemo_like.runtime.world import find_world
+from nemo_like.tasks.export import choose_checkpoint, export, is_export_of
+from nemo_like.tasks.job import Job, load_source, prepare_job
 from nemo_like.tasks.ranks import make_algorithm, make_policy, on_all_ranks
+from nemo_like.tasks.run_settings import for_evaluation
 
 logger = logging.getLogger(__name__)
 
+_METRICS, _COMPLETIONS, _ABOUT = "metrics.jsonl", "completions.jsonl", "evaluation.json"
+
+
+@dataclass(frozen=True)
+class _Subject:
+    """The model that is scored."""
+
+    name: str
+    step: int = 0
+
 
 def run(config: Config) -> None:
-    config, step = copy.deepcopy(config), 0
-    run_dir = Path(config.run_dir).expanduser() if config.run_dir else None
-    if config.checkpoint.load or (run_dir and Checkpoints(run_dir).steps()):
-        checkpoint = choose_checkpoint(config)
-        step, run_dir = read_state(checkpoint).step, run_dir or checkpoint.parent.parent
-        config.model.name = str(_exported(checkpoint, step, run_dir, config).absolute())
-        config.run_dir = str(run_dir / f"eval-step-{step:06}")
-    elif ((run_dir := run_dir or default_run_dir()) / ".wandb_id").exists():
+    config = copy.deepcopy(config)
+    run_dir = Path(config.run_dir or default_run_dir()).expanduser()
+    subject = _Subject(config.model.name)
+    if config.checkpoint.load or (config.run_dir and Checkpoints(run_dir).steps()):
+        config, subject = _within_run(config)
+    elif (run_dir / ".wandb_id").exists():
         config.run_dir = str(run_dir / "eval-step-000000")  # Clear of a training run's metrics.
+    else:
+        config.run_dir = str(run_dir)
     config.lora = LoraConfig()  # An export has its adapters merged in.
     job = prepare_job(config)
-    on_all_ranks(job, partial(_evaluate, job, step))
+    on_all_ranks(job, partial(_evaluate, job, subject))
+
+
+def _within_run(config: Config) -> tuple[Config, _Subject]:
+    """The run's own data and settings, for its checkpoint or for another model."""
+    checkpoint = choose_checkpoint(config)
+    run_dir = Path(config.run_dir or checkpoint.parent.parent).expanduser()
+    state, given = read_state(checkpoint), config.given
+    config = for_evaluation(config, state)
+    if _names_another_model(config, state):
+        if config.checkpoint.load:
+            raise UserError(
+                f"model.name={config.model.name} is not what checkpoint.load="
+                f"{config.checkpoint.load} was trained from. Give one of the two to score."
+            )
+        subject = _Subject(config.model.name)
+        name = re.sub(r"[^\w.-]+", "-", config.model.name).strip("-.")[-100:]
+        config.run_dir = str(run_dir / f"eval-model-{name}")
+    else:
+        folder = _exported(checkpoint, state.step, run_dir, config).absolute()
+        subject = _Subject(f"step {state.step} of {run_dir} ({folder})", state.step)
+        config.model = replace(config.model, name=str(folder), revision=None)
+        config.run_dir = str(run_dir / f"eval-step-{state.step:06}")
+        if "data.template" not in given:
+            config.data.template = None  # The export has it, and its file may be gone.
+    config.checkpoint.best, config.trainer.validate_every = None, 0
+    check(config)
+    return config, subject
+
+
+def _names_another_model(config: Config, state: RunState) -> bool:
+    """The training command, which names the run's starting model, scores the run's checkpoint."""
+    names = (state.settings["model.name"], state.model_locator)
+    if "model.name" not in config.given or config.model.name in names:
+        return False
+    return not load_source(config, weights=True).matches(state.model_fingerprint)
 
 
 def _exported(checkpoint: Path, step: int, run_dir: Path, config: Config) -> Path:
-    if is_export_of(checkpoint, run_dir / "hf"):
+    if is_export_of(checkpoint, run_dir / "hf", config):
         return run_dir / "hf"
-    folder = run_dir / f"hf-step-{step:06}"
-    run_dir.mkdir(parents=True, exist_ok=True)
-    with FileLock(run_dir / ".export.lock"):  # Under torchrun or srun every rank comes here.
-        if not is_export_of(checkpoint, folder):
-            check_replaceable(folder)
-            export(checkpoint, folder, config)
+    dtype = "" if config.export.dtype == "auto" else f"-{config.export.dtype}"
+    folder = run_dir / f"hf-step-{step:06}{dtype}"
+    if find_world():  # Every rank comes here. One of them writes, and the others wait for it.
+        export(checkpoint, folder, config)
+    elif not is_export_of(checkpoint, folder, config):
+        # In another process: once torch has started its threads, this one could not fork ranks.
+        work = partial(_export_on_rank, checkpoint, folder, config)
+        run_ranks(Work(work, "cpu", config.trainer.timeout_s), 1)
+        signals.exit_on_stop(config.trainer.stop_marker)
     return folder
 
 
-def _evaluate(job: Job, step: int, device: torch.device) -> None:
-    algorithm, run_dir = make_algorithm(job, step), enter_run_dir(job.config.run_dir)
-    dataset = job.corpus.validation
+def _export_on_rank(checkpoint: Path, folder: Path, config: Config, _: torch.device) -> None:
+    export(checkpoint, folder, config)
+
+
+def _evaluate(job: Job, subject: _Subject, device: torch.device) -> None:
+    config, dataset = job.config, job.corpus.validation
     assert dataset is not None
-    metrics = algorithm.validate(make_policy(job, device), dataset, step)
+    algorithm, run_dir = make_algorithm(job, subject.step), enter_run_dir(config.run_dir)
+    metrics = algorithm.validate(make_policy(job, device), dataset, subject.step)
+    data = _data_name(config)
     if own_rank() == 0:
-        write_records(run_dir / "metrics.jsonl", [{"step": step, **metrics}])
+        _set_earlier_results_aside(run_dir)
+        about = {"model": subject.name, "data": data, "config": asdict(config)}
+        replace_text(run_dir / _ABOUT, json.dumps(about, indent=2))
+        write_records(run_dir / _METRICS, [{"step": subject.step, **metrics}])
         if algorithm.records:
-            write_records(run_dir / "completions.jsonl", algorithm.records)
+            write_records(run_dir / _COMPLETIONS, algorithm.records)
         if metrics.get("val/unscored") == 1:
             raise RunError(
                 f"No completion got a reward; they are in {run_dir}. Check algorithm.rewards, "
                 "and that the rows have the columns that it reads."
             )
+    logger.info("Evaluated %s on %d rows of %s.", subject.name, len(dataset), data)
     figures = "".join(f"\n  {name}  {value:.4f}" for name, value in metrics.items())
-    logger.info("Evaluated %d rows; the results are in %s%s", len(dataset), run_dir, figures)
+    logger.info("The results are in %s%s", run_dir, figures)
+
+
+def _data_name(config: Config) -> str:
+    key = "validation" if config.data.validation else "train"
+    paths = ", ".join(source.path for source in config.data.sources(key))
+    return f"the held-out part of {paths}" if config.data.validation_fraction else paths
+
+
+def _set_earlier_results_aside(run_dir: Path) -> None:
+    results = [run_dir / name for name in (_METRICS, _COMPLETIONS, _ABOUT)]
+    if earlier := [path for path in results if path.exists()]:
+        logger.info("The earlier results are now in %s", set_aside(run_dir, earlier))

@@ -3,7 +3,7 @@
 import copy
 import logging
 import os
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from nemo_like.config import Config
@@ -23,8 +23,6 @@ from nemo_like.tasks.planner_setup import make_planner
 from nemo_like.tasks.sizing import Demand, choose_sizes
 
 logger = logging.getLogger(__name__)
-
-_DEFAULT_MAX_LENGTH = 2048
 
 
 @dataclass(frozen=True)
@@ -47,17 +45,15 @@ class Job:
 
     def total_steps(self, step: int = 0, position: int = 0) -> int:
         """Counted on from where the run stands, since the batch size may have changed."""
-        trainer, size = self.config.trainer, len(self.corpus.train)
-        if trainer.max_steps:
-            return trainer.max_steps
-        epochs, rows = divmod(max(0, trainer.epochs * size - position), size)
-        return step + epochs * self.order.steps_per_epoch + -(-rows // trainer.batch_size)
+        trainer = self.config.trainer
+        return trainer.max_steps or step + self.order.steps_for(trainer.epochs, position)
 
 
 def prepare_job(config: Config) -> Job:
     config, world = copy.deepcopy(config), find_world()
     console.configure(speaks=world is None or world.rank == 0)
-    architecture = load_source(config, weights=False).architecture
+    source = load_source(config, weights=False)
+    architecture = source.architecture
     check_layout(config.parallel, architecture)
     config.device, config.parallel.dp = choose_device(config.device, config.parallel, world)
     check_expert_layout(config.parallel, architecture)
@@ -65,10 +61,16 @@ def prepare_job(config: Config) -> Job:
     config.precision = choose_precision(config.precision, config.device)
     if world is None or world.rank == 0:
         check_shared_memory()
-    source = load_source(config, weights=True)
+    _require_data(config)  # Before the weights are downloaded.
+    same_commit = replace(config, model=replace(config.model, revision=source.commit))
+    source = load_source(same_commit, weights=True)
+    architecture = source.architecture  # Only the weights tell whether the LM head is tied.
     corpus = load_corpus(config, source)
+    _choose_lora_tokens(config, corpus, architecture)
     datasets = [data for data in (corpus.train, corpus.validation) if data is not None]
-    demand = Demand.of(config, corpus.train.lengths, max(int(x.lengths.max()) for x in datasets))
+    longest = max(int(data.lengths.max()) for data in datasets)
+    validation_lengths = () if corpus.validation is None else corpus.validation.lengths
+    demand = Demand.of(config, corpus.train.lengths, longest, validation_lengths)
     tokens = corpus.train.lengths.mean() + config.new_tokens
     target_share = (config.new_tokens or corpus.train.target_counts.mean()) / tokens
     config.parallel.stage_layers = split_layers(config.parallel, architecture, target_share)
@@ -87,6 +89,18 @@ def _check_trained_weights(config: Config, architecture: Architecture) -> None:
         raise UserError("lora.targets=[mlp] finds no dense MLP in this model. Add attention.")
 
 
+def _choose_lora_tokens(config: Config, corpus: Corpus, architecture: Architecture) -> None:
+    """A base model has never seen a chat's tokens, and adapters alone cannot teach it those."""
+    lora = config.lora
+    if not lora.rank:
+        return
+    lora.tokens = sorted(set(corpus.special_targets if lora.tokens is None else lora.tokens))
+    if outside := [token for token in lora.tokens if not 0 <= token < architecture.vocab]:
+        raise UserError(
+            f"lora.tokens holds {outside[0]}. Use ids from 0 to {architecture.vocab - 1}."
+        )
+
+
 def cache_dir(config: Config) -> Path:
     default = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "nemo-like"
     return Path(config.cache_dir or default).expanduser().absolute()
@@ -97,15 +111,33 @@ def load_source(config: Config, *, weights: bool) -> ModelSource:
         cache_dir(config).mkdir(parents=True, exist_ok=True)
     except OSError as error:
         raise UserError(f"cache_dir cannot be created ({error}). Choose another.") from None
-    hub_cache = cache_dir(config) / "hub" if config.cache_dir else None
-    return open_model(config.model, cache_dir(config), weights=weights, hub_cache=hub_cache)
+    return open_model(
+        config.model, cache_dir(config), weights=weights, hub_cache=_hub_cache(config)
+    )
+
+
+def _hub_cache(config: Config) -> Path | None:
+    """Unless the user names a place, huggingface_hub chooses it."""
+    return cache_dir(config) / "hub" if config.cache_dir else None
+
+
+def _require_data(config: Config) -> None:
+    if config.data.train is None and not (config.task == "eval" and config.data.validation):
+        raise UserError(
+            f"data.train is not set, so there are no rows for model.name={config.model.name}. "
+            "Give a file, glob, folder or hub name, or data=demo for the bundled rows."
+        )
 
 
 def load_corpus(config: Config, source: ModelSource) -> Corpus:
-    """Also fills in data.max_length."""
+    _require_data(config)
     new_tokens, context = config.new_tokens, source.architecture.context
-    max_length = config.data.max_length or min(context, _DEFAULT_MAX_LENGTH + new_tokens)
-    config.data.max_length = max_length
+    max_length = config.data.max_length or context
+    if max_length <= new_tokens and not config.data.max_length:
+        raise UserError(
+            f"algorithm.max_new_tokens={new_tokens} leaves no room for a prompt in the model's "
+            f"context of {context}. Lower it."
+        )
     if max_length <= new_tokens:
         raise UserError(
             f"data.max_length={max_length} bounds prompt and completion together, and leaves no "
@@ -118,6 +150,7 @@ def load_corpus(config: Config, source: ModelSource) -> Corpus:
         max_length=max_length - new_tokens,
         prompts=new_tokens > 0,
         trains=config.task != "eval",
+        hub_cache=_hub_cache(config),
     )
     for note in corpus.notes:
         logger.info(note)

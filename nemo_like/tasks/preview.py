@@ -18,6 +18,7 @@ from nemo_like.errors import UserError
 from nemo_like.runtime.run_dir import default_run_dir
 from nemo_like.runtime.world import find_world
 from nemo_like.sample import IGNORE
+from nemo_like.storage import replace_text
 from nemo_like.tasks.job import load_corpus, load_source
 
 _ROWS_SAVED = 100
@@ -38,7 +39,7 @@ def run(config: Config) -> None:
     records = [_record(train, row, prompts) for row in range(min(len(train), _ROWS_SAVED))]
     try:
         folder.mkdir(parents=True, exist_ok=True)
-        (folder / "preview.jsonl").write_text("".join(json.dumps(r) + "\n" for r in records))
+        replace_text(folder / "preview.jsonl", "".join(json.dumps(r) + "\n" for r in records))
     except OSError as error:
         raise UserError(f"run_dir={folder} cannot be written ({error}). Choose another.") from None
 

@@ -20,6 +20,7 @@ from nemo_like.runtime.launch import run_ranks
 from nemo_like.runtime.rank import Work
 from nemo_like.tasks.job import Job
 from nemo_like.tasks.sizing import largest_microbatches, memory_advice
+from nemo_like.user_code.worker import close_workers
 
 logger = logging.getLogger(__name__)
 
@@ -39,6 +40,8 @@ def _on_rank(job: Job, function: Callable[[torch.device], None], device: torch.d
             f"Rank {own_rank()} ran out of GPU memory. {details}\n"
             + memory_advice(job.config, job.demand)
         ) from None
+    finally:
+        close_workers()
 
 
 def _check_agreement(job: Job) -> None:
@@ -62,7 +65,11 @@ def make_algorithm(job: Job, total_steps: int) -> Algorithm:
     config = job.config.algorithm
     if isinstance(config, GrpoConfig):
         tokenizer = job.source.tokenizer()
-        return Grpo(config, Rollouts(config, job.corpus, tokenizer, job.config.seed, total_steps))
+        answer_is_named = any("answer" in one.columns for one in job.config.data.sources("train"))
+        rollouts = Rollouts(
+            config, job.corpus, tokenizer, job.config.seed, total_steps, answer_is_named
+        )
+        return Grpo(config, rollouts)
     return Sft(job.corpus)
 
 

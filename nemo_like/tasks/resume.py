@@ -1,66 +1,110 @@
 """Where a run starts from: the beginning, or a checkpoint that fits the job."""
 
 import logging
+import os
 import secrets
-from dataclasses import replace
+from dataclasses import asdict, replace
 from pathlib import Path
+from typing import Any
 
 from nemo_like.collectives import from_all_ranks, own_rank
+from nemo_like.config import GrpoConfig
 from nemo_like.config.fields import settings
+from nemo_like.data.order import EpochOrder
 from nemo_like.errors import UserError
+from nemo_like.rewards import code_digests
 from nemo_like.runtime.run_state import RunState, read_state
 from nemo_like.tasks.job import Job
+from nemo_like.tasks.retokenised import with_new_samples
 
 logger = logging.getLogger(__name__)
 
+# The other `data` keys decide what the training samples are.
+_FREE_DATA_KEYS = ("data.shuffle", "data.workers", "data.validation", "data.bad_rows")
+
 
 def starting_state(job: Job, checkpoint: Path | None) -> RunState:
-    fresh = RunState(
-        data_fingerprint=job.corpus.train.fingerprint,
-        model_fingerprint=from_all_ranks(job.source.fingerprint() if own_rank() == 0 else "")[0],
-        model_locator=job.source.locator,
-        settings={key: value for key, value, _ in settings(job.config) if key != "run_dir"},
-        run_id=from_all_ranks(secrets.token_hex(8))[0],
-    )
+    # Only one rank reads the whole model.
+    fresh = from_all_ranks(_fresh_state(job) if own_rank() == 0 else None)[0]
+    assert fresh is not None
     if checkpoint is None:
         return fresh
     saved = read_state(checkpoint)
-    changes = {
-        key: f"{key}: {saved.settings[key]} -> {value}"
-        for key, value in fresh.settings.items()
-        if saved.settings.get(key, value) != value
-    }
+    if saved.model_commit and job.config.model.revision == saved.model_commit:
+        fresh.settings["model.revision"] = saved.settings["model.revision"]  # As it was typed.
+    changes = _changes(saved, fresh)
 
-    def refuse(what: str, key: str, *prefixes: str) -> UserError:
-        related = [text for name, text in changes.items() if name.startswith(prefixes)]
+    def refusal(what: str, key: str, changed: list[str], otherwise: str = "") -> UserError:
         return UserError(
             f"{key}={fresh.settings[key]} is not the {what} that {checkpoint} was trained with "
-            f"({'; '.join(related) or 'its content has changed'}). Restore it, or use a new "
-            "run_dir; to build on this run, give its export as model.name."
+            f"({'; '.join(changes[name] for name in changed) or otherwise}). Restore it, or use a "
+            "new run_dir; to build on this run, give its export as model.name."
         )
 
-    if saved.model_fingerprint != fresh.model_fingerprint:
-        raise refuse("model", "model.name", "model.")
+    if not from_all_ranks(own_rank() == 0 and job.source.matches(saved.model_fingerprint))[0]:
+        changed = [key for key in changes if key.startswith("model.")]
+        raise refusal("model", "model.name", changed, "its content has changed")
     if saved.data_fingerprint != fresh.data_fingerprint:
-        raise refuse("data", "data.train", "data.", "algorithm.name")
-    for key in changes.keys() & {"lora.rank", "lora.targets"}:
-        raise refuse("set of trained weights", key, key)
+        changed = [key for key in changes if key.startswith(("data.", "algorithm.name"))]
+        changed = [key for key in changed if key not in _FREE_DATA_KEYS]
+        if changed or saved.data_files_digest is not None:
+            same_files = saved.data_files_digest == fresh.data_files_digest
+            cause = "its files now give other tokens" if same_files else "its content has changed"
+            raise refusal("data", "data.train", changed, cause)
+        saved = with_new_samples(job, saved, checkpoint)
+    for key in ("lora.rank", "lora.targets", "lora.tokens"):
+        if key in changes:
+            raise refusal("set of trained weights", key, [key])
     logger.info("Resuming from step %d.", saved.step)
     for text in changes.values():
         logger.info("  Changed %s", text)
-    if {"seed", "data.shuffle"} & changes.keys() and saved.position % len(job.corpus.train):
-        logger.info("  The order has changed in mid-epoch: this epoch repeats and skips some rows.")
-    best = saved.best
-    if best and not judged_by(job).items() <= best.items():
-        logger.info("  The metric or its data has changed: step %d is not the best.", best["step"])
-        best = {}
-    return replace(saved, settings=fresh.settings, model_locator=fresh.model_locator, best=best)
+    return replace(
+        saved,
+        data_fingerprint=fresh.data_fingerprint,
+        data_files_digest=fresh.data_files_digest,
+        model_fingerprint=fresh.model_fingerprint,
+        model_locator=fresh.model_locator,
+        model_commit=fresh.model_commit,
+        settings=fresh.settings,
+        given=fresh.given,
+        work_dir=fresh.work_dir,
+        reward_code=fresh.reward_code,
+        begun_epoch=_begun_epoch(saved, len(job.corpus.train)),
+    )
 
 
-def judged_by(job: Job) -> dict[str, str | None]:
-    """A best value means nothing against another metric or other validation data."""
-    data = job.corpus.validation
-    return {
-        "metric": job.config.checkpoint.best,
-        "data": None if data is None else data.fingerprint,
-    }
+def _fresh_state(job: Job) -> RunState:
+    config = job.config
+    rewards = config.algorithm.rewards if isinstance(config.algorithm, GrpoConfig) else []
+    return RunState(
+        data_fingerprint=job.corpus.train.fingerprint,
+        data_files_digest=job.corpus.train_files_digest,
+        model_fingerprint=job.source.fingerprint(),
+        model_locator=job.source.locator,
+        model_commit=job.source.commit,
+        settings={key: value for key, value, _ in settings(config) if key != "run_dir"},
+        given=sorted(config.given),
+        work_dir=os.getcwd(),
+        reward_code=code_digests(rewards),
+        run_id=secrets.token_hex(8),
+    )
+
+
+def _changes(saved: RunState, fresh: RunState) -> dict[str, str]:
+    changes = {}
+    for key, value in fresh.settings.items():
+        if saved.settings.get(key, value) != value:
+            changes[key] = f"{key}: {saved.settings[key]} -> {value}"
+    for spec, code in fresh.reward_code.items():
+        if saved.reward_code.get(spec, code) != code:
+            changes[f"code of {spec}"] = f"the code of the reward {spec}"
+    return changes
+
+
+def _begun_epoch(saved: RunState, size: int) -> dict[str, Any] | None:
+    epoch, taken = divmod(saved.position, size)
+    if not taken:
+        return None
+    if saved.begun_epoch and saved.begun_epoch["epoch"] == epoch:
+        return saved.begun_epoch
+    return asdict(EpochOrder(epoch, saved.settings["data.shuffle"], saved.settings["seed"]))
