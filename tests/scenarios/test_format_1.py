@@ -1,0 +1,79 @@
+"""Runs that the release of format 1 saved resume and export. tests/format_1/ holds small ones."""
+
+import tarfile
+
+import numpy as np
+import pytest
+import torch
+from peft import PeftModel
+
+from tests import harness, reference
+from tests.format_1.make_runs import COMMON, RUNS
+from tests.harness import ROOT, read_jsonl
+
+
+@pytest.fixture
+def resume(tmp_path):
+    with tarfile.open(ROOT / "tests/format_1/runs.tar.xz") as archive:
+        archive.extractall(tmp_path, filter="data")
+
+    def resume(name, *overrides, status=0):
+        command = [*COMMON, *RUNS[name], f"run_dir={name}", *overrides]
+        return harness.start(tmp_path, *command).finish(status)
+
+    return resume
+
+
+@pytest.mark.parametrize("name", ["sft", "lora", "grpo"])
+def test_a_run_goes_on_as_it_would_have_under_its_own_defaults(resume, tmp_path, name):
+    """Since then the limit on length, the rates, the demo rows and DAPO's updates have changed."""
+    resume(name, "trainer.stop_after=2")  # What is kept must outlast the first resume.
+    run, unbroken = resume(name), read_jsonl(tmp_path / f"{name}.jsonl")
+    assert "Resuming from step 2" in run.output and len(run.steps) == len(unbroken) == 3
+    for row, expected in zip(run.steps, unbroken, strict=True):
+        for metric in ("train/lr", "train/tokens", "train/loss", "train/grad_norm"):
+            assert row[metric] == pytest.approx(expected[metric], rel=1e-4, abs=1e-6), metric
+    exported, source = (reference.load(tmp_path / folder) for folder in (f"{name}/hf", "model"))
+    assert any(
+        not torch.equal(*pair)
+        for pair in zip(exported.parameters(), source.parameters(), strict=True)
+    )
+
+
+def test_a_key_that_the_user_now_sets_takes_effect(resume):
+    assert resume("grpo", "optim.lr=1e-6").steps[-1]["train/lr"] == 1e-6
+
+
+def test_rows_that_now_make_several_samples_finish_their_epoch(resume, tmp_path):
+    """Each row that the first step left is trained once, and each turn with its reasoning."""
+    run, unbroken = resume("retokenised"), read_jsonl(tmp_path / "retokenised.jsonl")
+    rows = read_jsonl(tmp_path / "turns.jsonl")
+    order = np.random.default_rng([0, 0]).permutation(len(rows))
+
+    def targets(row):
+        if "answer" in row:
+            return len(row["answer"]) + 1
+        return 2 * (len("<think>hm</think>") + len(row["messages"][1]["content"]) + 1)
+
+    assert run.steps[0]["train/loss"] == unbroken[0]["train/loss"]
+    trained = sum(row["train/target_tokens"] for row in run.steps[1:])
+    assert trained == sum(targets(rows[index]) for index in order[3:])
+    assert (run.run_dir / "hf/model.safetensors").exists()
+    assert "already finished" in resume("retokenised").output
+
+
+def test_other_data_is_still_refused(resume, tmp_path):
+    assert "is not the data" in resume("retokenised", "data.prompt_suffix=x", status=2).output
+    harness.write_jsonl(tmp_path / "turns.jsonl", read_jsonl(tmp_path / "turns.jsonl")[1:])
+    assert "turns.jsonl was written later" in resume("retokenised", status=2).output
+
+
+@pytest.mark.parametrize("name", ["sft", "lora", "grpo"])
+def test_a_checkpoint_exports(resume, tmp_path, name):
+    harness.start(tmp_path, "task=export", f"run_dir={name}", "model.name=model").finish()
+    exported, source = (reference.load(tmp_path / folder) for folder in (f"{name}/hf", "model"))
+    ids = torch.arange(20)[None]
+    assert not torch.equal(exported(ids).logits, source(ids).logits)
+    if name == "lora":
+        adapted = PeftModel.from_pretrained(source, tmp_path / "lora/hf/adapter")
+        torch.testing.assert_close(adapted(ids).logits, exported(ids).logits)
