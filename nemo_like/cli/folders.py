@@ -9,6 +9,7 @@ import os
 import re
 import time
 from collections.abc import Iterable
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -43,6 +44,8 @@ _DERIVED = {
     "parallel.dp",
     "parallel.stage_layers",
     "packing.max_tokens",
+    "partition.budget",
+    "partition.floor_tokens",
     "trainer.recompute",
     "data.max_length",
 }
@@ -75,9 +78,10 @@ def launched_run_dir(config: Config, composed: DictConfig) -> str | None:
     name = launch_name()
     if name is None:
         return None
-    if _was_saved_by(OUTPUTS / name, config):
+    own = digest(config, composed)
+    if _belongs_to(OUTPUTS / name, config, [own]):
         return str(OUTPUTS / name)
-    return str(OUTPUTS / f"{name}-{digest(config, composed)}")
+    return str(OUTPUTS / f"{name}-{own}")
 
 
 def job_name(config: Config, composed: DictConfig) -> str:
@@ -101,7 +105,7 @@ def find_job(sweep_dir: Path, config: Config, composed: DictConfig) -> Path | No
         if found := sorted(sweep_dir.glob(f"*-{ending}")):
             return found[0]
     for folder in sorted(sweep_dir.glob("[0-9]*")):
-        if folder.name.isdigit() and _was_saved_by(folder, config, ignored):
+        if folder.name.isdigit() and _belongs_to(folder, config, digests, ignored):
             return folder
     if ignored and any(sweep_dir.glob("*/checkpoints")):
         raise UserError(
@@ -141,13 +145,23 @@ def _values(config: Config) -> dict[str, Any]:
     return {key: value for key, value, _ in settings(config)}
 
 
-def _was_saved_by(folder: Path, config: Config, ignored: tuple[str, ...] = ()) -> bool:
-    """For a folder whose name does not say whose it is: the settings in its checkpoints do."""
+def _belongs_to(
+    folder: Path, config: Config, digests: list[str], ignored: tuple[str, ...] = ()
+) -> bool:
+    """For a folder of format 1, whose name does not say whose it is. Its checkpoints do.
+
+    The first job that they fit leaves its digest there, as later checkpoints record other keys.
+    """
+    if claims := list(folder.glob(".job-*")):
+        return claims[0].name.removeprefix(".job-") in digests
     values = _values(config)
     for saved in _saved_settings(folder):
         keys = (saved.keys() & values.keys()) - _OF_ONE_ATTEMPT
         keys = {key for key in keys if not key.startswith(ignored)}
         if all(_agrees(key, saved[key], values[key], key in config.given) for key in keys):
+            if config.task == "train":
+                with suppress(OSError):  # Entering the folder will report it.
+                    (folder / f".job-{digests[0]}").touch()
             return True
     return False
 

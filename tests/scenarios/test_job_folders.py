@@ -107,7 +107,9 @@ def test_a_folder_of_format_1_is_found_by_its_own_job_alone(monkeypatch, folder,
         [config] = configs_of(*arguments, *COMMON, *RUNS["grpo"], *others)
         return Path(config.run_dir).resolve() == Path(folder).resolve()
 
-    assert found() and not found("seed=1") and not found("optim.lr=1e-4")
+    assert not found("seed=1") and found()
+    Path(folder, "checkpoints/step-000001/state.json").unlink()  # As pruning does.
+    assert found() and not found("optim.lr=1e-4")
 
 
 def test_a_sweep_under_torchrun_gives_each_job_its_own_layout(base, tmp_path):
