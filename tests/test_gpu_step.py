@@ -67,7 +67,7 @@ def one_more_pair(grpo, policy):
     ("name", "settings"),
     [
         ("qwen3", "dp=1"),
-        ("qwen2", "lora.rank=2 trainer.recompute=true"),
+        ("qwen2", "lora.rank=2 lora.tokens=[3,60] trainer.recompute=true"),
         ("llama3", "dp=1"),
         ("llama3", "tp=2 pp=2 cp=2"),
         ("qwen3", "pp=2 vpp=2 dp=2"),

@@ -16,7 +16,7 @@ from tests.test_grpo import grpo  # noqa: F401
     [
         "tp=2 pp=2 optim.weight_decay=0.1",
         "cp=2 precision=bf16",
-        "tp=2 lora.rank=2",
+        "tp=2 lora.rank=2 lora.tokens=[3,60]",
         "precision=bf16",
     ],
 )
@@ -37,7 +37,7 @@ def test_grpo_is_verified_on_its_own_rollouts(train, grpo, device, settings):  #
 def test_a_gpu_is_verified_in_fp32_and_in_the_precision_that_it_trains_in(train, cuda):
     output = train("task=verify", "device=cuda", "precision=auto", "parallel.dp=1").output
     assert output.count(" in model.") == 6 and output.count("Verified") == 1
-    assert "in fp32 to 0.0001" in output and "in bf16 to 0.05" in output
+    assert "in fp32 to 0.0001" in output and "in bf16 to 3 times what" in output
 
 
 def test_in_bf16_the_reference_rounds_small_updates_away_as_the_job_does(train, tmp_path):

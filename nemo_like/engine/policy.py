@@ -30,7 +30,7 @@ from nemo_like.engine.scheduling import Schedule, schedule_batch
 from nemo_like.engine.topology import connect, create_topology
 from nemo_like.engine.transfer import wait_for_compute
 from nemo_like.engine.weights import Placement, add_adapters, load_pieces, load_weights, place
-from nemo_like.models.adapters import InitialAdapters, adapter_shapes
+from nemo_like.models.adapters import initial_adapters
 from nemo_like.models.source import ModelSource
 from nemo_like.planning.bundles import Bundle
 from nemo_like.planning.packing import numbered
@@ -55,9 +55,7 @@ class MegatronPolicy:
         self, config: Config, source: ModelSource, planner: Planner, device: torch.device
     ) -> None:
         self._config, self._source, self._planner = config, source, planner
-        self._adapters = InitialAdapters(
-            adapter_shapes(source.architecture, config.lora), config.seed
-        )
+        self._adapters = initial_adapters(source, config.lora, config.seed)
         timeout_s = heartbeat.GROUP_TIMEOUT.total_seconds()
         self.topology = create_topology(config.parallel, device, timeout_s)
         if device.type == "cuda":
@@ -227,6 +225,7 @@ class MegatronPolicy:
             temperature,
             needs_entropy,
             self.topology.tp,
+            stage.head_rows,
         )
         return Targets(
             logprobs=whole(logprobs),

@@ -1,7 +1,8 @@
-"""The reference of `task=verify`: transformers and torch's AdamW in fp32, a sample at a time."""
+"""The reference of `task=verify`: transformers and torch's AdamW, a sample at a time."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -10,89 +11,74 @@ from torch import Tensor
 from transformers import AutoModelForCausalLM
 from transformers.models.qwen3_moe.modeling_qwen3_moe import load_balancing_loss_func
 
+from nemo_like import heartbeat
 from nemo_like.config import Config
-from nemo_like.models.adapters import InitialAdapters, adapter_shapes
+from nemo_like.models.adapters import TOKEN_ROWS, initial_adapters, token_lr_factor, trained_tokens
+from nemo_like.models.families import EMBEDDING, LM_HEAD
 from nemo_like.models.source import ModelSource
-from nemo_like.policy import Objective, Targets
-from nemo_like.sample import Sample, Tokens
+from nemo_like.sample import Sample
+from nemo_like.tasks.plain_losses import Loss
+
+_NEAR_TIE = 0.03  # As a share of the spread of a router's logits.
 
 
-class PlainTrainer:
-    def __init__(self, config: Config, source: ModelSource) -> None:
+@dataclass(frozen=True)
+class Outcome:
+    """Of a forward and backward pass over a batch."""
+
+    logprobs: Tensor  # One for each target,
+    loss_terms: Tensor  # and that target's part of the loss.
+    gradients: dict[str, Tensor]  # In fp32 and unclipped, by their names on disk.
+
+
+class PlainModel:
+    """It computes in `dtype`. A bf16 job's weights are rounded to bf16 in either case."""
+
+    def __init__(self, config: Config, source: ModelSource, dtype: torch.dtype) -> None:
         self._config, self._architecture = config, source.architecture
-        self._model = AutoModelForCausalLM.from_pretrained(source.folder, dtype=torch.float32)
-        self._trained = self._add_adapters() or dict(self._model.named_parameters())
-        self._masters: dict[str, Tensor] = dict(self._trained)
-        if config.precision == "bf16":
-            self._masters = {name: p.detach().clone() for name, p in self._trained.items()}
-            for parameter in (*self._model.parameters(), *self._trained.values()):
-                parameter.data.copy_(parameter.data.bfloat16())
-        optim = config.optim
-        groups: list[dict[str, Any]] = [
-            {"params": [p for p in self._masters.values() if p.dim() > 1]},
-            {"params": [p for p in self._masters.values() if p.dim() == 1], "weight_decay": 0.0},
-        ]
-        betas = optim.betas[0], optim.betas[1]
-        self._optimizer = torch.optim.AdamW(groups, optim.lr, betas, optim.eps, optim.weight_decay)
+        self._model = AutoModelForCausalLM.from_pretrained(
+            source.folder, dtype=dtype, experts_implementation="eager"
+        )
+        self.trained = self._add_adapters(source, dtype) or dict(self._model.named_parameters())
+        top = source.architecture.experts_per_token
+        if dtype == torch.bfloat16 and top < source.architecture.experts:
+            for layer in self._model.model.layers:
+                layer.mlp.gate.register_forward_hook(partial(_misroute_near_ties, top))
 
-    def train_step(
-        self,
-        samples: Sequence[Sample],
-        objective: Objective,
-        lr: float,
-        inputs: Mapping[str, Tensor],
-    ) -> tuple[float, float, dict[str, Tensor]]:
-        """The loss, the gradient's norm, and the clipped gradients by their names on disk."""
-        for parameter in self._trained.values():
-            parameter.grad = None
-        total, start = 0.0, 0
-        for index, sample in enumerate(samples):
-            at = torch.from_numpy(sample.target_positions)
-            if not len(at):
-                continue
-            logits = self._model(_row(sample), logits_to_keep=at).logits[0]
-            logits = logits / objective.temperature
-            table = logits - logits.logsumexp(-1, keepdim=True)  # log_softmax sums less exactly.
-            targets = Targets(
-                logprobs=table.gather(1, torch.tensor(sample.labels).long()[at + 1, None])[:, 0],
-                entropy=-(table.exp() * table).sum(-1) if objective.needs_entropy else None,
-                sample_ids=torch.full_like(at, index),
-                inputs={name: values[start : start + len(at)] for name, values in inputs.items()},
-            )
-            loss = objective.terms(targets)["train/loss"]
-            loss.backward()
-            total, start = total + loss.item(), start + len(at)
-        if self._config.model.router_aux_coef:
-            (self._config.model.router_aux_coef * self._router_loss(samples)).backward()
-        parameters = list(self._trained.values())
-        # In fp64, because torch's fp32 norm of a large tensor is off in the fourth digit.
-        norm = sum(p.grad.double().square().sum() for p in parameters if p.grad is not None) ** 0.5
-        if self._config.optim.clip_grad:
-            limit = self._config.optim.clip_grad
-            torch.nn.utils.clip_grads_with_norm_(parameters, limit, torch.as_tensor(norm).float())
-        self._update(lr)
-        return total, float(norm), self._gradients()
-
-    def _update(self, lr: float) -> None:
-        """A bf16 job computes with its master weights rounded, and so the reference does too.
-
-        Small updates are then unseen for some steps, in which an fp32 model would run ahead.
-        """
-        for group in self._optimizer.param_groups:
-            group["lr"] = lr
-        for name, master in self._masters.items():
-            master.grad = self._trained[name].grad
-        self._optimizer.step()
+    def round_weights(self) -> None:
         if self._config.precision == "bf16":
-            for name, master in self._masters.items():
-                self._trained[name].data.copy_(master.bfloat16())
+            for parameter in (*self._model.parameters(), *self.trained.values()):
+                parameter.data.copy_(parameter.data.bfloat16())
 
-    @torch.no_grad()
-    def logprobs(self, prompt: Tokens, completion: list[int], temperature: float) -> Tensor:
-        """Of each token of the completion."""
-        ids = torch.tensor([prompt.tolist() + completion])
-        logits = self._model(ids[:, :-1], logits_to_keep=len(completion)).logits[0] / temperature
-        return logits.gather(1, ids[0, len(prompt) :, None])[:, 0] - logits.logsumexp(-1)
+    def score(self, sample: Sample, temperature: float) -> tuple[Tensor, Tensor]:
+        """Each target's logprob, and the entropy at its position."""
+        heartbeat.beat()
+        at = torch.from_numpy(sample.target_positions)
+        logits = self._model(_row(sample), logits_to_keep=at).logits[0].float() / temperature
+        table = logits - logits.logsumexp(-1, keepdim=True)  # log_softmax sums less exactly.
+        tokens = torch.tensor(sample.labels).long()[at + 1, None]
+        return table.gather(1, tokens)[:, 0], -(table.exp() * table).sum(-1)
+
+    def differentiate(self, samples: Sequence[Sample], loss: Loss, temperature: float) -> Outcome:
+        totals = {name: torch.zeros(weight.shape) for name, weight in self.trained.items()}
+
+        def backward(value: Tensor) -> None:
+            found = torch.autograd.grad(value, list(self.trained.values()), allow_unused=True)
+            for total, gradient in zip(totals.values(), found, strict=True):
+                if gradient is not None:
+                    total += gradient
+
+        logprobs, terms = [], []
+        for index, sample in enumerate(samples):
+            if len(sample.target_positions):
+                own, entropy = self.score(sample, temperature)
+                own_terms = loss(index, own, entropy)
+                backward(own_terms.sum())
+                logprobs.append(own.detach())
+                terms.append(own_terms.detach())
+        if self._config.model.router_aux_coef:
+            backward(self._config.model.router_aux_coef * self._router_loss(samples))
+        return Outcome(torch.cat(logprobs), torch.cat(terms), _as_on_disk(totals))
 
     def _router_loss(self, samples: Sequence[Sample]) -> Tensor:
         outputs = [self._model.model(_row(sample), output_router_logits=True) for sample in samples]
@@ -103,10 +89,13 @@ class PlainTrainer:
             load_balancing_loss_func(logits, model.experts, model.experts_per_token)
         )
 
-    def _add_adapters(self) -> dict[str, torch.nn.Parameter]:
-        shapes = adapter_shapes(self._architecture, self._config.lora)
-        initial = InitialAdapters(shapes, self._config.seed)
-        adapters = {name: torch.nn.Parameter(initial.read(name)) for name in shapes}
+    def _add_adapters(
+        self, source: ModelSource, dtype: torch.dtype
+    ) -> dict[str, torch.nn.Parameter]:
+        initial = initial_adapters(source, self._config.lora, self._config.seed)
+        adapters = {
+            name: torch.nn.Parameter(initial.read(name).to(dtype)) for name in initial.shapes
+        }
 
         def adapted(name: str, _: torch.nn.Module, inputs: tuple[Tensor], output: Tensor) -> Tensor:
             a, b = (adapters[f"{name}.lora_{x}.weight"] for x in "AB")
@@ -116,21 +105,101 @@ class PlainTrainer:
         for name, module in self._model.named_modules():
             if f"{name}.lora_A.weight" in adapters:
                 module.register_forward_hook(partial(adapted, name))
+        if (rows := adapters.get(TOKEN_ROWS[EMBEDDING])) is not None:
+            self._use_token_rows(rows, adapters.get(TOKEN_ROWS[LM_HEAD], rows))
         return adapters
 
-    def _gradients(self) -> dict[str, Tensor]:
-        """In memory transformers stacks the experts; on disk each has its own tensors."""
-        gradients = {}
-        for name, parameter in self._trained.items():
-            grad = torch.zeros_like(parameter) if parameter.grad is None else parameter.grad
-            if stacked := re.fullmatch(r"(.+\.experts)\.(gate_up|down)_proj", name):
-                parts = stacked[2].split("_")
-                for expert, both in enumerate(grad):
-                    for part, values in zip(parts, both.chunk(len(parts)), strict=True):
-                        gradients[f"{stacked[1]}.{expert}.{part}_proj.weight"] = values
-            else:
-                gradients[name] = grad
-        return gradients
+    def _use_token_rows(self, embedding_rows: Tensor, head_rows: Tensor) -> None:
+        tokens = torch.tensor(trained_tokens(self._config.lora))
+
+        def look_up(module: Any, inputs: tuple[Tensor], _: Tensor) -> Tensor:
+            table = module.weight.index_copy(0, tokens, embedding_rows)
+            return torch.nn.functional.embedding(inputs[0], table, module.padding_idx)
+
+        def score(_: torch.nn.Module, inputs: tuple[Tensor], logits: Tensor) -> Tensor:
+            return logits.index_copy(-1, tokens, inputs[0] @ head_rows.T)
+
+        self._model.get_input_embeddings().register_forward_hook(look_up)
+        self._model.get_output_embeddings().register_forward_hook(score)
+
+
+def _misroute_near_ties(
+    top: int, router: Any, inputs: tuple[Tensor], output: tuple[Tensor, ...]
+) -> tuple[Tensor, ...]:
+    """Rounding may send a token to another expert. Here it does so wherever it could.
+
+    Otherwise a small batch might have such a token in the job, and none to calibrate on.
+    """
+    logits = inputs[0].flatten(0, -2).float() @ router.weight.float().T
+    last, following = logits.topk(top + 1).values[:, -2:].unbind(1)
+    is_close = last - following < _NEAR_TIE * logits.std()
+    experts = output[-1].clone()
+    experts[is_close, -1] = logits.argmin(1)[is_close]
+    return *output[:-1], experts
+
+
+class PlainTrainer:
+    """`exact` computes in fp32. For a bf16 job, `rounded` shows what bf16 alone loses."""
+
+    def __init__(self, config: Config, source: ModelSource) -> None:
+        self.exact, self.rounded = PlainModel(config, source, torch.float32), None
+        self._masters: dict[str, Tensor] = dict(self.exact.trained)
+        if config.precision == "bf16":
+            self.rounded = PlainModel(config, source, torch.bfloat16)
+            self._masters = {name: p.detach().clone() for name, p in self._masters.items()}
+        self.exact.round_weights()
+        optim = config.optim
+        groups: list[dict[str, Any]] = []
+        for name, master in self._masters.items():
+            decay = optim.weight_decay if master.dim() > 1 else 0.0
+            factor = token_lr_factor(source.architecture) if name in TOKEN_ROWS.values() else 1.0
+            groups.append({"params": [master], "weight_decay": decay, "lr_factor": factor})
+        betas = optim.betas[0], optim.betas[1]
+        self._optimizer = torch.optim.AdamW(groups, 0.0, betas, optim.eps, optim.weight_decay)
+
+    def assemble(
+        self, pieces: Iterable[tuple[str, tuple[slice, ...], Tensor]]
+    ) -> dict[str, Tensor]:
+        """Take the job's gradients for the next update, and return them by their names on disk.
+
+        Adam would turn the rounding in our own into steps of full size, and the two sides would
+        then be compared at different weights.
+        """
+        grads = {name: torch.zeros_like(master) for name, master in self._masters.items()}
+        for name, master in self._masters.items():
+            master.grad = grads[name]
+        on_disk = _as_on_disk(grads)
+        for name, region, values in pieces:
+            on_disk[name][region] = values
+        return on_disk
+
+    def update(self, lr: float) -> None:
+        """A bf16 job computes with its master weights rounded, and so the reference does too.
+
+        Small updates are then unseen for some steps, in which an fp32 model would run ahead.
+        """
+        for group in self._optimizer.param_groups:
+            group["lr"] = lr * group["lr_factor"]
+        self._optimizer.step()
+        self._optimizer.zero_grad()
+        if self.rounded is not None:
+            for name, master in self._masters.items():
+                for model in (self.exact, self.rounded):
+                    model.trained[name].data.copy_(master.bfloat16())
+
+
+def _as_on_disk(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+    """In memory transformers stacks the experts; on disk each has its own tensors. Gives views."""
+    on_disk = {}
+    for name, tensor in tensors.items():
+        if stacked := re.fullmatch(r"(.+\.experts)\.(gate_up|down)_proj", name):
+            parts = stacked[2].split("_")
+            for expert, both in enumerate(tensor):
+                for part, values in zip(parts, both.chunk(len(parts)), strict=True):
+                    on_disk[f"{stacked[1]}.{expert}.{part}_proj.weight"] = values
+        else:
+            on_disk[name] = tensor
+    return on_disk
 
 
 def _row(sample: Sample) -> Tensor:

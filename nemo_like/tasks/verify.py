@@ -6,43 +6,36 @@ import json
 import logging
 import math
 import tempfile
-import zlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import torch
-import torch.distributed as dist
-from torch import Tensor
 
-from nemo_like.collectives import own_rank, rank_count, wait_for_all
+from nemo_like import heartbeat
 from nemo_like.config import Config, DataConfig, GrpoConfig
-from nemo_like.engine.policy import MegatronPolicy
 from nemo_like.errors import RunError
 from nemo_like.models.layout import check_layout
 from nemo_like.models.shrink import VOCAB, write_shrunk
-from nemo_like.policy import Completion, Metrics, Objective, Request, Sampling
-from nemo_like.runtime import watchdog
-from nemo_like.sample import IGNORE, Sample
+from nemo_like.sample import IGNORE
 from nemo_like.tasks.job import Job, load_source, prepare_job
-from nemo_like.tasks.plain_trainer import PlainTrainer
 from nemo_like.tasks.ranks import make_algorithm, make_policy, on_all_ranks
+from nemo_like.tasks.verify_limits import GRADIENT, LOGPROBS, ROUNDING_MULTIPLE, SCALAR
+from nemo_like.tasks.verify_policy import ComparedPolicy
 
 logger = logging.getLogger(__name__)
 
-# Relative errors allowed in the loss and the norm, and in one parameter's gradient.
-_TOLERANCES = {"fp32": (1e-4, 2e-3), "bf16": (5e-2, 0.3)}
-_DECODING_TOLERANCES = {"fp32": 1e-3, "bf16": 0.15}  # Root mean square, of sampled logprobs.
+_FAULTS_SHOWN = 3
 _HEADER = "step        loss   reference   grad norm   reference  worst gradient error"
 
 
 def run(config: Config) -> None:
     config = copy.deepcopy(config)
     if isinstance(config.algorithm, GrpoConfig):
-        config.algorithm = config.algorithm.rewarded_by(f"{__name__}:arbitrary_reward")
+        rewarded = config.algorithm.rewarded_by("nemo_like.tasks.verify_reward:arbitrary_reward")
+        config.algorithm = replace(rewarded, resample_rounds=0)
     with tempfile.TemporaryDirectory() as folder:
         if config.verify.shrink:
             _shrink(config, Path(folder))
@@ -51,11 +44,6 @@ def run(config: Config) -> None:
             # bf16 has the kernels that the job will use, but its rounding would hide small faults.
             jobs.insert(0, prepare_job(replace(config, precision="fp32")))
         on_all_ranks(jobs[0], partial(_verify_each, jobs))
-
-
-def arbitrary_reward(completion_ids: Sequence[Sequence[int]], **_: Any) -> list[float]:
-    """Real rewards often tie at first, and a zero gradient would prove nothing."""
-    return [zlib.crc32(str(ids).encode()) / 2**32 for ids in completion_ids]
 
 
 def _shrink(config: Config, folder: Path) -> None:
@@ -91,114 +79,30 @@ def _verify_each(jobs: Sequence[Job], device: torch.device) -> None:
 
 def _verify(job: Job, device: torch.device) -> str:
     """Returns the limits that it kept to."""
-    steps, order, position = job.config.verify.steps, job.order, 0
-    algorithm = make_algorithm(job, steps)
-    policy = _ComparedPolicy(make_policy(job, device), job)
+    config, order, position = job.config, job.order, 0
+    algorithm = make_algorithm(job, config.verify.steps)
+    policy = ComparedPolicy(make_policy(job, device), config, job.source)
     logger.info(_HEADER)
-    for step in range(1, steps + 1):
-        watchdog.made_progress()
+    for step in range(1, config.verify.steps + 1):
+        heartbeat.beat()
         rows = order.batch(position).tolist()
         position += len(rows)
-        algorithm.step(policy, rows, step, job.config.optim.lr)
-    scalar, gradient = _TOLERANCES[job.config.precision]
-    limits = f"{scalar:g} in loss and norm, and {gradient:g} in any parameter's gradient"
-    if job.config.new_tokens:
-        limits += f", with sampled logprobs to {_DECODING_TOLERANCES[job.config.precision]:g}"
-    if own_rank() == 0 and not policy.updates:
+        algorithm.step(policy, rows, step, config.optim.peak_lr)
+        if policy.checker:
+            policy.checker.check_step_is_complete()
+    if policy.checker and policy.checker.mismatches:
+        faults = "; ".join(policy.checker.mismatches[:_FAULTS_SHOWN])
+        raise RunError(
+            f"Mismatch with transformers in {config.precision}. It began with: {faults}."
+        )
+    if policy.checker and not policy.checker.updates:
         raise RunError(
             "No step had a target, so nothing was compared. Raise verify.steps, or in GRPO set "
             "algorithm.mask_truncated=false."
         )
-    if policy.mismatches:
-        raise RunError(
-            f"Mismatch with transformers. The {job.config.precision} limits are {limits}."
-        )
-    return limits
-
-
-class _ComparedPolicy:
-    """The policy, with each rollout and update checked by plain transformers on rank 0."""
-
-    def __init__(self, policy: MegatronPolicy, job: Job) -> None:
-        self._policy, self._tolerances = policy, _TOLERANCES[job.config.precision]
-        self._decoding_tolerance = _DECODING_TOLERANCES[job.config.precision]
-        self._plain = PlainTrainer(job.config, job.source) if own_rank() == 0 else None
-        self.updates = self.mismatches = 0
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._policy, name)
-
-    def generate(
-        self, requests: Sequence[Request], count: int, sampling: Sampling
-    ) -> list[list[Completion]]:
-        """The sampler's logprobs come through the KV cache, and the reference's do not."""
-        groups = self._policy.generate(requests, count, sampling)
-        if self._plain is not None:
-            gaps = []
-            for request, group in zip(requests, groups, strict=True):
-                for one in group:
-                    plain = self._plain.logprobs(request.prompt, one.tokens, sampling.temperature)
-                    gaps.append(torch.tensor(one.logprobs) - plain)
-            error = torch.cat(gaps).square().mean().sqrt().item()
-            matches = error <= self._decoding_tolerance
-            self.mismatches += not matches
-            verdict = "" if matches else "  MISMATCH"
-            logger.info(f"      sampled logprobs differ by {error:.1e}{verdict}")
-        wait_for_all()
-        return groups
-
-    def train_step(
-        self,
-        samples: Sequence[Sample],
-        objective: Objective,
-        lr: float,
-        inputs: Mapping[str, Tensor] | None = None,
-        needed: Sequence[int] | None = None,
-    ) -> Metrics:
-        ours = self._policy.train_step(samples, objective, lr, inputs, needed)
-        if not ours["train/target_tokens"]:
-            return ours
-        gradients = self._gather_gradients()
-        if self._plain is not None:
-            loss, norm, expected = self._plain.train_step(samples, objective, lr, inputs or {})
-            self._compare(
-                ours["train/loss"], loss, ours["train/grad_norm"], norm, gradients, expected
-            )
-        wait_for_all()
-        return ours
-
-    def _gather_gradients(self) -> list[tuple[str, tuple[slice, ...], Tensor]]:
-        pieces = self._policy.optimizer.pieces("grad")
-        own = [(piece.name, piece.region, piece.data.cpu().clone()) for piece, _ in pieces]
-        ranks = [own] * rank_count()
-        dist.gather_object(own, ranks if own_rank() == 0 else None)
-        return [piece for rank in ranks for piece in rank]
-
-    def _compare(
-        self,
-        loss: float,
-        plain_loss: float,
-        norm: float,
-        plain_norm: float,
-        gradients: list[tuple[str, tuple[slice, ...], Tensor]],
-        expected: dict[str, Tensor],
-    ) -> None:
-        squares = dict.fromkeys(expected, 0.0)
-        for name, region, values in gradients:
-            squares[name] += (values - expected[name][region]).square().sum().item()
-        sizes = {name: tensor.square().sum().sqrt().item() for name, tensor in expected.items()}
-        # A gradient that is zero by symmetry is all rounding, and is judged against the others.
-        floor = 1e-3 * max(sizes.values()) + 1e-30
-        errors = {name: squares[name] ** 0.5 / max(sizes[name], floor) for name in expected}
-        worst = max(errors, key=errors.__getitem__)
-        scalar, gradient = self._tolerances
-        matches = (
-            math.isclose(loss, plain_loss, rel_tol=scalar, abs_tol=scalar / 10)
-            and math.isclose(norm, plain_norm, rel_tol=scalar)
-            and errors[worst] <= gradient
-        )
-        self.updates += 1
-        self.mismatches += not matches
-        figures = "".join(f"{value:12.6f}" for value in (loss, plain_loss, norm, plain_norm))
-        verdict = "" if matches else "  MISMATCH"
-        logger.info(f"{self.updates:4}{figures}  {errors[worst]:.1e} in {worst}{verdict}")
+    if config.precision == "bf16":
+        return f"{ROUNDING_MULTIPLE} times what transformers itself loses in bf16"
+    return (
+        f"{SCALAR:g} in loss and norm, {GRADIENT:g} in any parameter's gradient and "
+        f"{LOGPROBS:g} in logprobs"
+    )
