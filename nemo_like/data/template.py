@@ -170,9 +170,11 @@ class ChatTemplate:
                 tokens.add(token)
         with suppress(RowError):
             tokens |= {self.endings.reply, self.endings.call}
-            before_result = _after(_ARGUMENT, self._probe(_TOOL_CHAT, _TOOLS))
-            tool_role = self._leading_tokens(_after(self.endings.call, before_result))[:1]
-            tokens |= set(tool_role) - {"<tool_response>"}
+            after_call = _after(_ARGUMENT, self._probe(_TOOL_CHAT, _TOOLS))
+            after_reply = _after(_REPLY, self._probe([QUESTION, _ANSWER, _TOOL_CHAT[-1]]))
+            for end, text in ((self.endings.call, after_call), (self.endings.reply, after_reply)):
+                tool_role = self._leading_tokens(_after(end, text).partition(_RESULT)[0])[:1]
+                tokens |= set(tool_role) - {"<tool_response>"}
         tokens |= self._eos | set(self._added.findall(self._tokenizer.bos_token or ""))
         return sorted(tokens)
 

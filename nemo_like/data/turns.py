@@ -161,10 +161,8 @@ class Conversation:
         self, history: list[Message], message: Message, context: str, tags: ReasoningTags
     ) -> str:
         reasoning = tags.split(message)
-        if not reasoning.text:
+        if not reasoning.text and tags.closing not in message["content"]:
             text, follows = self._rendered_reply(history, message, context)
-            if text.count(tags.closing) > 1 and tags.closing in message["content"]:
-                text, follows = self._rendered_reply(history, reasoning.answer, context)
             if follows or not tags.is_open(context):
                 return text
             # The generation prompt has opened the reasoning, so the model has to close it.
@@ -177,10 +175,10 @@ class Conversation:
         for form in (message, reasoning.answer | {"reasoning_content": reasoning.text}):
             text, follows = self._rendered_reply(history, form, context)
             shown = reasoning.text in text.rpartition(tags.closing)[0]
-            if follows and shown and text.count(tags.closing) <= most_tags:
+            if follows and shown and 0 < text.count(tags.closing) <= most_tags:
                 return text
         answer = self._rendered_reply(history, reasoning.answer, context)[0]
-        if follows and text.count(reasoning.text) > answer.count(reasoning.text):
+        if follows and reasoning.text and text.count(reasoning.text) > answer.count(reasoning.text):
             return text  # The template has tags of another kind for it.
         # DeepSeek strips the reasoning even from the last turn, though its model writes it.
         return tags.continued(context, reasoning.block) + tags.after_empty_block(answer)

@@ -417,6 +417,20 @@ def test_plain_text_has_one_bos_and_one_eos(prompt, completion, under):
     assert model.tokenizer.decode(model.prompt(row)) == "<s>1+1="
 
 
+def test_a_run_on_plain_text_leaves_the_template_and_the_end_token_alone(under):
+    model = under(stock("llama3_2"))
+    assert model.trained({"prompt": "1+1=", "completion": "2"}) == ["2</s>"]
+    assert (model.corpus.chat_template, model.corpus.end_of_turn) == (None, None)
+
+
+def test_the_exported_template_keeps_the_eos_token_that_its_contexts_had(under):
+    template = stock("smollm2").replace("'<|im_end|>'", "'<|im_end|>' + ' ' + eos_token")
+    model, row = under(template), chat(*"qaqb")
+    context = model.turns(row)[-1][0]
+    exported = {"chat_template": model.corpus.chat_template, "eos_token": END}
+    assert "</s>" in context and model.served(row["messages"][:3], **exported) == context
+
+
 def test_a_rendered_chat_gets_no_second_end_token(chatml):
     text = f"<|im_start|>user\na{END}\n<|im_start|>assistant\nb{END}\n"
     (sample,) = chatml.samples({"text": text})

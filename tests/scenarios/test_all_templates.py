@@ -72,6 +72,7 @@ CHATS = {
         user("ASK2"),
         assistant("<think>\nWHY2\n</think>\n\nSAY2"),
     ],
+    "unreasoned": [assistant("<think>\n\n</think>\n\nSAY1")],
     "call": [calling("KEY1")],
     "tool": [calling("KEY1"), result("GOT1"), assistant("SAY1")],
     "parallel": [calling("KEY1", "KEY2"), result("GOT1"), result("GOT2", 1), assistant("SAY1")],
@@ -101,6 +102,8 @@ def in_form(message, form):
     message = json.loads(json.dumps(message))
     if "reasoning_content" in message:
         message["thinking"] = message["reasoning_content"]
+    if form == "no content" and not message["content"]:
+        del message["content"]
     if form == "parts":
         message["content"] = [{"type": "text", "text": message["content"]}]
     for call in message.get("tool_calls", []) if form == "json text" else []:
@@ -110,7 +113,7 @@ def in_form(message, form):
 
 def served(tokenizer, row):
     """Each turn's message, its context, and the chat up to it. None if the template fails."""
-    for form in ("as given", "json text", "parts"):
+    for form in ("as given", "json text", "parts", "no content"):
         messages = [in_form(message, form) for message in row["messages"]]
         options = {"tools": row.get("tools"), "tokenize": False}
         turns = []
@@ -158,9 +161,12 @@ def check_target(target, message, context, whole, stops, template):
         opened = target.count(opening) + prompt.endswith(opening)
         assert opened == target.count(closing) <= 1
     is_intact = set(thoughts) <= set(words(as_rendered)) and as_rendered.count("</think>") <= 1
-    if whole.startswith(context) and is_intact and not (is_closed and thoughts):
+    has_tags = "</think>" in message["content"]
+    assert is_closed or not has_tags or "</think>" in target
+    is_intact &= "</think>" in as_rendered or not has_tags
+    if whole.startswith(context) and is_intact and not (is_closed and (thoughts or has_tags)):
         assert target == as_rendered
-    elif not (is_open or thoughts):
+    elif not (is_open or thoughts or has_tags):
         assert (whole + stop).partition(said[-1] + ending)[0].endswith(target.split(said[-1])[0])
 
 
@@ -195,7 +201,7 @@ def test_every_turn_is_trained_as_it_is_served(name, tiny, counts, tmp_path, mon
         own = [sample for sample, text in zip(samples, texts, strict=True) if f"({chat})" in text]
         expected = served(tokenizer, row_of(chat))
         assert bool(own) == bool(expected), (chat, corpus.notes)
-        counts["trained" if own else "refused"] += 1
+        counts["trained" if own else f"refused {chat}"] += 1
         if not own:
             continue
         turns = [turn for sample in own for turn in trained_turns(sample)]
