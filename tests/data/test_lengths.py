@@ -84,7 +84,7 @@ def test_the_messages_that_are_rendered_grow_with_the_turns(split_turns, prepare
     assert sum(rendered) < 40_000  # Every context once would be 250,000.
 
 
-@pytest.mark.parametrize("row", [{"text": "word " * 2_000_000}, CHAT | {"answer": "word " * 2**21}])
+@pytest.mark.parametrize("row", [{"text": "word " * 300_000}, CHAT | {"answer": "word " * 300_000}])
 def test_only_the_start_of_a_huge_row_is_tokenised(row, prepare, monkeypatch):
     lengths = []
 
