@@ -76,7 +76,7 @@ class Report:
         self._rollouts_every = config.logger.rollouts_every
         if not (resumes or state.step):
             _set_earlier_results_aside(run_dir)
-        self._file.rewind(state.step, getattr(state, "last_metrics", {}))
+        self._file.rewind(state.step, state.last_metrics)
         for path, step in _completion_files(run_dir).items():
             if step > state.step:
                 path.unlink()
@@ -126,10 +126,6 @@ class Report:
         self._state.last_metrics = row
         self._unshown = {name: math.nan if value is None else value for name, value in row.items()}
         self._show()
-
-    def logged(self, step: int) -> Row:
-        """The step's line as it stands. It is empty if there is none, and on the other ranks."""
-        return self._file.rows().get(step, {}) if self._writes else {}
 
     def finish(self, outcome: str) -> None:
         if not self._writes:
