@@ -23,7 +23,16 @@ from nemo_like.models.description import (
 from nemo_like.models.families import EMBEDDING, Shapes
 from nemo_like.models.weight_files import INDEX, SINGLE_FILE
 
-__all__ = ["write_description"]
+__all__ = [
+    "ADAPTER_CONFIG",
+    "ADAPTER_WEIGHTS",
+    "ExportedTensors",
+    "copy_files",
+    "declare_dtype",
+    "write_adapter",
+    "write_description",
+    "write_weights",
+]
 
 ADAPTER_CONFIG = "adapter/adapter_config.json"
 ADAPTER_WEIGHTS = "adapter/adapter_model.safetensors"

@@ -32,10 +32,8 @@ from nemo_like.runtime.durable import publishing
 from nemo_like.runtime.run_state import RunState, read_state
 from nemo_like.runtime.world import find_world
 from nemo_like.storage.shared_folder import is_edited, own_files, read_record, updating
-from nemo_like.tasks.export_folder import check_contents, check_destination, check_writable
+from nemo_like.tasks.export_folder import check_contents, check_writable
 from nemo_like.tasks.job import load_source
-
-__all__ = ["check_destination"]
 
 logger = logging.getLogger(__name__)
 
@@ -81,10 +79,6 @@ def choose_checkpoint(config: Config) -> Path:
     if damage := find_damage(folder):
         raise UserError(f"checkpoint.load={choice} is not a whole checkpoint: {damage}.")
     return folder
-
-
-def check_replaceable(folder: Path) -> None:
-    """TEMPORARY until train and eval call check_destination."""
 
 
 def exported_step(folder: Path) -> int | None:
