@@ -23,8 +23,27 @@ _DELIMITED = re.compile(
 )
 _TEXT = re.compile(r"\\(?:text\w*|mathrm|mathbf|mbox|operatorname|begin|end)\{([^{}]*)\}")
 _COMMAND = re.compile(r"\\[A-Za-z]+|(?:sqrt|sin|cos|tan|log|ln|exp|pi)(?![A-Za-z])")
-_NEEDS_LATEX = re.compile(r"[\\^{=π]|\d[A-Za-z]|\d!\W|[(\[][^,(\[]*,")
-_SYMBOLS = {"π": r"\pi ", "−": "-", "×": r"\times ", "·": r"\cdot ", "²": "^2", "³": "^3"}  # noqa: RUF001
+_NEEDS_LATEX = re.compile(r"[\\^{=]|\d[A-Za-z]|\d!\W|[(\[][^,(\[]*,")
+# What models write, and the LaTeX that math-verify needs for it.
+_REWRITES = [
+    (r"(?<![\w)])\*\*(\S[^*]*)\*\*", r"\1"),  # Markdown's bold.
+    (r"(?<=[\w)])\*\*(\d+)", r"^{\1}"),  # Python's power.
+    (r"\\text\{(\s*-?\d[^{}]*)\}", r"\1"),
+    (r"\\\$|[€£¥₹°]|(?<=\d) k?m/[hs]\b", ""),
+    (r"\$([\d.]+)\s*\\?%\$", r"\1%"),
+    (
+        r"(?<![\w^}.])(\d+) +(?!\d{3}\b|\d+/)(?=\d)",
+        r"\1, ",
+    ),  # Or "48 24" would be read as their sum.
+    (r"(?<=\d)[eE]\+?(-?)0*(\d+)\b", r"\\times 10^{\1\2}"),
+    (r"√\s*(\d+|[A-Za-z]|\([^()]*\))", r"\\sqrt{\1}"),
+    (r"(?<![\\A-Za-z])sqrt\(([^()]*)\)", r"\\sqrt{\1}"),
+    ("π", r"\\pi "),
+    ("\N{MINUS SIGN}", "-"),
+    ("[\N{MULTIPLICATION SIGN}·]", r"\\times "),
+    ("²", "^2"),
+    ("³", "^3"),
+]
 _LIMIT_S = 5
 _SMALL = 0.01
 
@@ -83,14 +102,9 @@ def _parse(text: str, is_marked: bool) -> list[Any]:
 
 
 def _as_latex(text: str) -> str:
-    text = text.translate(str.maketrans(_SYMBOLS))
-    text = re.sub(r"(?<![\w)])\*\*(\S[^*]*)\*\*", r"\1", text)  # Markdown's bold.
-    text = re.sub(r"(?<=[\w)])\*\*(\d+)", r"^{\1}", text)  # Python's power.
-    text = re.sub(r"\\text\{(\s*-?\d[^{}]*)\}", r"\1", text)
-    text = re.sub(r"\\\$|[€£¥₹]", "", text)
-    text = re.sub(r"√\s*(\d+|[A-Za-z]|\([^()]*\))", r"\\sqrt{\1}", text)
-    text = re.sub(r"(?<![\\A-Za-z])sqrt\(([^()]*)\)", r"\\sqrt{\1}", text)
-    return re.sub(r"(?<=\d)[eE]\+?(-?)0*(\d+)\b", r"\\times 10^{\1\2}", text)
+    for pattern, replacement in _REWRITES:
+        text = re.sub(pattern, replacement, text)
+    return text
 
 
 def _has_word(text: str, letters: int) -> bool:
