@@ -6,6 +6,7 @@ import os
 import resource
 import shutil
 import stat
+import tomllib
 from contextlib import contextmanager
 
 import pytest
@@ -18,6 +19,7 @@ from nemo_like.config import ModelConfig
 from nemo_like.errors import UserError
 from nemo_like.models.source import open_model
 from tests import reference
+from tests.harness import ROOT
 from tests.reference import edit_config
 
 EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
@@ -162,13 +164,23 @@ def test_special_tokens_that_only_the_class_names_are_kept(folder):
     assert opened(folder).tokenizer().eos_token_id == 1
 
 
-@pytest.mark.parametrize("settings", [None, {"tokenizer_class": "LlamaTokenizer"}])
-def test_a_sentencepiece_model_is_enough(folder, settings):
+@pytest.mark.parametrize(
+    ("family", "kind", "settings"),
+    [
+        ("llama", "bpe", None),
+        ("llama", "bpe", {"tokenizer_class": "LlamaTokenizer"}),
+        ("mistral", "bpe", {"tokenizer_class": "LlamaTokenizer"}),
+        ("llama", "unigram", {"tokenizer_class": "LlamaTokenizer"}),
+    ],
+)
+def test_a_sentencepiece_model_is_enough(folder, family, kind, settings):
+    reference.make_model(folder, family, sliding_window=None)
     proto = io.BytesIO()
     sentencepiece.SentencePieceTrainer.train(
         sentence_iterator=iter(TEXTS),
         model_writer=proto,
-        model_type="bpe",
+        model_type=kind,
+        hard_vocab_limit=False,
         vocab_size=300,
         byte_fallback=True,
         normalization_rule_name="identity",
@@ -184,6 +196,8 @@ def test_a_sentencepiece_model_is_enough(folder, settings):
         assert tokenizer.encode(text, add_special_tokens=False) == own.encode(text)
         assert tokenizer.decode(own.encode(text)) == text
     assert tokenizer.eos_token_id == own.eos_id()
+    installed = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["dependencies"]
+    assert "sentencepiece" in str(installed) and "protobuf" in str(installed)
 
 
 @pytest.mark.parametrize(

@@ -14,7 +14,6 @@ import torch
 from torch import Tensor
 
 from nemo_like.config import LoraConfig
-from nemo_like.errors import UserError
 from nemo_like.models.families import EMBEDDING, LM_HEAD, Architecture, Shapes
 from nemo_like.models.source import ModelSource
 
@@ -53,8 +52,6 @@ def adapter_shapes(model: Architecture, lora: LoraConfig) -> Shapes:
                 shapes[f"model.layers.{index}.{module}.lora_A.weight"] = (lora.rank, shape[1])
                 shapes[f"model.layers.{index}.{module}.lora_B.weight"] = (shape[0], lora.rank)
     if shapes and (tokens := trained_tokens(lora)):
-        if tokens[0] < 0 or tokens[-1] >= model.vocab:
-            raise UserError(f"lora.tokens={tokens} must be ids from 0 to {model.vocab - 1}.")
         for table in [EMBEDDING] if model.tied else [EMBEDDING, LM_HEAD]:
             shapes[TOKEN_ROWS[table]] = (len(tokens), model.hidden)
     return dict(shapes)

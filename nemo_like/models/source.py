@@ -12,7 +12,7 @@ from nemo_like.models.families import FAMILIES, Architecture, describe, require_
 from nemo_like.models.fingerprint import PREFIX, first_rows_fingerprint, whole_fingerprint
 from nemo_like.models.hub import ADAPTER_CONFIG, HubModel
 from nemo_like.models.tiny import tiny_model
-from nemo_like.models.tokenizer import has_tokenizer, load_tokenizer, names_wrong_class
+from nemo_like.models.tokenizer import has_tokenizer, load_tokenizer
 from nemo_like.models.weight_files import WeightFiles, has_own_head, read_json
 
 
@@ -37,10 +37,6 @@ class ModelSource:
                 f"model.name={self.name}: cannot load its tokenizer: {error} Check that its files "
                 "are whole. If it needs code of its own, set model.trust_remote_code=true."
             ) from None
-
-    def tokenizer_class_is_wrong(self) -> bool:
-        """Whether AutoTokenizer, going by tokenizer_config.json, may lose the text's spaces."""
-        return names_wrong_class(self.folder)
 
     @property
     def locator(self) -> str:

@@ -8,23 +8,56 @@ import json
 from pathlib import Path
 from typing import Any
 
-from transformers import AutoTokenizer, PreTrainedTokenizerBase, PreTrainedTokenizerFast
+from sentencepiece import SentencePieceProcessor
+from transformers import (
+    AutoTokenizer,
+    LlamaTokenizer,
+    PreTrainedTokenizerBase,
+    PreTrainedTokenizerFast,
+)
+
+# The clean-up would remove the space from decoded text such as "x , y".
+_OPTIONS: dict[str, Any] = {"clean_up_tokenization_spaces": False}
+_SAMPLE_WORDS = 500
 
 
 def has_tokenizer(folder: Path) -> bool:
     return any(folder.glob("tokenizer*"))
 
 
-def has_own_code(folder: Path) -> bool:
-    return "auto_map" in _settings(folder)
-
-
 def load_tokenizer(folder: Path, trust_remote_code: bool) -> PreTrainedTokenizerBase:
-    # The clean-up would remove the space from decoded text such as "x , y".
-    options: dict[str, Any] = {"clean_up_tokenization_spaces": False}
-    if not (folder / "tokenizer.json").exists() or (trust_remote_code and has_own_code(folder)):
-        return AutoTokenizer.from_pretrained(folder, trust_remote_code=trust_remote_code, **options)
-    tokenizer = PreTrainedTokenizerFast.from_pretrained(folder, **options)
+    if trust_remote_code and "auto_map" in _settings(folder):
+        return AutoTokenizer.from_pretrained(folder, trust_remote_code=True, **_OPTIONS)
+    if (folder / "tokenizer.json").exists():
+        return _from_tokenizer_json(folder)
+    tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=False, **_OPTIONS)
+    departs_on_purpose = _settings(folder).get("add_prefix_space") is False
+    if (folder / "tokenizer.model").exists() and not departs_on_purpose:
+        return _equal_to_sentencepiece(tokenizer, folder)
+    return tokenizer
+
+
+def _equal_to_sentencepiece(
+    tokenizer: PreTrainedTokenizerBase, folder: Path
+) -> PreTrainedTokenizerBase:
+    """Each class converts only some kinds of tokenizer.model rightly, and the rest wrongly."""
+    own = SentencePieceProcessor(str(folder / "tokenizer.model"))
+    pieces = [own.decode([token]) for token in range(len(own))]
+    words = [piece for piece in pieces if piece.isascii() and piece.isalpha()]
+    sample = " ".join(words[:_SAMPLE_WORDS])
+    other_classes: list[Any] = [LlamaTokenizer, PreTrainedTokenizerFast]
+    while tokenizer.encode(sample, add_special_tokens=False) != own.encode(sample):
+        if not other_classes:
+            raise ValueError(
+                "this version of transformers converts tokenizer.model to other ids than "
+                "SentencePiece gives. Upgrade transformers, or add the model's tokenizer.json."
+            )
+        tokenizer = other_classes.pop(0).from_pretrained(folder, **_OPTIONS)
+    return tokenizer
+
+
+def _from_tokenizer_json(folder: Path) -> PreTrainedTokenizerBase:
+    tokenizer = PreTrainedTokenizerFast.from_pretrained(folder, **_OPTIONS)
     if tokenizer.eos_token is None:  # The files leave the special tokens to the class's defaults.
         defaults = AutoTokenizer.from_pretrained(folder, trust_remote_code=False).special_tokens_map
         vocabulary = tokenizer.get_vocab()
