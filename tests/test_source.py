@@ -12,6 +12,7 @@ from contextlib import contextmanager
 import pytest
 import sentencepiece
 import torch
+import transformers
 from safetensors.torch import load_file, save_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 
@@ -170,7 +171,14 @@ def test_special_tokens_that_only_the_class_names_are_kept(folder):
         ("llama", "bpe", None),
         ("llama", "bpe", {"tokenizer_class": "LlamaTokenizer"}),
         ("mistral", "bpe", {"tokenizer_class": "LlamaTokenizer"}),
-        ("llama", "unigram", {"tokenizer_class": "LlamaTokenizer"}),
+        pytest.param(
+            *("llama", "unigram", {"tokenizer_class": "LlamaTokenizer"}),
+            marks=pytest.mark.xfail(
+                transformers.__version__.startswith("5.17."),
+                reason="no class of this version converts it rightly, so it is refused",
+                raises=UserError,
+            ),
+        ),
     ],
 )
 def test_a_sentencepiece_model_is_enough(folder, family, kind, settings):
