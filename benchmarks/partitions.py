@@ -171,7 +171,10 @@ def memory(folder, overrides):
         apart(on_all_ranks, job, partial(measure_rank, job, peaks))
         for number, stage in enumerate(stages):
             peak = max(float(path.read_text()) for path in peaks.glob(f"peak-{number}-*"))
-            print(f"| {layout} | {number} | {stage.total - stage.process:.2f} | {peak:.2f} |", flush=True)
+            print(
+                f"| {layout} | {number} | {stage.total - stage.process:.2f} | {peak:.2f} |",
+                flush=True,
+            )
 
 
 if __name__ == "__main__":
