@@ -104,4 +104,5 @@ def test_eval_tells_two_runs_checkpoints_of_one_step_apart(train, tmp_path):
 def test_eval_in_a_slurm_job_keeps_the_metrics_of_its_training(train, tmp_path):
     for task in ("train", "eval"):
         train(f"task={task}", "run_dir=null", env={"SLURM_JOB_ID": "7"})
-    assert len(read_jsonl(tmp_path / "outputs/slurm-7/metrics.jsonl")) == 3
+    results = tmp_path.glob("outputs/slurm-7*/metrics.jsonl")
+    assert sorted(len(read_jsonl(path)) for path in results) == [1, 3]

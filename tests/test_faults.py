@@ -138,7 +138,7 @@ def test_a_signal_ends_a_sweep(start):
 
 def test_a_sweep_gives_each_job_its_own_run(train, tmp_path):
     train("optim.lr=1e-3,1e-2", "logger=wandb", "--multirun")
-    jobs = [tmp_path / "run" / number for number in "01"]
+    jobs = sorted((tmp_path / "run").glob("lr-*"))
     rows = [json.loads((job / "metrics.jsonl").read_text().splitlines()[0]) for job in jobs]
     assert [row["train/lr"] for row in rows] == [1e-3, 1e-2]
     assert len({path.name for job in jobs for path in job.glob("wandb/offline*/*.wandb")}) == 2

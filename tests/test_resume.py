@@ -119,6 +119,8 @@ def test_a_finished_run_changes_nothing_until_it_gets_more_steps(train):
     assert "already finished" in train("logger=wandb").output
     assert snapshot(folder) == before
     assert_identical(train("trainer.epochs=2"), train("trainer.epochs=2", "run_dir=whole"))
+    (folder / "hf/model.safetensors").unlink()
+    assert weights(train("trainer.epochs=2").run_dir / "hf")
     shutil.rmtree(folder / "checkpoints")
     assert "holds a trained model" in train(status=2).output
 

@@ -82,9 +82,10 @@ def choose_checkpoint(config: Config) -> Path:
 
 
 def exported_step(folder: Path) -> int | None:
-    """None if the folder holds no export, or one that was not finished."""
-    step = read_record(folder).get("step")
-    return step if isinstance(step, int) else None
+    """None if the folder holds no export, or one that was not finished or has lost a file."""
+    record = read_record(folder)
+    step = record.get("step")
+    return step if isinstance(step, int) and own_files(folder) == set(record["files"]) else None
 
 
 def is_export_of(checkpoint: Path, folder: Path, config: Config) -> bool:
