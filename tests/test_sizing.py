@@ -50,7 +50,7 @@ def test_chosen_sizes(model, length, memory_gb, text, expected):
 
 @pytest.mark.parametrize(
     ("longest", "memory_gb", "expected"),
-    [(100, None, 2048), (3100, None, 3100), (100, 80, 16384), (30000, 80, 30000), (100, 14, 256)],
+    [(100, None, 2048), (3100, None, 3100), (100, 80, 16384), (30000, 80, 30000), (100, 14, 512)],
 )
 def test_without_a_limit_the_data_sizes_the_microbatch(longest, memory_gb, expected):
     config = sized(QWEN3_SMALL, longest, memory_gb, "data.max_length=null")

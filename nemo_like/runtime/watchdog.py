@@ -23,8 +23,6 @@ from nemo_like.errors import RunError
 _WAIT_FOR_OTHERS_S = 3
 _LONGEST_PAUSE_S = 0.5
 
-made_progress = heartbeat.beat
-
 
 @contextmanager
 def watching(

@@ -1,0 +1,85 @@
+"""task=verify has a loss of its own, and limits in bf16 that are as tight as rounding allows."""
+
+from functools import partial
+
+import pytest
+
+from nemo_like.algorithms import grpo as grpo_module
+from nemo_like.engine import layers
+from tests.harness import layout
+from tests.test_families import make
+from tests.test_grpo import grpo  # noqa: F401
+
+ONE_STEP = ["task=verify", "verify.steps=1", "parallel.dp=1"]
+EVERY_TERM = (
+    "algorithm.kl_coef=0.1 algorithm.entropy_coef=0.01 algorithm.dual_clip=1.02 "
+    "algorithm.importance_cap=1 algorithm.clip_low=0.03 algorithm.clip_high=0.05 "
+    "algorithm.overlong_fraction=0.5 algorithm.minibatches=2 algorithm.epochs=2"
+)
+DR_GRPO = "algorithm.average=constant algorithm.scale_advantages=false"
+GSPO = (
+    "algorithm.ratio=sequence algorithm.average=sequence algorithm.clip_low=3e-4 "
+    "algorithm.clip_high=4e-4 algorithm.minibatches=3"
+)
+
+
+@pytest.mark.parametrize(
+    ("settings", "updates"),
+    [
+        (EVERY_TERM, 4),
+        (f"{GSPO} precision=bf16", 3),
+        (f"{DR_GRPO} algorithm.mask_truncated=true", 1),
+    ],
+)
+def test_each_objective_equals_its_formula(train, grpo, tmp_path, settings, updates):  # noqa: F811
+    model = make("llama3", tmp_path, eos_token_id=list(range(8)))  # Completions of many lengths.
+    output = train(*grpo, *ONE_STEP, f"model.name={model}", *settings.split()).output
+    assert output.count(" in model.") == updates and "Verified" in output
+
+
+def _change_the_jobs_loss(changes):
+    """The job trains with other settings than it was given."""
+    update = grpo_module.update
+
+    def faulty(policy, config, *args):
+        return update(policy, type(config)(**vars(config) | changes), *args)
+
+    grpo_module.update = faulty
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [
+        {"scale_advantages": False},
+        {"average": "sequence"},
+        {"clip_high": 0.5},
+        {"kl_coef": 0.2},
+        {"ratio": "sequence"},
+        {"epochs": 1},
+    ],
+    ids=str,
+)
+def test_a_planted_fault_in_the_loss_fails(train, grpo, tmp_path, changes):  # noqa: F811
+    model = make("llama3", tmp_path, eos_token_id=list(range(8)))
+    options = [*grpo, *ONE_STEP, f"model.name={model}", *EVERY_TERM.split()]
+    output = train(*options, prepare=partial(_change_the_jobs_loss, changes), status=1).output
+    assert "MISMATCH" in output and "Verified" not in output
+
+
+def _enlarge_the_norms_gradients():
+    normalise = layers.rms_norm
+    layers.rms_norm = lambda x, weight, eps: normalise(
+        x, weight + 0.2 * (weight - weight.detach()), eps
+    )
+
+
+def test_in_bf16_a_gradient_that_is_a_fifth_too_large_fails(train):
+    run = train(*ONE_STEP, "precision=bf16", prepare=_enlarge_the_norms_gradients, status=1)
+    [line] = [line for line in run.output.splitlines() if "MISMATCH" in line]
+    _, _, _, norm, plain_norm, *_ = line.split()
+    assert "norm.weight" in line and float(norm) == pytest.approx(float(plain_norm), rel=0.05)
+
+
+def test_in_bf16_a_router_may_round_to_another_expert(train, tmp_path):
+    options = ["task=verify", "verify.steps=12", "precision=bf16", *layout("dp=1")]
+    assert "Verified" in train(*options, f"model.name={make('moe', tmp_path)}").output
