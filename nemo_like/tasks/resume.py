@@ -47,7 +47,10 @@ def starting_state(job: Job, checkpoint: Path | None) -> RunState:
     if saved.data_fingerprint != fresh.data_fingerprint:
         changed = [key for key in changes if key.startswith(("data.", "algorithm.name"))]
         changed = [key for key in changed if key not in _FREE_DATA_KEYS]
-        if changed or saved.data_files_digest is not None:
+        is_format_1 = saved.data_files_digest is None
+        if is_format_1:
+            changed = [key for key in changed if not _is_respelled(key, saved, fresh)]
+        if changed or not is_format_1:
             same_files = saved.data_files_digest == fresh.data_files_digest
             cause = "its files now give other tokens" if same_files else "its content has changed"
             raise refusal("data", "data.train", changed, cause)
@@ -99,6 +102,12 @@ def _changes(saved: RunState, fresh: RunState) -> dict[str, str]:
         if saved.reward_code.get(spec, code) != code:
             changes[f"code of {spec}"] = f"the code of the reward {spec}"
     return changes
+
+
+def _is_respelled(key: str, saved: RunState, fresh: RunState) -> bool:
+    r"""The same command now gives a new line, where format 1 recorded the two characters `\n`."""
+    before, now = (repr(state.settings[key]).replace("\\\\", "\\") for state in (saved, fresh))
+    return before == now
 
 
 def _begun_epoch(saved: RunState, size: int) -> dict[str, Any] | None:

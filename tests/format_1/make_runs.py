@@ -14,7 +14,7 @@ from pathlib import Path
 COMMON = ["model.name=model", "precision=fp32", "logger=none", "trainer.batch_size=3"]
 RUNS = {
     "sft": ["data.train=long_chats.jsonl"],
-    "retokenised": ["data.train=turns.jsonl", "optim.lr=1e-3"],
+    "retokenised": ["data.train=turns.jsonl", "optim.lr=1e-3", r'data.prompt_suffix="\nGo."'],
     "lora": ["lora.rank=2", "trainer.max_steps=3"],
     "grpo": [
         "algorithm=dapo",
