@@ -16,6 +16,11 @@ _BOX = re.compile(r"\\(?:boxed|fbox)\s*\{")
 _BETWEEN_LISTED_BOXES = re.compile(r"(?:[\s,$]|\\[()]|and|or|\\text\{\s*(?:and|or)\s*\})+")
 _WORD = re.compile(r"(?<![\\A-Za-z])[A-Za-z]{2}")
 _WITH_THOUSANDS = re.compile(r"-?[1-9]\d{0,2}(,\d{3})+(\.\d+)?")
+_NUMERAL = re.compile(r"-?\d+(\.\d+)?([eE][-+]?\d{1,3})?")
+
+
+class _Number(str):
+    """An answer that the row gives as a number, and not as text."""
 
 
 def conclusion(reply: str) -> str:
@@ -71,7 +76,7 @@ def _closing_brace(text: str, start: int) -> int | None:
 
 
 def accepted_answers(answer: Any) -> list[str]:
-    """Each way to write a row's answer. It is empty if the row has none that a reply can give."""
+    """The answers that a row accepts, as text. It is empty if the row has none that a reply can give."""
     if hasattr(answer, "tolist"):  # From numpy or pandas.
         answer = answer.tolist()
     alternatives = answer if isinstance(answer, list | tuple) else [answer]
@@ -84,24 +89,25 @@ def _spellings(answer: Any) -> list[str]:
         return [str(answer), str(answer).lower()]
     if isinstance(answer, Real | Decimal):
         number = Decimal(str(answer if isinstance(answer, int | Decimal) else float(answer)))
-        if not number.is_finite():
-            return []
-        return [*_numeral_spellings(f"{number:f}"), str(answer)]
+        return [_Number(f"{number:f}".removesuffix(".0"))] if number.is_finite() else []
     if not isinstance(answer, str):
         return []
     with suppress(ValueError):  # A table holds a list of answers as JSON.
         listed = json.loads(answer) if answer.startswith('["') else None
         if listed and all(isinstance(one, str) for one in listed):
             return [answer, *listed]
-    return _numeral_spellings(final_answer(conclusion(answer)))
+    text = final_answer(conclusion(answer))
+    if re.fullmatch(r"-?\d+\.0", text):  # As pandas writes 75 in a table.
+        return [_Number(text.removesuffix(".0"))]
+    return [text]
 
 
-def _numeral_spellings(text: str) -> list[str]:
-    """pandas writes 75 as 75.0, and GSM8K writes 1200 as 1,200."""
-    if re.fullmatch(r"-?\d+\.0", text):
-        return [text.removesuffix(".0"), text]
-    return [text, without_thousands(text)]
+def is_spelled(given: str, expected: str) -> bool:
+    """Text must be the same, since 1.10 may be a version. GSM8K writes 1200 as 1,200."""
+    if isinstance(expected, _Number) and _NUMERAL.fullmatch(_without_thousands(given)):
+        return Decimal(_without_thousands(given)) == Decimal(expected)
+    return _without_thousands(given) == _without_thousands(expected)
 
 
-def without_thousands(text: str) -> str:
+def _without_thousands(text: str) -> str:
     return text.replace(",", "") if _WITH_THOUSANDS.fullmatch(text) else text

@@ -8,8 +8,8 @@ from nemo_like.rewards.answers import (
     accepted_answers,
     conclusion,
     final_answer,
+    is_spelled,
     marked_answer,
-    without_thousands,
 )
 
 Scores = list[float | None]
@@ -19,8 +19,7 @@ def exact_match(completions: Sequence[Any], answer: Sequence[Any], **_: Any) -> 
     """1 if the reply's final answer, or all that follows its reasoning, is the row's answer."""
 
     def matches(text: str, expected: str) -> bool:
-        given = final_answer(text)
-        return expected in (given, without_thousands(given))
+        return is_spelled(final_answer(text), expected)
 
     return _against_answers(matches, completions, answer)
 
@@ -30,7 +29,7 @@ def last_word(completions: Sequence[Any], answer: Sequence[Any], **_: Any) -> Sc
 
     def matches(text: str, expected: str) -> bool:
         words = (marked_answer(text) or text).removesuffix(".").split()
-        return bool(words) and expected in (words[-1], without_thousands(words[-1]))
+        return bool(words) and is_spelled(words[-1], expected)
 
     return _against_answers(matches, completions, answer)
 
