@@ -45,7 +45,6 @@ _DERIVED = {
     "parallel.stage_layers",
     "packing.max_tokens",
     "partition.budget",
-    "partition.floor_tokens",
     "trainer.recompute",
     "data.max_length",
 }
@@ -178,6 +177,8 @@ def _agrees(key: str, saved: Any, value: Any, is_given: bool) -> bool:
     if saved == value:
         return True
     if key in ("data.train", "data.validation") and "/data/bundled/" in str(saved):
+        if key == "data.train" and value is None:
+            return True  # The demo rows were then the default for every model.
         return Path(str(saved)).name == Path(str(value)).name  # The package may have moved.
     if is_given:
         return False

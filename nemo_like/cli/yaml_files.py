@@ -117,7 +117,7 @@ def _prompt_texts(node: Any, key: str | None, parents: set[Any]) -> dict[Any, st
         return {node: key} if key else {}
     if node in parents:
         raise yaml.MarkedYAMLError(problem="an alias holds itself", problem_mark=node.start_mark)
-    found = {}
+    found: dict[Any, str] = {}
     for child in node.value:
         child_key = key
         if isinstance(node, yaml.MappingNode):

@@ -94,17 +94,18 @@ def test_a_sweep_is_exported_with_its_own_overrides(capsys):
 
 
 @pytest.mark.parametrize(
-    ("folder", "arguments"), [("outputs/slurm-7", []), ("sweep/1", ["-m", "run_dir=sweep"])]
+    ("run", "folder", "arguments"),
+    [("lora", "outputs/slurm-7", []), ("grpo", "sweep/1", ["-m", "run_dir=sweep"])],
 )
-def test_a_folder_of_format_1_is_found_by_its_own_job_alone(monkeypatch, folder, arguments):
+def test_a_folder_of_format_1_is_found_by_its_own_job_alone(monkeypatch, run, folder, arguments):
     with tarfile.open(ROOT / "tests/format_1/runs.tar.xz") as archive:
-        state = json.load(archive.extractfile("./grpo/checkpoints/step-000001/state.json"))
+        state = json.load(archive.extractfile(f"./{run}/checkpoints/step-000001/state.json"))
     Path(folder, "checkpoints/step-000001").mkdir(parents=True)
     Path(folder, "checkpoints/step-000001/state.json").write_text(json.dumps(state))
     monkeypatch.setenv("SLURM_JOB_ID", "7")
 
     def found(*others):
-        [config] = configs_of(*arguments, *COMMON, *RUNS["grpo"], *others)
+        [config] = configs_of(*arguments, *COMMON, *RUNS[run], *others)
         return Path(config.run_dir).resolve() == Path(folder).resolve()
 
     assert not found("seed=1") and found()

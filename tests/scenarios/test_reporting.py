@@ -177,7 +177,9 @@ def test_a_second_job_is_refused_without_flock(start, train):
     assert "in use by a running job" in second.output and "Warning" not in first.output
 
 
-def test_escape_codes_in_a_data_file_do_not_reach_the_terminal(train, tmp_path):
-    data = write_jsonl(tmp_path / "bad.jsonl", [{"\x1b]0;title\x07\x9b2J": "text"}])
-    output = train(f"data.train={data}", status=2).output
+@pytest.mark.parametrize("task", ["prepare", "preview"])
+def test_escape_codes_in_a_data_file_do_not_reach_the_terminal(train, tmp_path, task):
+    row = {"question": "a\x1b[2J", "answer": "b\x9b2J", "\x1b]0;title\x07": "unused"}
+    data = write_jsonl(tmp_path / "rows.jsonl", [row])
+    output = train(f"task={task}", "model.name=tiny", f"data.train={data}").output
     assert "title" in output and not set(output) & set("\x1b\x07\x9b")
