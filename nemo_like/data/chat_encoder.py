@@ -94,6 +94,7 @@ class ChatEncoder:
     def _targets(self, tokens: ChatTokens, turn: Turn) -> Tokens:
         ids = tokens.following(turn.context, turn.reply + turn.stop)
         stop = self._tokenizer.token_to_id(turn.stop)
+        assert stop is not None
         if ids[-1:].tolist() != [stop]:  # Some tokenizers find it in a text only after a space.
             ids = np.append(tokens.following(turn.context, turn.reply), np.int32(stop))
         return ids

@@ -137,7 +137,7 @@ def _write(folder: Path, checkpoint: Path, state: RunState, config: Config) -> N
     read: Callable[[Shapes], dict[str, Tensor]] = partial(read_weights, checkpoint)
     if state.settings["lora.rank"]:
         keys = ("rank", "alpha", "targets", "tokens")
-        lora = LoraConfig(**{key: state.settings.get(f"lora.{key}") for key in keys})
+        lora = LoraConfig(**{key: state.settings[f"lora.{key}"] for key in keys})
         base = _base_model(state, config)
         adapters = read(adapter_shapes(base.architecture, lora))
         if own_rank() == 0:
