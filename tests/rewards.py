@@ -186,6 +186,7 @@ def math_in_a_thread(completions, answer):
 
 def pool(completion_ids):
     with multiprocessing.Pool(2) as workers:
+        workers.apply_async(time.sleep, [30])  # Leaving the block ends it with SIGTERM.
         return workers.map(mean_id, completion_ids)
 
 

@@ -58,12 +58,12 @@ def grpo(tmp_path):
 
 def test_accuracy_follows_the_first_reward_alone(grpo):
     functions = ["exact_match", rewards.always_one, rewards.brevity]
-    algorithm, data = grpo(functions, "algorithm.reward_weights=[0.5,1,1]", "algorithm.pass_at=2")
+    algorithm, data = grpo(functions, "algorithm.reward_weights=[0.5,2,1]", "algorithm.pass_at=2")
     found = algorithm.validate(Scripted("1", "x", "x", "x"), data, 0)
     assert (found["val/accuracy"], found["val/pass@1"], found["val/pass@2"]) == (0.25, 0.25, 0.5)
     by_name = [found[f"val/rewards/{x}"] for x in ("exact_match", "always_one", "brevity")]
     assert by_name == pytest.approx([0.25, 1, -0.1])
-    assert found["val/reward"] == pytest.approx(0.125 + 1 - 0.1)
+    assert found["val/reward"] == pytest.approx(0.125 + 2 - 0.1)
 
 
 @pytest.mark.parametrize("reward", [rewards.raises_on_garbage, rewards.passes_over_garbage])

@@ -76,7 +76,7 @@ def _closing_brace(text: str, start: int) -> int | None:
 
 
 def accepted_answers(answer: Any) -> list[str]:
-    """The answers that a row accepts, as text. It is empty if the row has none that a reply can give."""
+    """The answers that a row accepts, as text. Empty if it has none that a reply can give."""
     if hasattr(answer, "tolist"):  # From numpy or pandas.
         answer = answer.tolist()
     alternatives = answer if isinstance(answer, list | tuple) else [answer]
