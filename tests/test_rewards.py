@@ -183,7 +183,7 @@ def test_rewards_see_the_reply_as_the_model_and_its_template_wrote_it(opening, i
     assert rewards_of([group]) == [[2, 0]]
     record = group.records()[0]
     assert record["whole"] == "<think>\n5?</think>4"
-    assert record["given"] == TOKENIZER.decode(TOKENIZER.encode(written), skip_special_tokens=True)
+    assert record["given"] == (written if is_prefill else record["whole"])
 
 
 def test_after_a_prefill_the_answer_is_what_the_model_adds():

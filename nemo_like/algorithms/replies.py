@@ -5,7 +5,7 @@ from collections.abc import Collection, Sequence
 from transformers import PreTrainedTokenizerBase
 
 from nemo_like.policy import Completion
-from nemo_like.rewards.reasoning import opened_reasoning
+from nemo_like.rewards.reasoning import marks_reasoning, opened_reasoning
 from nemo_like.sample import Prompt
 
 _CONTEXT_TOKENS = 8  # A tokenizer may drop the first space of a text, so decode from earlier on.
@@ -24,12 +24,25 @@ class Decoder:
         self, tokenizer: PreTrainedTokenizerBase | None, stop_ids: Collection[int]
     ) -> None:
         self._tokenizer, self._stop_ids = tokenizer, stop_ids
+        self._hidden_ids = set()
+        if tokenizer is not None:
+            for number, token in tokenizer.added_tokens_decoder.items():
+                if token.special and not marks_reasoning(token.content):
+                    self._hidden_ids.add(number)
 
-    def text(self, completion: Completion) -> str:
-        """Without special tokens, as in TRL."""
-        if self._tokenizer is None:
-            return ""
-        return str(self._tokenizer.decode(self._written(completion), skip_special_tokens=True))
+    def texts(self, prompt: Prompt, completions: Sequence[Completion]) -> list[str]:
+        """Without special tokens, as in TRL, but with the tags around the reasoning.
+
+        A reward that checks the format needs them, also where the template wrote the first.
+        """
+        opening = ""
+        if not isinstance(prompt.content, str) and not prefill(prompt):
+            opening = self._opening(prompt)
+        texts = []
+        for completion in completions:
+            shown = [token for token in self._written(completion) if token not in self._hidden_ids]
+            texts.append(opening + self._decode(shown))
+        return texts
 
     def replies(self, prompt: Prompt, completions: Sequence[Completion]) -> list[str]:
         """With special tokens, and with the start that the template or a prefill wrote."""

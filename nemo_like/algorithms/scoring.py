@@ -182,7 +182,7 @@ class Scorer:
         self._has_had_a_share = True
         state = asdict(TrainerState(global_step=steps_done, max_steps=self._total_steps))
         for group in groups:
-            group.texts = [self._decoder.text(completion) for completion in group.completions]
+            group.texts = self._decoder.texts(group.prompt, group.completions)
         questions = [self._question(group, state, (*identity, steps_done)) for group in groups]
         try:
             for name, reward in self.rewards.items():

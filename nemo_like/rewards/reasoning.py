@@ -26,6 +26,11 @@ def after_reasoning(reply: str) -> str | None:
     return None if re.search(_OPENER, rest) else rest
 
 
+def marks_reasoning(token: str) -> bool:
+    """Whether a special token opens or closes reasoning, alone or with others."""
+    return any(token in tag for tags in _DELIMITERS.items() for tag in tags)
+
+
 def opened_reasoning(prompt: str) -> str:
     """The opening tag with which `prompt` ends, with the space after it; or nothing."""
     found = re.search(rf"(?:{_OPENER})\s*\Z", prompt)
