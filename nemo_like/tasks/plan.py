@@ -196,4 +196,4 @@ def _show(title: str, header: Sequence[str], rows: Iterable[Sequence[object]]) -
     for row in rows:
         table.add_row(*map(str, row))
     print(f"\n{title}")
-    Console().print(table)
+    Console(width=200).print(table)  # A narrow terminal must not cut the figures short.

@@ -176,7 +176,7 @@ class Checker:
             if not parts["new"][index].isnan().any():
                 new[index] = parts["new"][index]
                 given = {name: parts[name][index] for name in ("old", "reference") if name in parts}
-                adopted[index] = replace(episode, **given)  # type: ignore[arg-type]
+                adopted[index] = replace(episode, **given)
         loss = plain_losses.policy_loss(self._grpo, adopted)
 
         def at_the_jobs_logprobs(index: int, logprobs: Tensor, entropy: Tensor) -> Tensor:

@@ -11,6 +11,7 @@ import torch.distributed as dist
 
 from nemo_like.algorithms.sft import cross_entropy
 from nemo_like.engine.model import Stage
+from nemo_like.engine.policy import MegatronPolicy
 from nemo_like.policy import Request, Sampling
 from tests import reference
 from tests.harness import layout, on_ranks, write_jsonl
@@ -28,19 +29,40 @@ def _slow_down_rank_0():
     Stage.forward = slow
 
 
-def test_a_rollout_may_outlast_the_timeout_while_another_rank_waits(train, tmp_path):
-    """Rank 0 decodes the only prompt for 20 s, and rank 1 has nothing to do."""
+@pytest.fixture
+def one_prompt(tmp_path):
+    """GRPO at DP=2, where rank 0 decodes the only prompt to its limit and rank 1 waits."""
     model = reference.make_model(tmp_path / "model", eos_token_id=None)
     data = write_jsonl(tmp_path / "one.jsonl", [{"input_ids": [5, 6, 7]}])
     (tmp_path / "reward.py").write_text("def first(completion_ids, **_): return [1.0, 0.0]")
     options = ["algorithm=grpo", "algorithm.group_size=2", "algorithm.max_new_tokens=40"]
-    options += [
-        "algorithm.rewards=['reward.py:first']",
-        f"model.name={model}",
-        f"data.train={data}",
-    ]
-    run = train(*options, "trainer.timeout_s=12", *layout("dp=2"), prepare=_slow_down_rank_0)
+    options += ["algorithm.rewards=['reward.py:first']", *layout("dp=2")]
+    return [*options, f"model.name={model}", f"data.train={data}"]
+
+
+def test_a_rollout_may_outlast_the_timeout_while_another_rank_waits(train, one_prompt):
+    run = train(*one_prompt, "trainer.timeout_s=12", prepare=_slow_down_rank_0)
     assert run.steps[0]["rollout/length_max"] == 40
+
+
+def _signal_rank_1_in_the_second_rollout():
+    generate, rollouts = MegatronPolicy.generate, []
+
+    def signalled(self, *args):
+        rollouts.append(1)
+        if len(rollouts) == 2:
+            _slow_down_rank_0()
+            if dist.get_rank() == 1:
+                signal.raise_signal(signal.SIGTERM)
+        return generate(self, *args)
+
+    MegatronPolicy.generate = signalled
+
+
+def test_a_signal_to_a_waiting_rank_ends_the_rollout_and_the_last_step_is_saved(train, one_prompt):
+    run = train(*one_prompt, "trainer.max_steps=5", prepare=_signal_rank_1_in_the_second_rollout)
+    assert [row["step"] for row in run.steps] == [1]
+    assert (run.run_dir / "checkpoints" / "step-000001").is_dir()
 
 
 def test_a_step_of_many_microbatches_may_outlast_the_timeout(train, tmp_path):
