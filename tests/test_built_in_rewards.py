@@ -26,6 +26,7 @@ EXACT_MATCH = [
     ("2", ["2"], 1),
     ("two", [2, "two"], 1),
     ("two", '["2", "two"]', 1),
+    ("two", "['2', 'two']", 1),
     ("3", ["2"], 0),
     ("75", None, None),
     ("nan", NAN, None),
@@ -127,6 +128,21 @@ MATH = [
     ("The answer is Evelyn.", "\\text{Evelyn}", 1),
     ("\\boxed{\\text{(B)}}", "B", 1),
     ("\\boxed{yx}", "xy", 1),
+    ("\\boxed{qp}", "pq", 1),
+    # Marks and letters that are part of the value.
+    ("\\boxed{.5}", "5", 0),
+    ("\\boxed{5!}", "5", 0),
+    ("\\boxed{n!}", "n", 0),
+    ("\\boxed{3 1/2}", "31/2", 0),
+    ("\\boxed{1 2}", "12", 0),
+    ("\\boxed{3t}", "3", 0),
+    ("\\boxed{4s}", "4d", 0),
+    ("\\boxed{5m}", "5", 1),
+    ("\\boxed{4:30 \\text{ p.m.}}", "4:30 \\text{ a.m.}", 0),
+    # Markdown's headings.
+    ("So $\\boxed{14}$.\n\n#### 验证\n7*2=14", "14", 1),
+    ("#### 1. $x > 0$\nThen 3+4=7.\n#### 2. $x < 0$\nNone.\nThe answer is 7.", "7", 1),
+    ("#### 步骤 1\n3+4=7\n#### 步骤 2\n共 15", "2", 0),
 ]
 CASES = {"exact_match": EXACT_MATCH, "last_word": LAST_WORD, "math": MATH}
 

@@ -1,5 +1,6 @@
 """Reading the final answer of a reply, and the answers that a row accepts."""
 
+import ast
 import json
 import re
 from contextlib import suppress
@@ -14,7 +15,8 @@ _TAGGED = re.compile(r"<answer>((?:(?!</?answer>).)*)", re.DOTALL)
 _AFTER_HASHES = re.compile(r"(?<!#)####(?!#)[ \t]*(\S[^\n#]*)")
 _BOX = re.compile(r"\\(?:boxed|fbox)\s*\{")
 _BETWEEN_LISTED_BOXES = re.compile(r"(?:[\s,$]|\\[()]|and|or|\\text\{\s*(?:and|or)\s*\})+")
-_WORD = re.compile(r"(?<![\\A-Za-z])[A-Za-z]{2}")
+_WORD = re.compile(r"(?<![\\A-Za-z])[^\W\d_]{2}")
+_HEADING = re.compile(r"\d+[.)](\s|$)|\$.+\$|.*:")  # Numbered, a case, or with a colon.
 _WITH_THOUSANDS = re.compile(r"-?[1-9]\d{0,2}(,\d{3})+(\.\d+)?")
 _NUMERAL = re.compile(r"-?\d+(\.\d+)?([eE][-+]?\d{1,3})?")
 
@@ -36,7 +38,10 @@ def marked_answer(text: str) -> str | None:
     for found in _AFTER_HASHES.finditer(text):
         # Markdown has #### for headings, so words after it count only as a last resort.
         ends_text = not text[found.end() :].strip()
-        is_answer = not _WORD.search(found[1]) or (ends_text and not marks)
+        if ends_text:
+            is_answer = not (_WORD.search(found[1]) and marks)
+        else:
+            is_answer = not (_WORD.search(found[1]) or _HEADING.match(found[1]))
         if is_answer and not _BOX.search(found[1]):
             marks.append((found.start(), found[1].strip()))
     return max(marks)[1] if marks else None
@@ -92,8 +97,10 @@ def _spellings(answer: Any) -> list[str]:
         return [_Number(f"{number:f}".removesuffix(".0"))] if number.is_finite() else []
     if not isinstance(answer, str):
         return []
-    with suppress(ValueError):  # A table holds a list of answers as JSON.
+    with suppress(ValueError, SyntaxError):  # A table holds a list as JSON, or as Python prints it.
         listed = json.loads(answer) if answer.startswith('["') else None
+        if answer.startswith("['"):
+            listed = ast.literal_eval(answer.replace("' '", "', '"))  # numpy has no commas.
         if listed and all(isinstance(one, str) for one in listed):
             return [answer, *listed]
     text = final_answer(conclusion(answer))

@@ -44,6 +44,7 @@ _REWRITES = [
     ("²", "^2"),
     ("³", "^3"),
 ]
+_SUFFIXED = re.compile(r"-?\d[\d.:]*([A-Za-z]|\s*[AaPp]\.?[Mm]\.?)?")
 _LIMIT_S = 5
 _SMALL = 0.01
 
@@ -52,17 +53,35 @@ def is_equivalent(text: str, expected: str) -> bool:
     """`text` is what a reply says after its reasoning."""
     marked = marked_answer(text)
     given = text if marked is None else marked
-    if _is_words(expected) or len(expected) == 1:
-        if _ends_in_words(given, expected):
-            return True
-        if _is_words(expected):  # As maths, they are products, and "sey" equals "yes".
-            return False
-    if given.replace(" ", "") == expected.replace(" ", ""):  # Also where neither can be parsed.
+    if _is_words(expected):  # As maths, they are products, and "sey" equals "yes".
+        return _ends_in_words(given, expected)
+    is_letter = len(expected) == 1 and expected.isalpha()
+    if is_letter and not given.endswith("!") and _ends_in_words(given, expected):
         return True
+    if _without_spaces(given) == _without_spaces(expected):  # Also where neither can be parsed.
+        return True
+    if _suffixes_differ(given, expected):
+        return False
     gold, found = _parse(expected, is_marked=True), _parse(given, is_marked=marked is not None)
     if not verify(gold, found, timeout_seconds=_time_limit()):
         return False
     return _small_numbers_agree(gold[0], found[0])
+
+
+def _without_spaces(text: str) -> str:
+    """One between digits stays, as 3 1/2 is not 31/2."""
+    return re.sub(r"(?<!\d) +| +(?![\d ])", "", text)
+
+
+def _suffixes_differ(given: str, expected: str) -> bool:
+    """math-verify takes the t of 3t, or the p.m. of a time, for a unit, and drops it."""
+    ours, theirs = (_SUFFIXED.fullmatch(_TEXT.sub(r"\1", text)) for text in (given, expected))
+    if not (ours and theirs):
+        return False
+    first, second = (re.sub(r"\W", "", found[1] or "").lower() for found in (ours, theirs))
+    if first and second:
+        return first != second
+    return first + second not in ("", "am", "pm", "m", "g", "s", "h", "l")
 
 
 def _time_limit() -> Any:
@@ -77,6 +96,7 @@ def _plain(text: str) -> str:
 def _is_words(answer: str) -> bool:
     words = _plain(answer)
     is_product = set(words) <= set("xyz ") or set(words) <= set("abc ")
+    is_product = is_product or bool(re.fullmatch("[b-df-hj-np-tv-xz]{2,3}", words))  # No vowel.
     has_word = re.search(r"[^\W\d_]{2}", words) and not is_product
     return bool(has_word) and not re.search(r"[\d\\+*/^=<>_(]", words)
 
