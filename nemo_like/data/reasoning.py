@@ -5,6 +5,8 @@ from dataclasses import dataclass
 
 from nemo_like.data.messages import Message
 
+MENTIONED = "TagMentionedInAnAnswer"
+
 
 @dataclass(frozen=True)
 class Reasoning:
@@ -37,6 +39,21 @@ class ReasoningTags:
         pattern = rf"\s*({re.escape(self.opening)})?\s*{re.escape(self.closing)}\n*"
         empty = re.match(pattern, reply)
         return reply[empty.end() :] if empty else reply
+
+    def hide_mentions(self, message: Message) -> Message:
+        """Disguise the tags that the answer only mentions, at which a template would cut it."""
+        content = message["content"]
+        before, closing, _ = content.partition(self.closing)
+        is_opened = content.lstrip().startswith(self.opening)
+        # Without its opening tag, it is reasoning that a generation prompt has opened.
+        is_unopened = self.opening not in before and "reasoning_content" not in message
+        if not closing:
+            return message
+        reasoning = before + closing if is_opened or is_unopened else ""
+        answer = content.removeprefix(reasoning)
+        for tag in (self.opening, self.closing):
+            answer = answer.replace(tag, tag[0] + MENTIONED + tag[1:])
+        return message | {"content": reasoning + answer}
 
     def split(self, message: Message) -> Reasoning:
         """Take the reasoning from the message's own key, or else from the tags in its content."""

@@ -13,7 +13,7 @@ from os.path import commonprefix
 
 from nemo_like.data.messages import Message
 from nemo_like.data.omissions import lacks, lacks_part_of_calls, with_traceable_calls
-from nemo_like.data.reasoning import ReasoningTags
+from nemo_like.data.reasoning import MENTIONED, ReasoningTags
 from nemo_like.data.rows import RowError
 from nemo_like.data.shapes import Chat
 from nemo_like.data.template import CURE, QUESTION, ChatTemplate
@@ -115,7 +115,9 @@ class Conversation:
     def _turn(self, index: int, history: list[Message], message: Message | None = None) -> Turn:
         message = message or self.messages[index]
         context = self.render(history, generation_prompt=True)
-        text = self._reply(history, message, context)
+        tags = self._template.reasoning_tags
+        disguised = tags.hide_mentions(message) if tags else message
+        text = self._reply(history, disguised, context).replace(MENTIONED, "")
         if stop := self._template.find_stop(text):
             reply, rest = text[: stop.start()], text[stop.end() :]
             # The model would stop before it had written the whole message.

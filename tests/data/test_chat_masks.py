@@ -135,6 +135,18 @@ def test_reasoning_that_the_template_strips_is_trained(name, opening, under):
         ]
 
 
+@pytest.mark.parametrize("name", ["qwen3", "deepseek_r1_distill"])
+@pytest.mark.parametrize("answer", ["Close it with </think> here.", "Use <think>x</think> tags."])
+def test_an_answer_may_mention_the_reasoning_tags(name, answer, under):
+    model = under(stock(name))
+    for reply in (
+        assistant(f"<think>\nWHY\n</think>\n\n{answer}"),
+        assistant(answer, thinking="WHY"),
+    ):
+        [trained] = model.trained({"messages": [user("a"), reply]})
+        assert f"WHY\n</think>\n\n{answer}<" in trained
+
+
 def test_gpt_oss_trains_the_answer_after_the_reasoning(under):
     row = {"messages": [user("a"), assistant("FINAL", reasoning_content="why")]}
     assert under(stock("gptoss")).trained(row) == [
