@@ -79,7 +79,7 @@ LATEX = r"\boxed{a \neq b \times \nabla \text{c} \nu \rho \ne 1 \not\in} \\ x\\y
     ("typed", "meant"),
     [
         (r"\nThink.", "\nThink."),
-        (r"a\n\n1.\tb\n", "a\n\n1.\\tb\n"),
+        (r"a\n\n1.\tB\n", "a\n\n1.\tB\n"),
         (r"\n" + LATEX, "\n" + LATEX),
         (r"\x0athink \\nabc \\boxed", "\nthink \\nabc \\boxed"),
     ],

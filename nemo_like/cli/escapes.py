@@ -35,9 +35,7 @@ def unescape(text: str, where: str) -> str:
             return match[0]
         if word[1].isupper():
             return _CHARACTERS[word[0]] + word[1:]
-        if word[0] == "n":
-            raise _ambiguous(word, where)
-        return match[0]  # Tabs before words are rare, and LaTeX has many such commands.
+        raise _ambiguous(word, where)
 
     return _BACKSLASH.sub(meaning, text)
 
