@@ -44,10 +44,10 @@ class Cells:
         return theirs
 
     def _keys(self) -> str:
-        keys = [key if self._peek(key) is not None else f"{key} (blank)" for key in self._row]
+        keys = [key if self.peek(key) is not None else f"{key} (blank)" for key in self._row]
         return str(keys[:20])
 
-    def _peek(self, name: str) -> Any:
+    def peek(self, name: str) -> Any:
         """A null counts as a missing key: files that mix shapes are often exported that way."""
         value = self._nested.get(name, self._row.get(name))
         return None if value != value else value
@@ -61,7 +61,7 @@ class Cells:
         named = [_IMPLIED.get(name, name) for name in self._named]
         choices = [name for name in LEADING if name in named] or LEADING
         for name in choices:
-            if self._peek(self._theirs.get(name, name)) is not None:
+            if self.peek(self._theirs.get(name, name)) is not None:
                 return name
         return None
 
@@ -75,7 +75,7 @@ class Cells:
     def read(self, *names: str) -> Any:
         """The first of these that the row has. A column that the user named stands alone."""
         for name in [self._theirs[name] for name in names if name in self._theirs][:1] or names:
-            if (value := self._peek(name)) is not None:
+            if (value := self.peek(name)) is not None:
                 self._unread.discard(name)
                 return value
         return None
@@ -87,7 +87,7 @@ class Cells:
 
     def spare(self) -> Row:
         """The filled columns that the user gave no meaning to, under their folded names."""
-        values = {folded: self._peek(name) for folded, name in self._spare.items()}
+        values = {folded: self.peek(name) for folded, name in self._spare.items()}
         return {name: value for name, value in values.items() if value not in (None, "", [])}
 
     def mark_read(self, folded: str) -> None:
@@ -96,11 +96,11 @@ class Cells:
     def others(self) -> Row:
         others = {name: value for name, value in self._row.items() if name not in self._asked}
         if "answer" in self._theirs:
-            others["answer"] = self._peek(self._theirs["answer"])
+            others["answer"] = self.peek(self._theirs["answer"])
         return others
 
     def unread(self) -> list[str]:
-        return [name for name in self._unread if self._peek(name) not in (None, "", [])]
+        return [name for name in self._unread if self.peek(name) not in (None, "", [])]
 
 
 def _look_up(holder: Row, path: str) -> tuple[str, Any]:

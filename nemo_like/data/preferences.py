@@ -8,6 +8,8 @@ from typing import Any
 from nemo_like.data.cells import Cells
 from nemo_like.data.rows import CHOSEN, REJECTED, RowError, as_flag, decoded
 
+_NEGATIVE_LABELS = ("false", "0", "0.0", "-1", "rejected", "undesirable")
+
 
 @dataclass(frozen=True)
 class Pair:
@@ -28,21 +30,22 @@ def read_pair(cells: Cells) -> Pair | None:
     return Pair(_reply(spare.get(chosen or "")), _reply(spare[rejected]))
 
 
-def is_rejected(cells: Cells, prompts: bool) -> bool:
+def is_rejected(cells: Cells, prompts: bool, is_question: bool) -> bool:
     """Whether the row's reply is marked as a bad one, as for KTO."""
     spare = cells.spare()
-    label = spare.get("label")
-    # A `label` of 0 is as often a class, or in GRPO the right answer.
-    if as_flag(label) is False and str(label).strip().casefold() != "false":
-        if not prompts and not cells.is_named("messages", "completion", "answer"):
-            raise RowError(
-                "its `label` is 0, which marks a rejected reply in preference data and a class "
-                "in other data. Write false for a rejected reply. For a class, rename `label`, or "
-                "name the column to train on: data.columns.answer, .completion or .messages."
-            )
-        label = None
-    if as_flag(label) is False or as_flag(spare.get("kto_tag")) is False:
+    if as_flag(spare.get("kto_tag")) is False:
         return True
+    label = str(spare.get("label")).strip().casefold()
+    if label in _NEGATIVE_LABELS and not cells.is_named("answer"):
+        if label == "false" and not is_question:
+            return True
+        # Otherwise it is as often a class, or in GRPO the right answer.
+        if not prompts:
+            raise RowError(
+                f"its `label` is {label}, which marks a rejected reply in preference data and a "
+                "class in other data. For a rejected reply, set `kto_tag` to false. For a class, "
+                "rename `label`, or name the column to train on with data.columns.answer."
+            )
     if _side(spare, CHOSEN):
         return False
     return as_flag(spare.get("chosen")) is False or as_flag(spare.get("rejected")) is True

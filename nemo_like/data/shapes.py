@@ -80,13 +80,18 @@ def recognise(
     shape = _shape(lead, pair, cells)
     example = _chat(shape, cells, prompts, template, note) if isinstance(shape, _Turns) else shape
     _refuse_media(example, cells)
-    if _has_reply(example) and is_rejected(cells, prompts):
+    if _has_reply(example) and is_rejected(cells, prompts, lead in _QUESTIONS[:3]):
         if not prompts:
             note("dropped, because they are the rejected replies of preference data")
             return None
         if example.columns.get("answer") is None:
             note("kept without their reply as `answer`, because preference data rejects it")
             return _without_reply(example)
+    if isinstance(example, Chat) and not (prompts or example.trained):
+        replies = [message for message in example.messages if message["role"] == "assistant"]
+        if replies and not any(map(is_trained, replies)):
+            note("dropped, because each of their replies is marked as not to be trained")
+            return None
     if pair and not prompts:
         if not _has_reply(example):
             raise RowError("the row is preference data with no chosen reply. Give it `chosen`.")
@@ -155,10 +160,10 @@ def _chosen_chat(pair: Pair, lead: str | None, value: Any) -> _Turns:
 def _prompt_and_completion(prompt: Any, chosen: Any, cells: Cells) -> _Turns | Text:
     cells.take("completion")
     completion = cells.read("completion", "response") if chosen is None else chosen
-    history = []
-    if isinstance(decoded(cells.spare().get("history")), list):
-        history = _history(cells.read("history"))
-    if not (history or isinstance(prompt, list) or isinstance(completion, list | dict)):
+    # Even an empty history makes a chat, or a file's first turns would differ from its others.
+    has_history = isinstance(decoded(cells.peek("history")), list)
+    history = _history(cells.read("history")) if has_history else []
+    if not (has_history or isinstance(prompt, list) or isinstance(completion, list | dict)):
         reply = None if completion is None else as_text(completion, "completion")
         return Text(as_text(prompt, "prompt"), reply, cells.others())
     replies = [] if completion is None else as_turns(completion, "completion", "assistant")
@@ -248,17 +253,19 @@ def _without_reply(example: Example) -> Example:
 def _refuse_media(example: Example, cells: Cells) -> None:
     """A row that comes with an image makes no sense without it."""
     for name, value in cells.spare().items():
-        if not name.startswith((*MEDIA, "pixel_values")):
+        kind = "image" if name.startswith(("img", "picture", "photo")) else name
+        if not kind.startswith((*MEDIA, "pixel_values")):
             continue
         if decoded(value) in ([], [None], [""]) or as_flag(value) is not None:
             continue
         # Beside a document, and under a name such as `image_url`, it is often only a reference.
         is_document = isinstance(example, Text) and example.prompt is None
-        needed = name in (*MEDIA, "pixel_values") and not is_document
-        if needed or any(name.startswith(kind) for kind in _MEDIA_TAG.findall(repr(example))):
+        is_left_out = is_document or cells.is_named("messages", "prompt", "question")
+        needed = name in (*MEDIA, "pixel_values") and not is_left_out
+        if needed or kind.startswith(tuple(_MEDIA_TAG.findall(repr(example)))):
             raise RowError(
-                f"the row has `{name}`, which is not text. {TEXT_ONLY}, so remove such rows, or "
-                "remove the column if the text does not need it."
+                f"the row has `{name}`, which is not text. {TEXT_ONLY}, so remove such rows. If "
+                "the text does not need it, name the columns to train on in data.columns."
             )
 
 

@@ -41,10 +41,13 @@ def choose_split(key: str, source: Source, splits: Collection[str]) -> str:
         return split
     usual = "train" if key == "data.train" else "validation or test"
     names = [name or "train" for name in splits]
-    message = (
-        f"{key}={source.path} has no split named {source.split or usual}. Choose one of {names}, "
-        f"as in '{key}={{path:{source.path},split:{names[0]}}}', or name the files to read."
-    )
+    message = f"{key}={source.path} has no split named {source.split or usual}, only {names}. "
+    # An example is copied without a thought, so it must not lead to training on a test split.
+    fitting = [name for name in names if ("train" in name.lower()) == (key == "data.train")]
+    if fitting:
+        message += f"Choose one, as in '{key}={{path:{source.path},split:{fitting[0]}}}'."
+    else:
+        message += "Name the files to read, with a glob if there are several."
     if key == "data.validation":
         message += " To hold out some of the training rows, set data.validation_fraction instead."
     raise UserError(message)

@@ -38,6 +38,23 @@ def test_history_is_trained_as_the_same_messages_are(prepare, shown, row):
     assert (prompt.content, prompt.columns["answer"]) == ([AGAIN, OLD, USER], "Yo")
 
 
+def test_a_row_with_an_empty_history_is_a_chat_like_the_others(prepare, shown):
+    assert shown(prepare([{"prompt": "Hi", "response": "Yo", "history": []}]).train) == [ONE_TURN]
+
+
+def test_a_chat_with_no_turn_to_train_is_dropped_and_counted(prepare, shown):
+    corpus = prepare([{"messages": [USER, BAD | {"loss_weight": 0}]}, {"messages": [USER, REPLY]}])
+    assert shown(corpus.train) == [ONE_TURN] and "1 of 2 rows dropped" in corpus.notes[0]
+
+
+def test_named_columns_leave_out_an_image_that_the_text_does_not_mention(prepare, shown):
+    rows, columns = (
+        [{"question": "Hi", "answer": "Yo", "image": "x"}],
+        ColumnsConfig(question="question"),
+    )
+    assert shown(prepare(rows, columns=columns).train) == [ONE_TURN]
+
+
 def test_a_prefill_stays_in_the_prompt_and_is_not_the_answer(prepare):
     messages = [USER, {"role": "assistant", "content": "Well"}]
     train = prepare(
@@ -144,8 +161,9 @@ def test_a_reply_that_is_marked_as_rejected_is_never_a_target_or_an_answer(prepa
     assert [train.prompt(row).columns.get("answer") for row in range(3)] == [None] * 3
 
 
-def test_a_label_that_may_be_a_class_is_not_guessed(prepare, shown):
-    row = {"question": "Hi", "answer": "Yo", "label": 0}
+@pytest.mark.parametrize("label", [0, False, -1, "Rejected"])
+def test_a_label_that_may_be_a_class_is_not_guessed(prepare, shown, label):
+    row = {"question": "Hi", "answer": "Yo", "label": label}
     with pytest.raises(UserError, match=r"preference data.*data\.columns\.answer"):
         prepare([row])
     assert shown(prepare([row], columns=ColumnsConfig(answer="answer")).train) == [ONE_TURN]
@@ -160,6 +178,7 @@ def test_a_label_that_may_be_a_class_is_not_guessed(prepare, shown):
         {"messages": [USER | {"content": "<image>Hi"}, REPLY], "images": ["x.png"]},
         {"instruction": "<video>Hi", "output": "Yo", "videos": ["x.mp4"]},
         {"question": "<audio>Hi", "answer": "Yo", "audio_path": "x.wav"},
+        {"question": "<image>Hi", "answer": "Yo", "img": "x.png"},
         {"question": "Hi", "answer": "Yo", "Image": "x.png"},
         {"messages": [USER | {"images": ["x.png"]}, REPLY]},
     ],

@@ -60,7 +60,7 @@ SAVED = {
     "metadata.csv": "Author,Ann\nDate,May\n\n" + table(),
     "comment.csv": "# Exported, in May\n" + table(),
     "fenced.csv": f"```csv\n{table()}```\n",
-    "fenced-reply.txt": f"Here it is:\n\n```\n{table()}```\n\n",
+    "fenced-reply.txt": f"Sure, here it is:\n\n```\n{table()}```\n\n",
     "rows.parquet": binary(parquet.write_table),
     "rows.arrow": binary(feather.write_feather),
     "rows.jsonl.gz": gzip.compress(jsonl(ROWS).encode()),
@@ -168,6 +168,17 @@ def test_arrow_adds_no_null_keys_to_a_tool_schema(prepare, tmp_path):
     for data in (binary(parquet.write_table, rows), tmp_path / "saved"):
         train = prepare(data, "rows.parquet", prompts=True).train
         assert [train.prompt(i).columns["tools"] for i in (0, 1)] == [row["tools"] for row in rows]
+
+
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [
+        ("rows.tsv", 'question\tanswer\nHeight?\t"5 feet\nEmpty?\tx = ""\nWidth?\t3 inch"\n'),
+        ("rows.csv", 'question,answer\nHeight?,"5 feet\nOther, fine\nWidth?,3 inch"\nLast,ok\n'),
+    ],
+)
+def test_a_quote_that_may_join_rows_is_named(prepare, name, text):
+    assert "on line 2 is closed on line 4" in "".join(prepare(text, name).notes)
 
 
 def test_what_is_passed_over_is_reported(prepare):

@@ -103,8 +103,8 @@ def test_a_readme_decides_the_subsets_and_their_splits(prepare, folder, read):
 @pytest.mark.parametrize(
     ("names", "card", "message"),
     [
-        ("test.jsonl", None, r"data\.train=.* no split named train.*split:test"),
-        ("rows.jsonl eval.jsonl", None, r"data\.train=.* no split named train.*name the files"),
+        ("test.jsonl", None, r"data\.train=.* no split named train.*Name the files"),
+        ("rows.jsonl eval.jsonl", None, r"data\.train=.* no split named train.*Name the files"),
         ("train.jsonl", None, r"data\.validation=.* no split named .*validation_fraction"),
         ("a.jsonl b.jsonl", None, r"gives the files that data\.train takes"),
         ("train_test/train.jsonl train_test/test.jsonl", None, "have the same files"),
@@ -174,3 +174,11 @@ def test_a_folder_and_a_glob_are_read_in_name_order(prepare, save, tmp_path):
 def test_a_missing_file_names_its_key(prepare):
     with pytest.raises(UserError, match=r"data\.validation=absent/rows\.jsonl: no file matches"):
         prepare(ROWS, validation="absent/rows.jsonl")
+
+
+def test_a_refusal_never_suggests_training_on_a_test_split(prepare, save, tmp_path):
+    (tmp_path / "set/data").mkdir(parents=True)
+    for split in ("test_sft", "train_sft"):
+        save([{"text": split}], f"set/data/{split}-00000-of-00001.jsonl")
+    with pytest.raises(UserError, match="split:train_sft"):
+        prepare(tmp_path / "set")

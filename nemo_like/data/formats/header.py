@@ -90,7 +90,7 @@ def _heads_rows(head: list[str], candidate: _Candidate) -> bool:
 
 
 def _is_title(head: list[str], index: int, header: _Candidate) -> bool:
-    if _is_decor(head[index]):
+    if _is_decor(head[index]) or any(map(FENCE.fullmatch, head[index : header.index])):
         return True
     cells = _cells(head[index], header.separator)
     header_widths = range(_width(header.cells), len(header.cells) + 1)

@@ -91,14 +91,18 @@ def _without_stray_quotes(
     `"5 feet` and a later `3 inch"` make a valid quoted cell. It shows in that each of its lines
     is a whole row. As that can be chance, it is trusted in a file that quotes other cells properly.
     """
-    suspect, quotes_properly = "", False
+    suspect, possible, quotes_properly = "", "", False
     for record in records:
         number, cells, lines = record
-        if width > 1 and len(lines) > 1 and _are_whole_rows(lines, between_cells, width):
-            suspect = suspect or (
+        if width > 1 and len(lines) > 1 and _may_be_rows(lines, between_cells, width):
+            remark = (
                 f'the quote (") on line {number} is closed on line {number + len(lines) - 1}, '
                 "which makes one row of lines that each look like a row"
             )
+            if _are_whole_rows(lines, between_cells, width):
+                suspect = suspect or remark
+            else:
+                possible = possible or remark
         elif not quotes_properly:
             quotes_properly = any(_needed_quotes(cell, lines, between_cells[0]) for cell in cells)
         yield record
@@ -108,8 +112,12 @@ def _without_stray_quotes(
             f'{suspect}. If the quote is text, write the cell "5 feet as """5 feet". If it is one '
             "row, quote all its cells. Or save the file as JSON Lines.",
         )
-    if suspect:
-        note(suspect)
+    if suspect or (possible and not quotes_properly):
+        note(suspect or possible)
+
+
+def _may_be_rows(lines: list[str], between_cells: str, width: int) -> bool:
+    return all(len(line.split(between_cells)) == width for line in (lines[0], lines[-1]))
 
 
 def _are_whole_rows(lines: list[str], between_cells: str, width: int) -> bool:
