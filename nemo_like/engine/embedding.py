@@ -6,8 +6,8 @@ import torch
 from megatron.core import tensor_parallel
 from torch import Tensor
 
-from nemo_like.engine.lora import TrainedRows
 from nemo_like.engine.topology import Topology
+from nemo_like.engine.trained_rows import TrainedRows
 
 
 class _Lookup(torch.autograd.Function):

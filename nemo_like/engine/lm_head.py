@@ -9,8 +9,8 @@ import torch.distributed as dist
 from torch import Tensor
 
 from nemo_like.engine.fast import compiled
-from nemo_like.engine.lora import TrainedRows
 from nemo_like.engine.matmul import add_product
+from nemo_like.engine.trained_rows import TrainedRows
 
 WIDEST_BLOCK = 8192
 # Logits alive at once. A CPU wants them in its cache; a GPU wants one width to compile for.

@@ -14,8 +14,8 @@ from nemo_like.engine.attention import AttentionContext, Rotary, Visibility
 from nemo_like.engine.embedding import Embedding
 from nemo_like.engine.kernels import choose_kernel
 from nemo_like.engine.layers import block_spec
-from nemo_like.engine.lora import TrainedRows
 from nemo_like.engine.topology import Topology
+from nemo_like.engine.trained_rows import TrainedRows
 from nemo_like.models.families import Architecture
 from nemo_like.models.source import ModelSource
 from nemo_like.planning.packing import round_up
