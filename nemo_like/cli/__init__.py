@@ -118,7 +118,9 @@ def _configure_console() -> None:
 
 def _explain(error: BaseException) -> str:
     """Hydra's complaint, with the key that was probably meant."""
-    cause = error.__cause__ if isinstance(error.__cause__, OmegaConfBaseException) else error
+    cause = error.__cause__ or error.__context__
+    if not isinstance(cause, OmegaConfBaseException):
+        cause = error
     key, text = getattr(cause, "full_key", None), str(cause)
     if group := re.search(r"Could not override '([\w/]+)'\. No match", text):
         key, text = group[1], "is not in struct"
