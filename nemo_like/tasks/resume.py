@@ -15,7 +15,7 @@ from nemo_like.errors import UserError
 from nemo_like.rewards import code_digests
 from nemo_like.runtime.run_state import RunState, read_state
 from nemo_like.tasks.job import Job
-from nemo_like.tasks.retokenised import with_new_samples
+from nemo_like.tasks.retokenised import has_cached_rows, require_older_files, with_new_samples
 
 logger = logging.getLogger(__name__)
 
@@ -48,13 +48,18 @@ def starting_state(job: Job, checkpoint: Path | None) -> RunState:
         changed = [key for key in changes if key.startswith(("data.", "algorithm.name"))]
         changed = [key for key in changed if key not in _FREE_DATA_KEYS]
         is_format_1 = saved.data_files_digest is None
+        has_same_rows = is_format_1 and has_cached_rows(job, saved)
         if is_format_1:
             changed = [key for key in changed if not _is_respelled(key, saved, fresh)]
+        if has_same_rows or (is_format_1 and _has_moved(saved, fresh)):
+            changed = [key for key in changed if key != "data.train"]
         if changed or not is_format_1:
             same_files = saved.data_files_digest == fresh.data_files_digest
             cause = "its files now give other tokens" if same_files else "its content has changed"
             raise refusal("data", "data.train", changed, cause)
-        saved = with_new_samples(job, saved, checkpoint)
+        if not has_same_rows:
+            require_older_files(job, checkpoint)
+        saved = with_new_samples(job, saved)
     for key in ("lora.rank", "lora.targets", "lora.tokens"):
         if key in changes:
             raise refusal("set of trained weights", key, [key])
@@ -102,6 +107,14 @@ def _changes(saved: RunState, fresh: RunState) -> dict[str, str]:
         if saved.reward_code.get(spec, code) != code:
             changes[f"code of {spec}"] = f"the code of the reward {spec}"
     return changes
+
+
+def _has_moved(saved: RunState, fresh: RunState) -> bool:
+    """Whether data.train may be the saved one under another path."""
+    before, now = (Path(str(state.settings["data.train"])) for state in (saved, fresh))
+    if os.path.exists(before):
+        return before.resolve() == now.resolve()
+    return before.name == now.name
 
 
 def _is_respelled(key: str, saved: RunState, fresh: RunState) -> bool:

@@ -74,7 +74,8 @@ def main(checkout):
             harness.start(folder, *overrides).finish()
             shutil.move(folder / run / "metrics.jsonl", folder / f"{run}.jsonl")
             shutil.rmtree(folder / run)
-            harness.start(folder, *overrides, "trainer.stop_after=1").finish()
+            cache = ["cache_dir=cache"] if run == "retokenised" else []
+            harness.start(folder, *overrides, *cache, "trainer.stop_after=1").finish()
         shutil.rmtree(folder / "__pycache__", ignore_errors=True)
         with tarfile.open(Path(__file__).with_name("runs.tar.xz"), "w:xz") as archive:
             archive.add(folder, ".")

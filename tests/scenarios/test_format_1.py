@@ -77,3 +77,16 @@ def test_a_checkpoint_exports(resume, tmp_path, name):
     if name == "lora":
         adapted = PeftModel.from_pretrained(source, tmp_path / "lora/hf/adapter")
         torch.testing.assert_close(adapted(ids).logits, exported(ids).logits)
+
+
+def test_the_same_data_under_another_spelling_or_folder_resumes(resume, tmp_path):
+    resume("retokenised", "data.train=./turns.jsonl", "trainer.stop_after=2")
+    (tmp_path / "moved").mkdir()
+    (tmp_path / "turns.jsonl").rename(tmp_path / "moved/turns.jsonl")
+    assert "Finished" in resume("retokenised", "data.train=moved/turns.jsonl").output
+
+
+def test_the_old_cache_vouches_for_rows_that_were_written_again(resume, tmp_path):
+    harness.write_jsonl(tmp_path / "again.jsonl", read_jsonl(tmp_path / "turns.jsonl"))
+    assert "is not the data" in resume("retokenised", "data.train=again.jsonl", status=2).output
+    assert "Finished" in resume("retokenised", "data.train=again.jsonl", "cache_dir=cache").output
