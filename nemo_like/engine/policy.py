@@ -30,7 +30,7 @@ from nemo_like.engine.scheduling import Schedule, schedule_batch
 from nemo_like.engine.topology import connect, create_topology
 from nemo_like.engine.transfer import wait_for_compute
 from nemo_like.engine.weights import Placement, add_adapters, load_pieces, load_weights, place
-from nemo_like.models.adapters import initial_adapters
+from nemo_like.models.adapters import InitialAdapters, initial_adapters
 from nemo_like.models.source import ModelSource
 from nemo_like.planning.bundles import Bundle
 from nemo_like.planning.packing import numbered
@@ -52,10 +52,15 @@ class MegatronPolicy:
     """See nemo_like.policy.Policy."""
 
     def __init__(
-        self, config: Config, source: ModelSource, planner: Planner, device: torch.device
+        self,
+        config: Config,
+        source: ModelSource,
+        planner: Planner,
+        device: torch.device,
+        adapters: InitialAdapters | None = None,
     ) -> None:
         self._config, self._source, self._planner = config, source, planner
-        self._adapters = initial_adapters(source, config.lora, config.seed)
+        self._adapters = adapters or initial_adapters(source, config.lora, config.seed)
         timeout_s = heartbeat.GROUP_TIMEOUT.total_seconds()
         self.topology = create_topology(config.parallel, device, timeout_s)
         if device.type == "cuda":

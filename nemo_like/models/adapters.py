@@ -63,11 +63,11 @@ class InitialAdapters:
 
     shapes: Shapes
     seed: int
-    token_rows: dict[str, Tensor] = field(default_factory=dict)  # As the source has them.
+    given: dict[str, Tensor] = field(default_factory=dict)  # These tensors are not drawn.
 
     def read(self, name: str, region: tuple[slice, ...] = (slice(None),)) -> Tensor:
-        if name in TOKEN_ROWS.values():
-            return self.token_rows[name][region].clone()
+        if name in self.given:
+            return self.given[name][region].clone()
         tensor = torch.zeros(self.shapes[name])
         if name.endswith("lora_A.weight"):
             generator = torch.Generator().manual_seed(zlib.crc32(name.encode(), self.seed))

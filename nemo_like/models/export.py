@@ -17,22 +17,10 @@ from nemo_like.models.description import (
     TENSORS,
     edit_json,
     read_json,
-    write_description,
     write_json,
 )
 from nemo_like.models.families import EMBEDDING, Shapes
 from nemo_like.models.weight_files import INDEX, SINGLE_FILE
-
-__all__ = [
-    "ADAPTER_CONFIG",
-    "ADAPTER_WEIGHTS",
-    "ExportedTensors",
-    "copy_files",
-    "declare_dtype",
-    "write_adapter",
-    "write_description",
-    "write_weights",
-]
 
 ADAPTER_CONFIG = "adapter/adapter_config.json"
 ADAPTER_WEIGHTS = "adapter/adapter_model.safetensors"

@@ -1,6 +1,7 @@
 """Where a run stands, as a checkpoint records it. Earlier formats are brought up to date here."""
 
 import json
+from contextlib import suppress
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
@@ -44,7 +45,7 @@ class RunState:
 def read_state(folder: Path) -> RunState:
     try:
         fields = json.loads((folder / STATE).read_bytes())
-        if (folder / VALIDATION).exists():
+        with suppress(FileNotFoundError, ValueError):  # The validation is then made again.
             fields |= json.loads((folder / VALIDATION).read_bytes())
         state = RunState(**fields)
     except (OSError, ValueError, TypeError) as error:

@@ -13,7 +13,9 @@ import torch
 from nemo_like.collectives import own_rank
 from nemo_like.config import Config, LoraConfig
 from nemo_like.config.checks import check
+from nemo_like.engine.checkpoint import read_weights
 from nemo_like.errors import RunError, UserError
+from nemo_like.models.adapters import InitialAdapters, adapter_shapes
 from nemo_like.runtime import signals
 from nemo_like.runtime.checkpoints import Checkpoints
 from nemo_like.runtime.durable import replace_text
@@ -23,7 +25,7 @@ from nemo_like.runtime.report import write_records
 from nemo_like.runtime.run_dir import default_run_dir, enter_run_dir, set_aside
 from nemo_like.runtime.run_state import RunState, read_state
 from nemo_like.runtime.world import find_world
-from nemo_like.tasks.export import choose_checkpoint, export, is_export_of
+from nemo_like.tasks.export import base_model, choose_checkpoint, export, is_export_of, saved_lora
 from nemo_like.tasks.job import Job, load_source, prepare_job
 from nemo_like.tasks.ranks import make_algorithm, make_policy, on_all_ranks
 from nemo_like.tasks.run_settings import for_evaluation
@@ -39,56 +41,80 @@ class _Subject:
 
     name: str
     step: int = 0
+    adapters: Path | None = None  # The checkpoint that holds them.
 
 
 def run(config: Config) -> None:
     config = copy.deepcopy(config)
+    config.lora = LoraConfig()  # Only a checkpoint has adapters to score.
     run_dir = Path(config.run_dir or default_run_dir()).expanduser()
-    subject = _Subject(config.model.name)
-    if config.checkpoint.load or (config.run_dir and Checkpoints(run_dir).steps()):
+    if config.checkpoint.load or Checkpoints(run_dir).steps():
         config, subject = _within_run(config)
-    elif (run_dir / ".wandb_id").exists():
-        config.run_dir = str(run_dir / "eval-step-000000")  # Clear of a training run's metrics.
     else:
-        config.run_dir = str(run_dir)
-    config.lora = LoraConfig()  # An export has its adapters merged in.
+        _refuse_defaults_in_place_of_a_run(config, run_dir)
+        if (run_dir / ".wandb_id").exists():
+            run_dir /= "eval-step-000000"  # Clear of a training run's metrics.
+        config.run_dir, subject = str(run_dir), _Subject(config.model.name)
     job = prepare_job(config)
     on_all_ranks(job, partial(_evaluate, job, subject))
+
+
+def _refuse_defaults_in_place_of_a_run(config: Config, run_dir: Path) -> None:
+    """Without a checkpoint, `run_dir` is only a place for the results. That may not be meant."""
+    chosen = ["model.name" in config.given, bool({"data.train", "data.validation"} & config.given)]
+    signs_of_training = (".wandb_id", "config.json", "hf", "*/checkpoints")
+    looks_trained = any(any(run_dir.glob(name)) for name in signs_of_training)
+    if "run_dir" in config.given and not (all(chosen) if looks_trained else any(chosen)):
+        raise UserError(
+            f"run_dir={config.run_dir} has no checkpoint to evaluate. Give the folder of one run "
+            "that has, or name the model and the data with model.name and data.validation."
+        )
 
 
 def _within_run(config: Config) -> tuple[Config, _Subject]:
     """The run's own data and settings, for its checkpoint or for another model."""
     checkpoint = choose_checkpoint(config)
     run_dir = Path(config.run_dir or checkpoint.parent.parent).expanduser()
-    state, given = read_state(checkpoint), config.given
+    state = read_state(checkpoint)
+    scores_named_model = _scores_named_model(config, state)
     config = for_evaluation(config, state)
-    if _names_another_model(config, state):
-        if config.checkpoint.load:
-            raise UserError(
-                f"model.name={config.model.name} is not what checkpoint.load="
-                f"{config.checkpoint.load} was trained from. Give one of the two to score."
-            )
-        subject = _Subject(config.model.name)
-        name = re.sub(r"[^\w.-]+", "-", config.model.name).strip("-.")[-100:]
-        config.run_dir = str(run_dir / f"eval-model-{name}")
-    else:
-        folder = _exported(checkpoint, state.step, run_dir, config).absolute()
-        subject = _Subject(f"step {state.step} of {run_dir} ({folder})", state.step)
-        config.model = replace(config.model, name=str(folder), revision=None)
-        config.run_dir = str(run_dir / f"eval-step-{state.step:06}")
-        if "data.template" not in given:
-            config.data.template = None  # The export has it, and its file may be gone.
     config.checkpoint.best, config.trainer.validate_every = None, 0
     check(config)
+    if scores_named_model:
+        name = re.sub(r"[^\w.-]+", "-", config.model.name).strip("-.")[-100:]
+        config.run_dir = str(run_dir / f"eval-model-{name}")
+        return config, _Subject(config.model.name)
+
+    subject = _Subject(f"step {state.step} of {checkpoint.parent.parent}", state.step)
+    if state.settings["lora.rank"] and config.export.dtype == "auto":
+        # As the run validated it. In bf16, merged weights would round the adapters away.
+        config.lora, base = saved_lora(state), base_model(state, config)
+        config.model = replace(config.model, name=base.name, revision=base.commit)
+        subject = replace(subject, adapters=checkpoint)
+    else:
+        folder = _exported(checkpoint, state.step, run_dir, config).absolute()
+        config.model = replace(config.model, name=str(folder), revision=None)
+        if "data.template" not in config.given:
+            config.data.template = None  # The export has it, and its file may be gone.
+    config.run_dir = str(run_dir / f"eval-step-{state.step:06}")
     return config, subject
 
 
-def _names_another_model(config: Config, state: RunState) -> bool:
-    """The training command, which names the run's starting model, scores the run's checkpoint."""
-    names = (state.settings["model.name"], state.model_locator)
-    if "model.name" not in config.given or config.model.name in names:
+def _scores_named_model(config: Config, state: RunState) -> bool:
+    """The training command names the run's starting model too, and must score the checkpoint."""
+    model, saved = config.model, state.settings
+    if not {"model.name", "model.revision"} & config.given:
         return False
-    return not load_source(config, weights=True).matches(state.model_fingerprint)
+    is_start = model.name in (saved["model.name"], state.model_locator)
+    is_start = is_start and model.revision in (None, saved.get("model.revision"))
+    is_start = is_start or load_source(config, weights=True).matches(state.model_fingerprint)
+    if config.checkpoint.load and not is_start:
+        raise UserError(
+            f"model.name={model.name} is not what checkpoint.load={config.checkpoint.load} was "
+            "trained from. Give one of the two to score."
+        )
+    is_named_alone = not (config.data.train or config.data.validation or config.checkpoint.load)
+    return is_named_alone or not is_start
 
 
 def _exported(checkpoint: Path, step: int, run_dir: Path, config: Config) -> Path:
@@ -114,7 +140,11 @@ def _evaluate(job: Job, subject: _Subject, device: torch.device) -> None:
     config, dataset = job.config, job.corpus.validation
     assert dataset is not None
     algorithm, run_dir = make_algorithm(job, subject.step), enter_run_dir(config.run_dir)
-    metrics = algorithm.validate(make_policy(job, device), dataset, subject.step)
+    adapters = None
+    if subject.adapters:
+        shapes = adapter_shapes(job.source.architecture, config.lora)
+        adapters = InitialAdapters(shapes, config.seed, read_weights(subject.adapters, shapes))
+    metrics = algorithm.validate(make_policy(job, device, adapters), dataset, subject.step)
     data = _data_name(config)
     if own_rank() == 0:
         _set_earlier_results_aside(run_dir)

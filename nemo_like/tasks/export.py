@@ -11,6 +11,7 @@ from torch import Tensor
 
 from nemo_like.collectives import from_all_ranks, own_rank, rank_count, wait_for_all
 from nemo_like.config import Config, LoraConfig
+from nemo_like.config.fields import settings
 from nemo_like.data.template_defaults import with_defaults
 from nemo_like.engine.checkpoint import read_weights
 from nemo_like.errors import RunError, UserError
@@ -88,17 +89,23 @@ def exported_step(folder: Path) -> int | None:
     return step if isinstance(step, int) and own_files(folder) == set(record["files"]) else None
 
 
-def is_export_of(checkpoint: Path, folder: Path, config: Config) -> bool:
-    """Whether the folder holds all of this checkpoint's model, in the dtype that is asked for."""
+def has_weights_of(checkpoint: Path, folder: Path) -> bool:
+    """Whether the folder holds all of this checkpoint's model, in any dtype."""
     record = read_record(folder)
-    if record.get("checkpoint") != identity(checkpoint):
+    if record.get("checkpoint") != identity(checkpoint) or exported_step(folder) is None:
         return False
-    if own_files(folder) != set(record["files"]):
+    return not any(is_edited(folder, name, record) for name in _shards(folder))
+
+
+def is_export_of(checkpoint: Path, folder: Path, config: Config) -> bool:
+    """Like `has_weights_of`, in the dtype that is asked for."""
+    if not has_weights_of(checkpoint, folder):
         return False
-    shards = [name for name in record["files"] if Path(name).match("model*.safetensors")]
-    if any(is_edited(folder, name, record) for name in shards):
-        return False
-    return _exported_tensors(checkpoint, config).are_in([folder / name for name in shards])
+    return _exported_tensors(checkpoint, config).are_in([folder / name for name in _shards(folder)])
+
+
+def _shards(folder: Path) -> list[str]:
+    return [name for name in read_record(folder)["files"] if Path(name).match("model*.safetensors")]
 
 
 def export(checkpoint: Path, folder: Path, config: Config, *, again: bool = False) -> None:
@@ -136,9 +143,7 @@ def _write(folder: Path, checkpoint: Path, state: RunState, config: Config) -> N
 
     read: Callable[[Shapes], dict[str, Tensor]] = partial(read_weights, checkpoint)
     if state.settings["lora.rank"]:
-        keys = ("rank", "alpha", "targets", "tokens")
-        lora = LoraConfig(**{key: state.settings[f"lora.{key}"] for key in keys})
-        base = _base_model(state, config)
+        lora, base = saved_lora(state), base_model(state, config)
         adapters = read(adapter_shapes(base.architecture, lora))
         if own_rank() == 0:
             write_adapter(folder, *peft_adapter(base, lora, adapters))
@@ -158,9 +163,9 @@ def _read_merged(
 
 
 def _exported_tensors(checkpoint: Path, config: Config) -> ExportedTensors:
-    settings = read_state(checkpoint).settings
+    saved = read_state(checkpoint).settings
     # With LoRA the run kept the adapters apart, and never rounded their sum with the weights.
-    validated_in_bf16 = settings["precision"] == "bf16" and not settings["lora.rank"]
+    validated_in_bf16 = saved["precision"] == "bf16" and not saved["lora.rank"]
     return ExportedTensors.choose(checkpoint / DESCRIPTION, config.export.dtype, validated_in_bf16)
 
 
@@ -187,7 +192,11 @@ def _add_template_defaults(path: Path, state: RunState) -> None:
     path.write_text(with_defaults(path.read_text("utf-8"), system, arguments), "utf-8")
 
 
-def _base_model(state: RunState, config: Config) -> ModelSource:
+def saved_lora(state: RunState) -> LoraConfig:
+    return LoraConfig(**{key: state.settings[f"lora.{key}"] for key, *_ in settings(LoraConfig())})
+
+
+def base_model(state: RunState, config: Config) -> ModelSource:
     """A LoRA checkpoint holds only the adapters."""
     places = [(state.model_locator, state.model_commit), (config.model.name, config.model.revision)]
     for name, revision in places:

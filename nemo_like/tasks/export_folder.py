@@ -12,7 +12,7 @@ from nemo_like.models.description import CONFIG, GENERATION, TEMPLATE, carried_f
 from nemo_like.models.export import ADAPTER_CONFIG, ADAPTER_WEIGHTS
 from nemo_like.models.source import ModelSource
 from nemo_like.models.weight_files import INDEX, SINGLE_FILE
-from nemo_like.runtime.checkpoints import identity
+from nemo_like.runtime.checkpoints import identity, read_manifest
 from nemo_like.runtime.run_state import read_state
 from nemo_like.storage.shared_folder import is_copy, read_record, refuse_others_files
 
@@ -66,7 +66,7 @@ def check_contents(
     """The folder may hold an earlier export of this run, and any files that are not in the way."""
     if record := read_record(folder):
         if "run" in record:
-            is_ours = record["run"] == run_id
+            is_ours = record["run"] == run_id and not _is_of_a_copied_run(folder, checkpoint)
         else:
             is_ours = checkpoint is not None and _is_our_unsigned_export(folder, checkpoint)
         if not is_ours:
@@ -80,6 +80,21 @@ def _raise_on_all_ranks(own_problem: str | None) -> None:
     for problem in from_all_ranks(own_problem):
         if problem:
             raise UserError(problem)
+
+
+def _is_of_a_copied_run(folder: Path, checkpoint: Path | None) -> bool:
+    """A copy of a run directory keeps the run's id, but goes on to make checkpoints of its own."""
+    if checkpoint is None:
+        return False
+    record, checkpoints = read_record(folder), checkpoint.resolve().parent
+    place, step = folder.resolve().parent, record.get("step")
+    if place == checkpoints.parent or not isinstance(step, int):
+        return False
+    same_step = checkpoints / f"step-{step:06}"
+    if read_manifest(same_step) is None:
+        return (place / "checkpoints").is_dir()
+    was_made_again = any(checkpoints.glob(f"damaged-{same_step.name}*"))
+    return identity(same_step) != record.get("checkpoint") and not was_made_again
 
 
 def _is_our_unsigned_export(folder: Path, checkpoint: Path) -> bool:

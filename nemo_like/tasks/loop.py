@@ -183,11 +183,13 @@ class Loop:
 
     def stop_if_diverged(self) -> None:
         count, limit = self.state.skipped_in_a_row, self.config.trainer.max_skipped_updates
-        if count >= limit:
+        # A run that ends sooner than the limit must not deliver a diverged model either.
+        ends_so = self.state.step == self.total and count >= min(2, self.total)
+        if count >= limit or ends_so:
+            cause = f"trainer.max_skipped_updates={limit}" if count >= limit else "the run's last"
             raise Diverged(
-                f"The gradient was not finite for {count} steps in a row "
-                f"(trainer.max_skipped_updates={limit}). Lower optim.lr, or try precision=fp32; "
-                "the same run_dir resumes from its last checkpoint."
+                f"The gradient was not finite for {count} steps in a row ({cause}). Lower "
+                "optim.lr, or try precision=fp32. The run_dir resumes from its last checkpoint."
             )
         if count and own_rank() == 0:
             logger.warning("Step %d made no update: its gradient is not finite.", self.state.step)

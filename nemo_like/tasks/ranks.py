@@ -15,6 +15,7 @@ from nemo_like.config import GrpoConfig
 from nemo_like.engine.cpu_matmul import replace_kernels
 from nemo_like.engine.policy import MegatronPolicy
 from nemo_like.errors import RunError, UserError
+from nemo_like.models.adapters import InitialAdapters
 from nemo_like.runtime.hardware import cpu_has_bf16, peak_memory_gb
 from nemo_like.runtime.launch import run_ranks
 from nemo_like.runtime.rank import Work
@@ -73,11 +74,13 @@ def make_algorithm(job: Job, total_steps: int) -> Algorithm:
     return Sft(job.corpus)
 
 
-def make_policy(job: Job, device: torch.device) -> MegatronPolicy:
+def make_policy(
+    job: Job, device: torch.device, adapters: InitialAdapters | None = None
+) -> MegatronPolicy:
     in_bf16 = job.config.precision == "bf16"
     if device.type == "cpu" and not (in_bf16 and cpu_has_bf16()):
         replace_kernels(torch.bfloat16 if in_bf16 else torch.float32)
-    return MegatronPolicy(job.config, job.source, job.planner, device)
+    return MegatronPolicy(job.config, job.source, job.planner, device, adapters)
 
 
 def try_largest_microbatch(job: Job, policy: MegatronPolicy) -> None:

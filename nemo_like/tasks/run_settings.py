@@ -17,7 +17,7 @@ from nemo_like.tasks.job import cache_dir
 
 # The defaults that decide what is learnt, and that follow from the job or the release.
 _KEPT_ON_RESUME = ("optim.lr", "data.max_length", "data.overlong", "lora.tokens")
-_CHOICE_OF_ROWS = {"data.train", "data.validation", "data.validation_fraction"}
+_VALIDATION_KEYS = {"data.validation", "data.validation_fraction"}
 _BUNDLED = "nemo_like/data/bundled"
 
 
@@ -59,8 +59,9 @@ def for_evaluation(config: Config, saved: RunState) -> Config:
     if was["algorithm.name"] == _get(config, "algorithm.name"):
         sections.append("algorithm.")
     chosen = set(config.given)
-    if chosen & _CHOICE_OF_ROWS:  # The run's validation rows would win over the user's data.train.
-        chosen |= _CHOICE_OF_ROWS
+    # The run's validation rows would win over the user's choice of other rows.
+    if chosen & {"data.train", *_VALIDATION_KEYS}:
+        chosen |= _VALIDATION_KEYS
     if "algorithm.rewards" in chosen and _get(config, "algorithm.rewards") != was.get(
         "algorithm.rewards"
     ):

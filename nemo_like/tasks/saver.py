@@ -15,7 +15,7 @@ from nemo_like import collectives, heartbeat
 from nemo_like.collectives import from_all_ranks, own_rank
 from nemo_like.engine.checkpoint import PendingSave
 from nemo_like.engine.optimizer import ShardedOptimizer
-from nemo_like.models.export import write_description
+from nemo_like.models.description import write_description
 from nemo_like.runtime.background import Background
 from nemo_like.runtime.checkpoints import Checkpoints
 from nemo_like.runtime.durable import replace_text

@@ -15,7 +15,7 @@ from nemo_like.runtime.checkpoints import Checkpoints
 from nemo_like.runtime.run_dir import enter_run_dir
 from nemo_like.runtime.run_state import read_state
 from nemo_like.runtime.world import find_world
-from nemo_like.tasks.export import export, exported_step
+from nemo_like.tasks.export import export, exported_step, has_weights_of
 from nemo_like.tasks.export_folder import check_destination
 from nemo_like.tasks.job import Job, prepare_job
 from nemo_like.tasks.loop import Loop, require_rewards
@@ -67,7 +67,8 @@ def train(job: Job, device: torch.device) -> None:
         assert checkpoint is not None
         require_rewards(state)
         # The last job may have ended between its checkpoint and its export.
-        if exported != state.step or "export.dtype" in config.given:
+        is_exported = from_all_ranks(has_weights_of(checkpoint, model_dir))[0]
+        if not is_exported or "export.dtype" in config.given:
             export(checkpoint, model_dir, config)
         logger.info(
             "This run is already finished, at step %d. Its model is in %s. To train on, raise "

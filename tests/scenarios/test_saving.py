@@ -9,6 +9,7 @@ import zlib
 from pathlib import Path
 
 import pytest
+import torch
 
 from nemo_like.algorithms.sft import Sft
 from tests import harness, reference
@@ -201,6 +202,8 @@ def test_eval_uses_the_runs_settings_and_keeps_earlier_results(tmp_path):
     evaluate("data.train=../rows.jsonl")
     assert loss("run/eval-step-000001") != pytest.approx(loss("run"), rel=1e-5)
     assert loss("run/eval-step-000001/earlier-1") == pytest.approx(loss("run"), rel=1e-5)
+    assert "4 rows of" in evaluate("data.validation=null")
+    assert "Evaluated tiny" in evaluate("model.name=tiny")
     assert "Evaluated ../other/hf" in evaluate("model.name=../other/hf")
     assert loss("run/eval-model-other-hf") == pytest.approx(loss("other"), rel=1e-5)
 
@@ -226,3 +229,38 @@ def test_eval_does_not_fork_after_torch_has_used_its_threads(train):
     shutil.rmtree(run.run_dir / "hf")
     train("task=eval", prepare=_refuse_a_fork_after_reading_weights, env={"OMP_NUM_THREADS": "2"})
     assert read_jsonl(run.run_dir / "eval-step-000003/metrics.jsonl")[0]["val/loss"] > 0
+
+
+def test_eval_of_adapters_gives_what_the_run_validated(train, held_out, tmp_path):
+    model = reference.make_model(tmp_path / "half", dtype=torch.bfloat16)
+    options = [held_out, f"model.name={model}", "lora.rank=4", "precision=bf16", "optim.lr=1e-4"]
+    run = train(*options)
+    train("task=eval", *options)
+    [row] = read_jsonl(run.run_dir / "eval-step-000003/metrics.jsonl")
+    assert row["val/loss"] == run.metrics[-1]["val/loss"] != run.metrics[0]["val/loss"]
+
+
+def test_eval_never_scores_the_defaults_in_place_of_a_run(train, tmp_path):
+    shutil.rmtree(train().run_dir / "checkpoints")
+    for overrides in (["run_dir=typo"], ["run_dir=run", "model=tiny"], ["run_dir=run/hf"]):
+        refused = harness.start(tmp_path, "task=eval", *overrides).finish(2)
+        assert "has no checkpoint to evaluate" in refused.output
+
+
+def test_a_copy_of_a_run_does_not_claim_the_originals_model(train, tmp_path):
+    shutil.copytree(train("trainer.stop_after=1").run_dir, tmp_path / "copy")
+    train("export.dir=model")
+    train("run_dir=copy", "optim.lr=1e-5")
+    for task in ("train", "export"):
+        refused = train(f"task={task}", "run_dir=copy", "export.dir=model", status=2)
+        assert "another run" in refused.output
+
+
+def test_a_run_that_ends_diverged_delivers_no_model(train):
+    run = train("optim.lr=1e30", status=1)
+    assert "not finite" in run.output and not (run.run_dir / "hf").exists()
+
+
+def test_a_damaged_record_of_a_validation_only_repeats_it(train, held_out):
+    (train(held_out).run_dir / "checkpoints/step-000003/validation.json").write_text("{")
+    assert "Finished 3 steps" in train(held_out).output
