@@ -112,7 +112,7 @@ def test_a_bf16_step_at_zero_rate_exports_the_source_bit_for_bit(
 ):
     folder = make(name, tmp_path, dtype=dtype)
     options = ["precision=bf16", "optim.lr=0", "trainer.max_steps=1", *layout(settings)]
-    run = train(f"model.name={folder}", *options)
+    run = train(f"model.name={folder}", "export.dtype=source", *options)
     torch.testing.assert_close(weights(run.run_dir / "hf"), weights(folder), rtol=0, atol=0)
 
 

@@ -148,7 +148,8 @@ def test_importing_does_not_count_against_a_call(tmp_path):
         ("import os; os._exit(0)", "exited with status 0"),
     ],
 )
-def test_a_file_that_exits_on_import_is_named(tmp_path, code, complaint):
+def test_a_file_that_exits_on_import_is_named(tmp_path, monkeypatch, code, complaint):
+    monkeypatch.setattr("sys.argv", ["train.py", "algorithm=grpo"])
     (tmp_path / "hasty.py").write_text(code)
     with pytest.raises(UserError, match=f"cannot import .*hasty.py for judge: .*{complaint}"):
         make_scorer([f"{tmp_path}/hasty.py:judge"])

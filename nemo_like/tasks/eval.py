@@ -17,7 +17,7 @@ from nemo_like.engine.checkpoint import read_weights
 from nemo_like.errors import RunError, UserError
 from nemo_like.models.adapters import InitialAdapters, adapter_shapes
 from nemo_like.runtime import signals
-from nemo_like.runtime.checkpoints import Checkpoints
+from nemo_like.runtime.checkpoints import Checkpoints, identity
 from nemo_like.runtime.durable import replace_text
 from nemo_like.runtime.launch import run_ranks
 from nemo_like.runtime.rank import Work
@@ -120,8 +120,12 @@ def _scores_named_model(config: Config, state: RunState) -> bool:
 def _exported(checkpoint: Path, step: int, run_dir: Path, config: Config) -> Path:
     if is_export_of(checkpoint, run_dir / "hf", config):
         return run_dir / "hf"
-    dtype = "" if config.export.dtype == "auto" else f"-{config.export.dtype}"
-    folder = run_dir / f"hf-step-{step:06}{dtype}"
+    name = f"hf-step-{step:06}"
+    if checkpoint.resolve().parent != Checkpoints(run_dir).root.resolve():
+        name += f"-{identity(checkpoint)[:8]}"  # It is of another run.
+    if config.export.dtype != "auto":
+        name += f"-{config.export.dtype}"
+    folder = run_dir / name
     if find_world():  # Every rank comes here. One of them writes, and the others wait for it.
         export(checkpoint, folder, config)
     elif not is_export_of(checkpoint, folder, config):

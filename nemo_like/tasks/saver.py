@@ -89,7 +89,8 @@ class Saver:
         is_sound = not optimizer.is_updating and optimizer.updates == state.updates
         steps = []
         with suppress(RuntimeError), collectives.within(self._failures):
-            dist.monitored_barrier(self._failures, timedelta(seconds=_MEETING_S))
+            meeting = dist.all_reduce(torch.zeros(1), group=self._failures, async_op=True)
+            meeting.wait(timedelta(seconds=_MEETING_S))
             steps = from_all_ranks(state.step if is_sound and is_worth_saving else None)
         if set(steps) != {state.step}:
             self._background.wait(_GRACE_S)
