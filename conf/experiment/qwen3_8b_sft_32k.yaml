@@ -1,5 +1,5 @@
 # @package _global_
-# SFT at a 32k context, for 8 GPUs of 80 GB. Set data.train. Not run at this size.
+# SFT on up to 32k tokens, for 8 GPUs of 80 GB. Set data.train. Not run at this size.
 defaults:
   - override /optim: adamw_cosine
 
