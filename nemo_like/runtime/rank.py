@@ -34,6 +34,7 @@ class Work:
 
 _on_abort: list[Callable[[], None]] = []
 _fail: Callable[[RunError], None]
+_store: dist.Store
 
 
 def on_abort(action: Callable[[], None]) -> None:
@@ -63,12 +64,28 @@ def ending_run_on_failure() -> Iterator[None]:
         _fail(RunError(f"{rank} failed.\n{traceback.format_exc().rstrip()}"))
 
 
+def all_ranks_failed_at(step: int | None, wait_s: float) -> bool:
+    """A failing rank calls this once. With None it tells the others that it cannot go along.
+
+    They meet in the store, because a rank that has not failed may be inside a collective.
+    """
+    keys = [f"failed/{rank}" for rank in range(dist.get_world_size())]
+    deadline = time.monotonic() + wait_s
+    with suppress(RuntimeError):  # The store may have gone with its rank.
+        _store.set(keys[dist.get_rank()], str(step))
+        while step is not None and time.monotonic() < deadline:
+            if _store.check(keys):
+                return set(_store.multi_get(keys)) == {str(step).encode()}
+            time.sleep(0.05)
+    return False
+
+
 def work_in_group(
     work: Work, world: World, store: dist.Store, fail: Callable[[RunError], None]
 ) -> None:
     """`fail` reports an error and does not return. Any thread may call it."""
-    global _fail
-    _fail = fail
+    global _fail, _store
+    _fail, _store = fail, store
     with ending_run_on_failure():
         console.configure(speaks=world.rank == 0)
         device = claim_share(work.device_type, world.local_rank, world.local_size)

@@ -3,22 +3,20 @@
 import copy
 import logging
 import time
-from contextlib import suppress
-from datetime import timedelta
 from functools import partial
 from pathlib import Path
 
 import torch
-import torch.distributed as dist
 
-from nemo_like import collectives, heartbeat
-from nemo_like.collectives import from_all_ranks, own_rank
+from nemo_like import heartbeat
+from nemo_like.collectives import own_rank
 from nemo_like.engine.checkpoint import PendingSave
 from nemo_like.engine.optimizer import ShardedOptimizer
 from nemo_like.models.description import write_description
 from nemo_like.runtime.background import Background
 from nemo_like.runtime.checkpoints import Checkpoints
 from nemo_like.runtime.durable import replace_text
+from nemo_like.runtime.rank import all_ranks_failed_at
 from nemo_like.runtime.run_state import VALIDATION, RunState, validation_text
 from nemo_like.tasks.export import DESCRIPTION
 from nemo_like.tasks.job import Job
@@ -43,8 +41,6 @@ class Saver:
         self._job, self._state, self._optimizer = job, state, optimizer
         self._checkpoints, self._config = checkpoints, job.config.checkpoint
         self._background = Background(device)
-        # Failing ranks meet in a group of their own, as the others may be inside a collective.
-        self._failures = dist.new_group(backend="gloo")
         self._saved_step = state.step if state.step in checkpoints.steps() else None
         self._saved_at = time.monotonic()
 
@@ -87,12 +83,8 @@ class Saver:
         """A save takes all ranks, and weights that are those of the last finished step."""
         optimizer, state = self._optimizer, self._state
         is_sound = not optimizer.is_updating and optimizer.updates == state.updates
-        steps = []
-        with suppress(RuntimeError), collectives.within(self._failures):
-            meeting = dist.all_reduce(torch.zeros(1), group=self._failures, async_op=True)
-            meeting.wait(timedelta(seconds=_MEETING_S))
-            steps = from_all_ranks(state.step if is_sound and is_worth_saving else None)
-        if set(steps) != {state.step}:
+        step = state.step if is_sound and is_worth_saving else None
+        if not all_ranks_failed_at(step, _MEETING_S):
             self._background.wait(_GRACE_S)
             return
         self.save()
