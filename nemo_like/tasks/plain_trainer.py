@@ -1,5 +1,6 @@
 """The reference of `task=verify`: transformers and torch's AdamW, a sample at a time."""
 
+import math
 import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -172,6 +173,14 @@ class PlainTrainer:
         for name, region, values in pieces:
             on_disk[name][region] = values
         return on_disk
+
+    def distance(self, pieces: Iterable[tuple[str, tuple[slice, ...], Tensor]]) -> float:
+        """Between these pieces of the job's master weights and our own."""
+        on_disk = _as_on_disk({name: master.detach() for name, master in self._masters.items()})
+        squares = 0.0
+        for name, region, values in pieces:
+            squares += (on_disk[name][region] - values).double().square().sum().item()
+        return math.sqrt(squares)
 
     def update(self, lr: float) -> None:
         """A bf16 job computes with its master weights rounded, and so the reference does too.

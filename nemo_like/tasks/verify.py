@@ -63,6 +63,9 @@ def _shrink(config: Config, folder: Path) -> None:
             print(json.dumps({"input_ids": ids, "labels": labels}), file=file)
     if isinstance(config.algorithm, GrpoConfig):
         config.algorithm = replace(config.algorithm, max_new_tokens=8)
+    if config.lora.rank and config.lora.tokens != []:
+        config.lora.tokens = [1, VOCAB - 1]  # On the first TP rank and on the last.
+    config.model.revision = None
     config.model.name, config.cache_dir = str(folder), str(folder / "cache")
     config.data = DataConfig(train=str(folder / "rows.jsonl"), max_length=longest + 8)
     config.packing.max_tokens = None
@@ -95,10 +98,10 @@ def _verify(job: Job, device: torch.device) -> str:
         raise RunError(
             f"Mismatch with transformers in {config.precision}. It began with: {faults}."
         )
-    if policy.checker and not policy.checker.updates:
+    if policy.checker and not policy.checker.has_seen_a_gradient:
         raise RunError(
-            "No step had a target, so nothing was compared. Raise verify.steps, or in GRPO set "
-            "algorithm.mask_truncated=false."
+            "No step had a gradient, so nothing was compared. Raise verify.steps. In GRPO, set "
+            "algorithm.mask_truncated=false, and sample so that completions differ."
         )
     if config.precision == "bf16":
         return f"{ROUNDING_MULTIPLE} times what transformers itself loses in bf16"

@@ -32,6 +32,11 @@ def for_logprobs(exact: Tensor, rounded: Tensor | None) -> float:
     return LOGPROBS + ROUNDING_MULTIPLE * rounding
 
 
+def for_weights(change: float, weights: Iterable[Tensor]) -> float:
+    """Both sides take the same gradients, so only the last digit of fp32 may differ."""
+    return GRADIENT * change + 2**-23 * _norm(weights)
+
+
 def fault(what: str, error: float, limit: float) -> list[str]:
     """Empty if the error is within its limit, which NaN is not."""
     return [] if error <= limit else [f"{what} off by {error:.2g}, with a limit of {limit:.2g}"]

@@ -64,12 +64,16 @@ class ComparedPolicy:
         logprobs = torch.full((count,), torch.nan)  # It stays so for samples that were left out.
         for indices, values in _on_rank_0([(i.cpu(), x.cpu()) for i, x in seen]):
             logprobs[indices.long()] = values
-        pieces = self._policy.optimizer.pieces("grad")
-        gradients = _on_rank_0([(p.name, p.region, p.data.cpu().clone()) for p, _ in pieces])
+        gradients, weights = self._gathered("grad"), self._gathered("weight")
         if self.checker is not None:
-            self.checker.check_update(samples, {**inputs, "new": logprobs}, metrics, gradients, lr)
+            inputs["new"] = logprobs
+            self.checker.check_update(samples, inputs, metrics, gradients, weights, lr)
         wait_for_all()
         return metrics
+
+    def _gathered(self, kind: str) -> Pieces:
+        pieces = self._policy.optimizer.pieces(kind)
+        return _on_rank_0([(p.name, p.region, p.data.cpu().clone()) for p, _ in pieces])
 
 
 def _on_rank_0(own: list[Any]) -> list[Any]:
@@ -89,7 +93,7 @@ class Checker:
             self._starting_model.round_weights()
         self._expected: deque[list[Episode]] = deque()  # The rollout's remaining updates.
         self._on_policy = True
-        self.updates = 0
+        self.updates, self.has_seen_a_gradient = 0, False
         self.mismatches: list[str] = []
 
     def check_rollout(self, requests: Sequence[Request], groups: list[list[Completion]]) -> None:
@@ -124,6 +128,7 @@ class Checker:
         logprobs: Mapping[str, Tensor],
         metrics: Metrics,
         pieces: Pieces,
+        weights: Pieces,
         lr: float,
     ) -> None:
         """`logprobs` has the job's "new" ones, and in GRPO maybe "old" and "reference" ones."""
@@ -152,7 +157,11 @@ class Checker:
             faults += verify_limits.fault(f"the {name} logprobs", error, limit)
         gradients, clip = self._plain.assemble(pieces), self._config.optim.clip_grad
         figures, more = verify_limits.compare(metrics, gradients, clip, exact, rounded)
+        change = self._plain.distance(weights)
         self._plain.update(lr)
+        limit = verify_limits.for_weights(change, [values for _, _, values in weights])
+        more += verify_limits.fault("the updated weights", self._plain.distance(weights), limit)
+        self.has_seen_a_gradient |= any(gradient.any() for gradient in exact.gradients.values())
         self.updates, self._on_policy = self.updates + 1, False
         self._report(f"{self.updates:4}{figures}", faults + more)
 

@@ -6,6 +6,7 @@ import pytest
 
 from nemo_like.algorithms import grpo as grpo_module
 from nemo_like.engine import layers
+from nemo_like.engine.optimizer import ShardedOptimizer
 from tests.harness import layout
 from tests.test_families import make
 from tests.test_grpo import grpo  # noqa: F401
@@ -83,3 +84,34 @@ def test_in_bf16_a_gradient_that_is_a_fifth_too_large_fails(train):
 def test_in_bf16_a_router_may_round_to_another_expert(train, tmp_path):
     options = ["task=verify", "verify.steps=12", "precision=bf16", *layout("dp=1")]
     assert "Verified" in train(*options, f"model.name={make('moe', tmp_path)}").output
+
+
+def _make_no_update():
+    ShardedOptimizer._update = lambda *_: None
+
+
+def test_an_optimizer_that_does_nothing_is_caught_at_a_small_rate(train, grpo):  # noqa: F811
+    run = train(*grpo, *ONE_STEP, "optim.lr=1e-6", prepare=_make_no_update, status=1)
+    assert "the updated weights" in run.output
+    assert "Verified" in train(*grpo, *ONE_STEP, "optim.lr=1e-6").output
+
+
+def test_completions_that_all_tie_verify_nothing(train, grpo):  # noqa: F811
+    assert "nothing was compared" in train(*grpo, *ONE_STEP, "algorithm.top_k=1", status=1).output
+
+
+def test_a_shrunk_model_has_token_rows_of_its_own(train):
+    options = ["verify.shrink=true", "lora.rank=2", "lora.tokens=[4900]", "parallel.tp=2"]
+    assert "Verified" in train(*ONE_STEP, *options).output
+
+
+def _request_a_stop():
+    from nemo_like import heartbeat
+
+    heartbeat.request_stop()
+
+
+@pytest.mark.parametrize("task", ["verify", "eval"])
+def test_a_signal_ends_a_task_that_has_nothing_to_save(train, grpo, task):  # noqa: F811
+    run = train(*grpo, f"task={task}", prepare=_request_a_stop, status=1)
+    assert f"A signal stopped task={task}" in run.output and "Traceback" not in run.output
