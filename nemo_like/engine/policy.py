@@ -61,8 +61,7 @@ class MegatronPolicy:
     ) -> None:
         self._config, self._source, self._planner = config, source, planner
         self._adapters = adapters or initial_adapters(source, config.lora, config.seed)
-        timeout_s = heartbeat.GROUP_TIMEOUT.total_seconds()
-        self.topology = create_topology(config.parallel, device, timeout_s)
+        self.topology = create_topology(config.parallel, device)
         if device.type == "cuda":
             connect(self.topology, source.architecture, config.parallel.vpp > 1)
         dtype = torch.bfloat16 if config.precision == "bf16" else torch.float32

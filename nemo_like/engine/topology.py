@@ -8,6 +8,7 @@ import torch
 import torch.distributed as dist
 from megatron.core import parallel_state
 
+from nemo_like import heartbeat
 from nemo_like.config import ParallelConfig
 from nemo_like.engine.compat import adapt_megatron, gloo_only_for
 from nemo_like.models.families import Architecture
@@ -38,11 +39,11 @@ class Topology:
         return self.leads_weights and self.cp.rank() == 0
 
 
-def create_topology(parallel: ParallelConfig, device: torch.device, timeout_s: float) -> Topology:
+def create_topology(parallel: ParallelConfig, device: torch.device) -> Topology:
     """A process has one layout. A second call gives the groups of the first."""
     if not parallel_state.is_initialized():
         adapt_megatron(device)
-        _create_groups(parallel, device, timeout_s)
+        _create_groups(parallel, device)
     return Topology(
         device=device,
         tp=parallel_state.get_tensor_model_parallel_group(),
@@ -56,7 +57,7 @@ def create_topology(parallel: ParallelConfig, device: torch.device, timeout_s: f
     )
 
 
-def _create_groups(parallel: ParallelConfig, device: torch.device, timeout_s: float) -> None:
+def _create_groups(parallel: ParallelConfig, device: torch.device) -> None:
     used_by_hosts = {"TENSOR_MODEL_PARALLEL_GROUP", "PIPELINE_MODEL_PARALLEL_GROUP"}
     used_by_hosts.add("CONTEXT_PARALLEL_GROUP")
     if parallel.ep > 1:
@@ -69,7 +70,7 @@ def _create_groups(parallel: ParallelConfig, device: torch.device, timeout_s: fl
             expert_model_parallel_size=parallel.ep,
             expert_tensor_parallel_size=1,
             context_parallel_size=parallel.cp,
-            distributed_timeout_minutes=int(timeout_s / 60) + 2,
+            distributed_timeout_minutes=int(heartbeat.GROUP_TIMEOUT.total_seconds() / 60),
             create_gloo_process_groups=False,
         )
 

@@ -10,6 +10,7 @@ from pathlib import Path
 
 import torch
 
+from nemo_like import heartbeat
 from nemo_like.collectives import own_rank
 from nemo_like.config import Config, LoraConfig
 from nemo_like.config.checks import check
@@ -148,7 +149,9 @@ def _evaluate(job: Job, subject: _Subject, device: torch.device) -> None:
     if subject.adapters:
         shapes = adapter_shapes(job.source.architecture, config.lora)
         adapters = InitialAdapters(shapes, config.seed, read_weights(subject.adapters, shapes))
-    metrics = algorithm.validate(make_policy(job, device, adapters), dataset, subject.step)
+    policy = make_policy(job, device, adapters)
+    with heartbeat.interruptible():
+        metrics = algorithm.validate(policy, dataset, subject.step)
     data = _data_name(config)
     if own_rank() == 0:
         _set_earlier_results_aside(run_dir)

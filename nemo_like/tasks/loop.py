@@ -68,7 +68,8 @@ class Loop:
             with suppress(heartbeat.Interrupted):
                 self.train()
         except Exception as error:
-            self.saver.save_before_failing(self.has_learnt and not isinstance(error, Diverged))
+            is_worth_saving = self.has_learnt and not isinstance(error, Diverged)
+            self.saver.save_before_failing(error, is_worth_saving)
             raise
         is_signalled = state.step < self.last or state.validation_due
         if is_signalled and own_rank() == 0:

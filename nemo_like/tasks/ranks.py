@@ -6,6 +6,7 @@ from functools import partial
 
 import torch
 
+from nemo_like import heartbeat
 from nemo_like.algorithms.base import Algorithm
 from nemo_like.algorithms.grpo import Grpo
 from nemo_like.algorithms.rollouts import Rollouts
@@ -35,6 +36,8 @@ def _on_rank(job: Job, function: Callable[[torch.device], None], device: torch.d
     _check_agreement(job)
     try:
         function(device)
+    except heartbeat.Interrupted:  # Only training has something to save.
+        raise RunError(f"A signal stopped task={job.config.task} before it had a result.") from None
     except torch.OutOfMemoryError as error:
         details = " ".join([*getattr(error, "__notes__", []), *str(error).split(" Of the")[:1]])
         raise RunError(

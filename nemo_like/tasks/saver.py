@@ -79,7 +79,7 @@ class Saver:
     def wait(self) -> None:
         self._background.wait()
 
-    def save_before_failing(self, is_worth_saving: bool) -> None:
+    def save_before_failing(self, error: Exception, is_worth_saving: bool) -> None:
         """A save takes all ranks, and weights that are those of the last finished step."""
         optimizer, state = self._optimizer, self._state
         is_sound = not optimizer.is_updating and optimizer.updates == state.updates
@@ -87,9 +87,10 @@ class Saver:
         if not all_ranks_failed_at(step, _MEETING_S):
             self._background.wait(_GRACE_S)
             return
+        # The save may fail or stall in its turn, and the cause would then never be shown.
+        logger.info("The run has failed (%.200r). Saving step %d first.", error, state.step)
         self.save()
         self.wait()
-        logger.info("The run has failed, but step %d is saved. Its run_dir resumes.", state.step)
 
     def _write(self, tensors: PendingSave, folder: Path) -> dict[str, int]:
         checksums = tensors.write(folder)
