@@ -1,6 +1,7 @@
 """Reading a checkpoint without trusting it: its `.metadata` is a pickle, which could run code."""
 
 import pickle
+from enum import Enum, EnumType
 from pathlib import Path, PurePosixPath
 from typing import Any
 
@@ -25,10 +26,19 @@ _ALLOWED = {
 }
 
 
+def _enum_member(owner: Any, name: str) -> Enum:
+    """Python 3.11.2, which Debian 12 ships, pickles an enum's member as a call of `getattr`."""
+    if not isinstance(owner, EnumType):
+        raise pickle.UnpicklingError("it names builtins.getattr")
+    return owner[name]
+
+
 class _Unpickler(pickle.Unpickler):
     def find_class(self, module: str, name: str) -> Any:
         if name == "PosixPath":  # Its module depends on the Python that saved it.
             return PurePosixPath
+        if (module, name) == ("builtins", "getattr"):
+            return _enum_member
         if name not in _ALLOWED.get(module, ()):
             raise pickle.UnpicklingError(f"it names {module}.{name}")
         return super().find_class(module, name)

@@ -1,5 +1,6 @@
 """No finished step, best checkpoint or evaluation is lost, and no checkpoint runs code."""
 
+import enum
 import json
 import os
 import pickle
@@ -264,3 +265,14 @@ def test_a_run_that_ends_diverged_delivers_no_model(train):
 def test_a_damaged_record_of_a_validation_only_repeats_it(train, held_out):
     (train(held_out).run_dir / "checkpoints/step-000003/validation.json").write_text("{")
     assert "Finished 3 steps" in train(held_out).output
+
+
+def _pickle_enums_by_name():
+    """As Python 3.11.2 does."""
+    enum.Enum.__reduce_ex__ = lambda member, _: (getattr, (type(member), member.name))
+
+
+def test_a_checkpoint_from_another_python_loads(train):
+    run = train("trainer.stop_after=1", prepare=_pickle_enums_by_name)
+    assert b"getattr" in (run.run_dir / "checkpoints/step-000001/.metadata").read_bytes()
+    assert len(train().steps) == 3
