@@ -137,13 +137,13 @@ def test_image_saves_on_sigterm_and_resumes_as_its_own_user(image, tmp_path):
         # `docker stop` signals only the container's first process.
         family = process.children(recursive=True)
         next(child for child in family if child.name() == "nemo-like").terminate()
-        gated.release(tmp_path)
         assert process.wait(TIMEOUT_S) == 0, log.read_text()
     assert gated.arguments(tmp_path, 0) == overrides
-    assert gated.steps(run_dir) == [1, 2]
+    assert gated.steps(run_dir) == [1]
 
+    gated.release(tmp_path)
     output = output_of(image.command(tmp_path, *overrides, options=options), log)
-    assert "step 2/" not in output and "--shm-size" not in output
+    assert "step 1/" not in output and "--shm-size" not in output
     assert gated.steps(run_dir) == list(range(1, gated.STEPS + 1))
     assert (run_dir / "hf" / "config.json").stat().st_uid == USER
 
@@ -195,6 +195,7 @@ def test_slurm_job_in_apptainer_requeues_and_finishes(image, tmp_path):
         job = cluster.submit(tmp_path, "--nodes=2", *gated.OVERRIDES, "cache_dir=cache", env=env)
         job.wait_until(lambda: gated.all_ranks_are("held", tmp_path, 2))
         cluster.run("scancel", "--signal=USR1", job.id)
+        job.wait_until(lambda: "Saved step 1" in job.log)
         gated.release(tmp_path)
         job.finish("COMPLETED", restarts=1)
     assert gated.arguments(tmp_path, 1)[1:-1] == gated.OVERRIDES

@@ -36,8 +36,9 @@ def test_job_saves_before_the_time_limit_requeues_and_finishes(cluster, folder):
     job.wait_until(lambda: gated.all_ranks_are("held", folder, 2))
     # The script's own warning is now due.
     cluster.run("scontrol", "update", f"JobId={job.id}", "TimeLimit=5")
-    job.wait_until(lambda: gated.all_ranks_are("signalled", folder, 2))
+    job.wait_until(lambda: "Stopping for a signal" in job.log)
     cluster.run("scontrol", "update", f"JobId={job.id}", "TimeLimit=60")
+    job.wait_until(lambda: "Saved step 1" in job.log)
     gated.release(folder)
     job.finish("COMPLETED", restarts=1)
 
@@ -50,7 +51,7 @@ def test_job_saves_before_the_time_limit_requeues_and_finishes(cluster, folder):
         assert gated.arguments(folder, rank)[1:] == gated.OVERRIDES
     # The log holds both attempts, and the second did not start over.
     first, second = job.log.split("attempt 2")
-    assert f"step 2/{gated.STEPS}" in first and f"step {gated.STEPS}/" not in first
+    assert f"step 1/{gated.STEPS}" in first and f"step {gated.STEPS}/" not in first
     assert f"step 2/{gated.STEPS}" not in second and f"step {gated.STEPS}/" in second
 
 
@@ -121,10 +122,8 @@ def test_cancelled_job_saves_and_does_not_requeue(cluster, folder):
     job = cluster.submit(folder, "--nodes=2", *gated.OVERRIDES)
     job.wait_until(lambda: gated.all_ranks_are("held", folder, 2))
     cluster.run("scancel", job.id)  # SIGTERM to every process, wandb's service among them.
-    job.wait_until(lambda: gated.all_ranks_are("signalled", folder, 2))
-    gated.release(folder)
     log = job.finish("CANCELLED").log
-    assert "Saved step 2" in log and "not requeueing" in log, log
+    assert "Saved step 1" in log and "not requeueing" in log, log
 
 
 def test_bad_config_fails_the_job_with_status_2(cluster, folder):
