@@ -52,7 +52,7 @@ def test_job_saves_before_the_time_limit_requeues_and_finishes(cluster, folder):
     # The log holds both attempts, and the second did not start over.
     first, second = job.log.split("attempt 2")
     assert f"step 1/{gated.STEPS}" in first and f"step {gated.STEPS}/" not in first
-    assert f"step 2/{gated.STEPS}" not in second and f"step {gated.STEPS}/" in second
+    assert f"step 1/{gated.STEPS}" not in second and f"step {gated.STEPS}/" in second
 
 
 def test_prepared_hub_model_trains_without_a_network(cluster, folder):
