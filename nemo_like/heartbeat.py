@@ -3,6 +3,7 @@
 Both are kept for this rank alone. The watchdog carries them to the other ranks.
 """
 
+import signal
 from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -10,6 +11,8 @@ from datetime import timedelta
 
 # A collective may wait for any length of time on a rank that is busy. The watchdog ends stuck jobs.
 GROUP_TIMEOUT = timedelta(days=100)
+
+STOP_SIGNALS = (signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2)
 
 # Plain values, because a signal handler that took a lock could wait for its own thread.
 _beats = 0

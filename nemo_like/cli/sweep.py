@@ -15,6 +15,7 @@ from nemo_like import heartbeat
 from nemo_like.cli import folders
 from nemo_like.cli.loader import origins_of
 from nemo_like.config import Config
+from nemo_like.runtime import signals
 from nemo_like.runtime.world import SWEEP_JOB, find_world
 
 logger = logging.getLogger(__name__)
@@ -61,8 +62,7 @@ def _run_as_rank(task: _Task, config: Config) -> None:
 def _end_if_stopped(marker: Path) -> None:
     """A signal may have gone to this process, or only to a rank, which then left the marker."""
     if heartbeat.stop_requested() and not marker.exists():
-        marker.parent.mkdir(parents=True, exist_ok=True)
-        marker.touch()
+        signals.mark_stopped(str(marker))
     if marker.exists():
         sys.exit(0)
 

@@ -9,7 +9,7 @@ from functools import cache
 from importlib.metadata import version
 from pathlib import Path
 
-from nemo_like.storage import build_once
+from nemo_like.storage import build_once, replace_text
 
 _SIZES = "sizes.json"
 _LARGE_BYTES = 1 << 20
@@ -46,12 +46,12 @@ def file_digest(path: Path, cache_dir: Path) -> str:
         return _read_digest(path)
     memo = cache_dir / "data" / f"{digest([str(path.resolve()), file_state(path)])}.digest"
     with suppress(OSError):
-        if len(known := memo.read_text()) == 64:  # Shorter while another rank writes it.
+        if len(known := memo.read_text()) == 64:  # Shorter if it was damaged.
             return known
     found = _read_digest(path)
     with suppress(OSError):  # A prepared cache may be read-only.
         memo.parent.mkdir(parents=True, exist_ok=True)
-        memo.write_text(found)
+        replace_text(memo, found)
     return found
 
 

@@ -26,7 +26,7 @@ from nemo_like.runtime.network import allow_many_sockets
 from nemo_like.runtime.rank import Work, abort, join, work_in_group
 from nemo_like.runtime.world import World, find_world
 
-_HANDLED = {signal.SIGINT, *signals.STOP_SIGNALS}
+_HANDLED = {signal.SIGINT, *heartbeat.STOP_SIGNALS}
 _GRACE_S = 4  # For rank 0 to close its wandb run after a failure.
 
 

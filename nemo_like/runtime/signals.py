@@ -9,13 +9,11 @@ from pathlib import Path
 
 from nemo_like import heartbeat
 
-STOP_SIGNALS = (signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2)
-
 _stop_is_announced = False
 
 
 def handle(action: Callable[[int], None]) -> None:
-    for number in STOP_SIGNALS:
+    for number in heartbeat.STOP_SIGNALS:
         signal.signal(number, lambda number, _: action(number))
 
 

@@ -1,7 +1,6 @@
 """`task=preview`: check every row, and show what would be trained, without loading weights."""
 
 import json
-import re
 from collections.abc import Callable
 from itertools import groupby
 from pathlib import Path
@@ -15,6 +14,7 @@ from rich.text import Text
 from nemo_like.config import Config, GrpoConfig
 from nemo_like.data.dataset import Dataset
 from nemo_like.errors import UserError
+from nemo_like.runtime.console import printable
 from nemo_like.runtime.run_dir import default_run_dir
 from nemo_like.runtime.world import find_world
 from nemo_like.sample import IGNORE
@@ -85,8 +85,7 @@ def _highlighted(record: Record, decode: Decode) -> Text:
 def _shortened(text: str) -> str:
     if (hidden := len(text) - 2 * _ENDS_SHOWN) > _ENDS_SHOWN:
         text = f"{text[:_ENDS_SHOWN]} ... ({hidden:,} characters) ... {text[-_ENDS_SHOWN:]}"
-    # Control characters in the data would act on the terminal.
-    return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", lambda match: repr(match[0])[1:-1], text)
+    return printable(text)
 
 
 def _statistics(datasets: dict[str, Dataset | None], prompts: bool) -> Table:

@@ -21,7 +21,6 @@ _MOST_LOSSES = 3  # Workers lost in a row. After these the rest of a wave is giv
 _POLL_S = 0.1
 _GRACE_S = 2.0  # For an idle worker to exit, and for a busy one to report an async time-out.
 _FROZEN_S = 10  # A process that does not take or finish a message in this time never will.
-_STOP_SIGNALS = (signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2)
 
 # A new interpreter has none of the rank's locks, threads, signal handlers or CUDA state.
 _BOOTSTRAP = (
@@ -202,7 +201,7 @@ class _Process:
         if status >= 0:
             return _Lost(Failure(f"its process exited with status {status}"))
         reason = f"its process was ended by signal {-status} ({signal.strsignal(-status)})"
-        return _Lost(Failure(reason), by_stop_signal=-status in _STOP_SIGNALS)
+        return _Lost(Failure(reason), by_stop_signal=-status in heartbeat.STOP_SIGNALS)
 
     def _kill(self) -> int:
         """Returns the worker's exit status, or minus the signal that ended it."""
