@@ -16,7 +16,7 @@ import psutil
 
 from nemo_like.config import DataConfig, ModelConfig
 from nemo_like.data.corpus import prepare_corpus
-from nemo_like.data.order import BatchOrder
+from nemo_like.data.store.order import BatchOrder
 from nemo_like.models.source import open_model
 
 

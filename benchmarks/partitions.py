@@ -24,14 +24,14 @@ import torch
 from transformers import AutoModelForCausalLM, LlamaConfig
 
 from nemo_like import cli
+from nemo_like.estimate.memory import GB, Update, estimate_memory
+from nemo_like.estimate.planner_setup import make_planner
+from nemo_like.estimate.steps import load_steps
 from nemo_like.models.families import describe
 from nemo_like.runtime import console
 from nemo_like.tasks import train
-from nemo_like.tasks.job import prepare_job
-from nemo_like.tasks.plan_memory import GB, Update, estimate_memory
-from nemo_like.tasks.plan_steps import load_steps
-from nemo_like.tasks.planner_setup import make_planner
-from nemo_like.tasks.ranks import make_algorithm, make_policy, on_all_ranks
+from nemo_like.training.job import prepare_job
+from nemo_like.training.ranks import make_algorithm, make_policy, on_all_ranks
 
 SEEDS, STEPS, BATCH, WARMUP, VOCAB = 3, 36, 16, 4, 256
 VARIANTS = ["round_robin", "longest_first", "balanced", "balanced partition.lookahead=4"]

@@ -14,7 +14,7 @@ from datasets import Dataset
 from rewards import dense, last_word
 from torch._dynamo.utils import counters
 
-from nemo_like.engine.cpu_matmul import replace_kernels
+from nemo_like.engine.cpu.matmul import replace_kernels
 from nemo_like.runtime.hardware import cpu_has_bf16
 
 

@@ -116,13 +116,13 @@ def compose(*overrides):
 
 def cut_finely():
     """Give the test models several buckets and optimizer segments, as real ones have."""
-    from nemo_like.engine import data_parallel, optimizer
+    from nemo_like.engine.state import data_parallel, optimizer
 
     data_parallel.BUCKET_ELEMENTS, optimizer.SEGMENT_ELEMENTS = 5000, 2000
 
 
 def _on_rank(function, job, folder, device):
-    from nemo_like.tasks.ranks import make_policy
+    from nemo_like.training.ranks import make_policy
 
     cut_finely()
     result = function(make_policy(job, device))
@@ -130,8 +130,8 @@ def _on_rank(function, job, folder, device):
 
 
 def _launch_function(function, overrides, folder):
-    from nemo_like.tasks.job import prepare_job
-    from nemo_like.tasks.ranks import on_all_ranks
+    from nemo_like.training.job import prepare_job
+    from nemo_like.training.ranks import on_all_ranks
 
     job = prepare_job(compose(*overrides))
     on_all_ranks(job, partial(_on_rank, function, job, folder))

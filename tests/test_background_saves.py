@@ -14,8 +14,8 @@ from hypothesis import strategies as st
 from megatron.core import dist_checkpointing
 
 from nemo_like.algorithms.sft import Sft, cross_entropy
-from nemo_like.engine.checkpoint import PendingSave, read_weights
-from nemo_like.engine.snapshot import Snapshot
+from nemo_like.engine.state.checkpoint import PendingSave, read_weights
+from nemo_like.engine.state.snapshot import Snapshot
 from nemo_like.errors import RunError
 from nemo_like.runtime import checkpoints
 from tests import harness, reference

@@ -3,9 +3,9 @@
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from nemo_like.estimate.planner_setup import cost_model
 from nemo_like.planning.bundles import Bundler
 from nemo_like.planning.packing import Packing
-from nemo_like.tasks.planner_setup import cost_model
 from tests.test_families import SMOLLM2
 
 

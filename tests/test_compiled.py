@@ -6,8 +6,8 @@ On a CPU it generates C++ and not Triton, but traces and guards in the same way.
 import pytest
 from torch._dynamo.utils import counters
 
-from nemo_like.engine import fused, kernel_check, lm_head, matmul
-from nemo_like.policy import Objective
+from nemo_like.engine.layers import fused, kernel_check, lm_head, matmul
+from nemo_like.interfaces import Objective
 from tests import reference
 from tests.harness import on_ranks, write_jsonl
 from tests.simulated_gpu import state

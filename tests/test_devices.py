@@ -150,7 +150,7 @@ def test_a_rank_gets_all_its_sockets_and_expandable_segments_unless_the_user_cho
 
 
 def _differ_on_rank_1():
-    from nemo_like.tasks import ranks
+    from nemo_like.training import ranks
 
     check = ranks._check_agreement
 

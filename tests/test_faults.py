@@ -14,10 +14,10 @@ import torch.distributed as dist
 
 from nemo_like.algorithms import sft
 from nemo_like.errors import RunError
+from nemo_like.interfaces import Objective
 from nemo_like.models.tiny import byte_tokenizer
-from nemo_like.policy import Objective
 from nemo_like.runtime.durable import writing
-from nemo_like.tasks import job
+from nemo_like.training import job
 from tests import reference
 from tests.harness import is_gone, layout, wait_until
 from tests.test_resume import assert_identical, kept

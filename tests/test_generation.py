@@ -10,9 +10,9 @@ import pytest
 import torch
 from transformers import TopKLogitsWarper, TopPLogitsWarper
 
-from nemo_like.engine import cpu_matmul
-from nemo_like.engine.sampling import sample_tokens
-from nemo_like.policy import Request, Sampling
+from nemo_like.engine.cpu import matmul as cpu_matmul
+from nemo_like.engine.decoding.sampling import sample_tokens
+from nemo_like.interfaces import Request, Sampling
 from tests import reference
 from tests.harness import layout, on_ranks
 

@@ -6,8 +6,8 @@ import pytest
 import torch
 
 from nemo_like.errors import RunError, UserError
-from nemo_like.tasks.job import prepare_job
-from nemo_like.tasks.ranks import make_algorithm
+from nemo_like.training.job import prepare_job
+from nemo_like.training.ranks import make_algorithm
 from tests import rewards
 from tests.harness import compose, write_jsonl
 from tests.test_rewards import completion, spec

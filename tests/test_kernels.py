@@ -9,7 +9,9 @@ import torch
 from torch.nn.functional import scaled_dot_product_attention, silu
 from transformers.models.llama.modeling_llama import rotate_half
 
-from nemo_like.engine import cpu_matmul, fast, fused, kernels, kv_cache, lm_head
+from nemo_like.engine.cpu import matmul as cpu_matmul
+from nemo_like.engine.decoding import kv_cache
+from nemo_like.engine.layers import fast, fused, kernels, lm_head
 
 pytestmark = pytest.mark.in_process
 

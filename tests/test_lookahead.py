@@ -4,7 +4,7 @@ import numpy as np
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from nemo_like.data.order import BatchOrder, Lookahead
+from nemo_like.data.store.order import BatchOrder, Lookahead
 from nemo_like.planning.lookahead import regroup
 from tests import reference
 from tests.conftest import LENGTHS

@@ -11,9 +11,9 @@ from nemo_like.algorithms.advantages import group_advantages
 from nemo_like.algorithms.base import Phases
 from nemo_like.algorithms.clipped_loss import clipped_objective
 from nemo_like.algorithms.grpo import _Minibatch, update
-from nemo_like.algorithms.scoring import Group
 from nemo_like.config import GrpoConfig
-from nemo_like.policy import Completion, Targets
+from nemo_like.interfaces import Completion, Targets
+from nemo_like.rollout.scoring import Group
 from nemo_like.sample import Prompt
 from tests import reference
 from tests.harness import assemble, compose, layout, on_ranks, own_pieces

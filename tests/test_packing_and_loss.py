@@ -11,8 +11,8 @@ from hypothesis import strategies as st
 from nemo_like.algorithms.sft import cross_entropy
 from nemo_like.engine.microbatches import build_fields, process_global_batch
 from nemo_like.engine.packing import PackLayout
+from nemo_like.interfaces import Targets
 from nemo_like.planning.packing import Packing
-from nemo_like.policy import Targets
 from nemo_like.sample import Sample
 from tests import reference
 from tests.harness import assemble, layout, on_ranks, own_pieces, write_jsonl

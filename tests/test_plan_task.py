@@ -14,7 +14,7 @@ from matplotlib.image import imread
 from nemo_like.errors import UserError
 from nemo_like.planning.planner import Planner
 from nemo_like.tasks import plan
-from nemo_like.tasks.job import load_source
+from nemo_like.training.job import load_source
 from tests.conftest import LENGTHS
 from tests.harness import compose, layout
 

@@ -9,11 +9,11 @@ import numpy as np
 import pytest
 from transformers import TrainerState
 
-from nemo_like.algorithms.scoring import Group, Scorer
 from nemo_like.config import GrpoConfig
 from nemo_like.errors import UserError
+from nemo_like.interfaces import Completion
 from nemo_like.models.tiny import byte_tokenizer
-from nemo_like.policy import Completion
+from nemo_like.rollout.scoring import Group, Scorer
 from nemo_like.sample import Prompt
 from tests import rewards
 
@@ -73,7 +73,7 @@ def test_the_trainer_state_is_that_of_trl():
 @pytest.mark.parametrize("reward", [rewards.troubled, rewards.troubled_async])
 def test_a_call_that_raises_or_hangs_fails_alone(reward, monkeypatch):
     shown = []
-    monkeypatch.setattr("nemo_like.algorithms.scoring.logger.info", lambda *a: shown.append(a))
+    monkeypatch.setattr("nemo_like.rollout.scoring.logger.info", lambda *a: shown.append(a))
     scorer = make_scorer([reward, "exact_match"], reward_timeout_s=0.5)
     groups = score(scorer, ["raise", "4"], ["hang", "4"], ["ok", "4"])
     assert rewards_of(groups) == [[None, None], [None, None], [1, 1]]

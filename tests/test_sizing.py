@@ -6,11 +6,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from nemo_like.config import Config, PackingConfig, ParallelConfig, TrainerConfig
+from nemo_like.estimate.planner_setup import least_max_tokens, make_planner
+from nemo_like.estimate.sizing import Demand, choose_sizes, largest_microbatches
 from nemo_like.models.families import Architecture
 from nemo_like.models.layout import split_layers
 from nemo_like.planning.packing import Packing
-from nemo_like.tasks.planner_setup import least_max_tokens, make_planner
-from nemo_like.tasks.sizing import Demand, choose_sizes, largest_microbatches
 from tests.harness import compose, layout
 
 QWEN3_SMALL = Architecture(28, 1024, 3072, 16, 8, 128, 151936, 40960, 1e-6, True, qk_norm=True)

@@ -5,8 +5,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any, Protocol
 
-from nemo_like.data.dataset import Dataset
-from nemo_like.policy import VALIDATION_ROWS, Metrics, Policy
+from nemo_like.data.store.dataset import Dataset
+from nemo_like.interfaces import VALIDATION_ROWS, Metrics, Policy
 
 
 class Algorithm(Protocol):

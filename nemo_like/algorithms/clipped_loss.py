@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from nemo_like.config import GrpoConfig
-from nemo_like.policy import Objective, Targets
+from nemo_like.interfaces import Objective, Targets
 
 _MAX_LOG_RATIO = 20.0  # Keeps exp() and its gradient finite.
 

@@ -14,11 +14,11 @@ from nemo_like import heartbeat
 from nemo_like.algorithms.advantages import group_advantages, has_signal
 from nemo_like.algorithms.base import Phases
 from nemo_like.algorithms.clipped_loss import clipped_objective, has_gradient, token_weights
-from nemo_like.algorithms.rollouts import Rollouts
-from nemo_like.algorithms.scoring import Group, logged_metrics
 from nemo_like.config import GrpoConfig
-from nemo_like.data.dataset import Dataset
-from nemo_like.policy import Metrics, Policy
+from nemo_like.data.store.dataset import Dataset
+from nemo_like.interfaces import Metrics, Policy
+from nemo_like.rollout.rollouts import Rollouts
+from nemo_like.rollout.scoring import Group, logged_metrics
 from nemo_like.sample import IGNORE, Sample
 
 logger = logging.getLogger(__name__)

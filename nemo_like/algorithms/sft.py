@@ -7,8 +7,8 @@ import numpy as np
 
 from nemo_like.algorithms.base import validation_batches, with_parts
 from nemo_like.data.corpus import Corpus
-from nemo_like.data.dataset import Dataset
-from nemo_like.policy import Metrics, Objective, Policy
+from nemo_like.data.store.dataset import Dataset
+from nemo_like.interfaces import Metrics, Objective, Policy
 from nemo_like.sample import Sample
 
 

@@ -10,13 +10,13 @@ import numpy as np
 
 from nemo_like.config import DataConfig
 from nemo_like.config.data import Source
-from nemo_like.data.cache import digest
-from nemo_like.data.dataset import Dataset, Store
-from nemo_like.data.encoder import Encoder
-from nemo_like.data.files import find_files, is_folder_of_files, listing
-from nemo_like.data.mixture import Split, combine
-from nemo_like.data.recipe import Recipe
-from nemo_like.data.tokenise import tokenise
+from nemo_like.data.chat.encoder import Encoder
+from nemo_like.data.chat.recipe import Recipe
+from nemo_like.data.readers.files import find_files, is_folder_of_files, listing
+from nemo_like.data.store.cache import digest
+from nemo_like.data.store.dataset import Dataset, Store
+from nemo_like.data.store.mixture import Split, combine
+from nemo_like.data.store.tokenise import tokenise
 from nemo_like.errors import UserError
 from nemo_like.models.source import ModelSource
 

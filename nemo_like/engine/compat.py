@@ -12,7 +12,7 @@ from megatron.core import parallel_state
 from megatron.core.tensor_parallel import layers as megatron_layers
 from megatron.core.tensor_parallel import random as megatron_random
 
-from nemo_like.engine.matmul import add_product
+from nemo_like.engine.layers.matmul import add_product
 
 _CPU = torch.device("cpu")
 

@@ -14,9 +14,9 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from nemo_like.engine.attention import PackedVisibility
 from nemo_like.engine.broadcast import NEEDS, StageRole, broadcast_microbatch
-from nemo_like.engine.kernels import Spans
+from nemo_like.engine.layers.attention import PackedVisibility
+from nemo_like.engine.layers.kernels import Spans
 from nemo_like.engine.packing import PackLayout
 from nemo_like.engine.topology import Topology
 from nemo_like.engine.transfer import to_device

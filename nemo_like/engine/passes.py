@@ -13,13 +13,13 @@ from nemo_like import heartbeat
 from nemo_like.engine.broadcast import StageRole
 from nemo_like.engine.exchange import PlannedExchange
 from nemo_like.engine.interruption import stage_is_interrupted
+from nemo_like.engine.layers.stage import Stage
 from nemo_like.engine.microbatches import (
     Prefetcher,
     ProcessedTargets,
     get_microbatch_iterator,
     padded_lengths,
 )
-from nemo_like.engine.model import Stage
 from nemo_like.engine.scheduling import Schedule
 from nemo_like.planning.packing import Packing
 from nemo_like.planning.pipeline import interleave_group

@@ -16,26 +16,21 @@ from torch import Tensor
 from nemo_like import heartbeat
 from nemo_like.collectives import from_all_ranks
 from nemo_like.config import Config
-from nemo_like.engine.generation import generate
+from nemo_like.engine.decoding.generation import generate
 from nemo_like.engine.interruption import raise_if_interrupted
-from nemo_like.engine.kernel_check import check_fast_kernels
-from nemo_like.engine.lm_head import target_logprobs
-from nemo_like.engine.lora import adapters_off
+from nemo_like.engine.layers.kernel_check import check_fast_kernels
+from nemo_like.engine.layers.lm_head import target_logprobs
+from nemo_like.engine.layers.lora import adapters_off
+from nemo_like.engine.layers.router import balance_experts
+from nemo_like.engine.layers.stage import Stage, transformer_config
 from nemo_like.engine.microbatches import ProcessedTargets, process_global_batch
-from nemo_like.engine.model import Stage, transformer_config
-from nemo_like.engine.optimizer import ShardedOptimizer
 from nemo_like.engine.passes import Terms, run_passes
-from nemo_like.engine.router import balance_experts
 from nemo_like.engine.scheduling import Schedule, schedule_batch
+from nemo_like.engine.state.optimizer import ShardedOptimizer
+from nemo_like.engine.state.weights import Placement, add_adapters, load_pieces, load_weights, place
 from nemo_like.engine.topology import connect, create_topology
 from nemo_like.engine.transfer import wait_for_compute
-from nemo_like.engine.weights import Placement, add_adapters, load_pieces, load_weights, place
-from nemo_like.models.adapters import InitialAdapters, initial_adapters
-from nemo_like.models.source import ModelSource
-from nemo_like.planning.bundles import Bundle
-from nemo_like.planning.packing import numbered
-from nemo_like.planning.planner import Planner
-from nemo_like.policy import (
+from nemo_like.interfaces import (
     Completion,
     Item,
     Metrics,
@@ -45,11 +40,16 @@ from nemo_like.policy import (
     Sampling,
     Targets,
 )
+from nemo_like.models.adapters import InitialAdapters, initial_adapters
+from nemo_like.models.source import ModelSource
+from nemo_like.planning.bundles import Bundle
+from nemo_like.planning.packing import numbered
+from nemo_like.planning.planner import Planner
 from nemo_like.sample import Sample
 
 
 class MegatronPolicy:
-    """See nemo_like.policy.Policy."""
+    """See nemo_like.interfaces.Policy."""
 
     def __init__(
         self,

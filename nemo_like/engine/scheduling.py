@@ -7,10 +7,10 @@ from dataclasses import dataclass, replace
 
 from nemo_like.config import Config
 from nemo_like.engine.microbatches import GlobalBatch
+from nemo_like.interfaces import Metrics
 from nemo_like.planning.bundles import Bundle, Bundler
 from nemo_like.planning.planner import Planner
 from nemo_like.planning.prefixes import common_prefixes
-from nemo_like.policy import Metrics
 
 
 @dataclass(frozen=True)

@@ -14,7 +14,7 @@ from nemo_like import heartbeat
 from nemo_like.collectives import own_rank
 from nemo_like.config import Config, LoraConfig
 from nemo_like.config.checks import check
-from nemo_like.engine.checkpoint import read_weights
+from nemo_like.engine.state.checkpoint import read_weights
 from nemo_like.errors import RunError, UserError
 from nemo_like.models.adapters import InitialAdapters, adapter_shapes
 from nemo_like.runtime import signals
@@ -26,10 +26,16 @@ from nemo_like.runtime.report import write_records
 from nemo_like.runtime.run_dir import default_run_dir, enter_run_dir, set_aside
 from nemo_like.runtime.run_state import RunState, read_state
 from nemo_like.runtime.world import find_world
-from nemo_like.tasks.export import base_model, choose_checkpoint, export, is_export_of, saved_lora
-from nemo_like.tasks.job import Job, load_source, prepare_job
-from nemo_like.tasks.ranks import make_algorithm, make_policy, on_all_ranks
-from nemo_like.tasks.run_settings import for_evaluation
+from nemo_like.training.export import (
+    base_model,
+    choose_checkpoint,
+    export,
+    is_export_of,
+    saved_lora,
+)
+from nemo_like.training.job import Job, load_source, prepare_job
+from nemo_like.training.ranks import make_algorithm, make_policy, on_all_ranks
+from nemo_like.training.run_settings import for_evaluation
 
 logger = logging.getLogger(__name__)
 

@@ -12,6 +12,13 @@ from rich.table import Table
 
 from nemo_like.config import Config
 from nemo_like.errors import RunError, UserError
+from nemo_like.estimate.layouts import ASSUMED_MEMORY_GB, Layout, rank_layouts, settle
+from nemo_like.estimate.memory import StageMemory, Update, estimate_memory
+from nemo_like.estimate.picture import draw_timelines
+from nemo_like.estimate.progress import with_progress
+from nemo_like.estimate.sizing import Demand, memory_advice
+from nemo_like.estimate.steps import Steps, load_steps
+from nemo_like.estimate.updates import grpo_updates
 from nemo_like.planning.partitions import BY_COUNT
 from nemo_like.planning.planner import Planner
 from nemo_like.planning.workload import Plan, Step
@@ -19,14 +26,7 @@ from nemo_like.runtime.hardware import choose_precision
 from nemo_like.runtime.run_dir import enter_run_dir
 from nemo_like.runtime.world import find_world
 from nemo_like.storage import replace_text
-from nemo_like.tasks.job import load_source
-from nemo_like.tasks.plan_layouts import ASSUMED_MEMORY_GB, Layout, rank_layouts, settle
-from nemo_like.tasks.plan_memory import StageMemory, Update, estimate_memory
-from nemo_like.tasks.plan_picture import draw_timelines
-from nemo_like.tasks.plan_progress import with_progress
-from nemo_like.tasks.plan_steps import Steps, load_steps
-from nemo_like.tasks.plan_updates import grpo_updates
-from nemo_like.tasks.sizing import Demand, memory_advice
+from nemo_like.training.job import load_source
 
 _USABLE = 0.9  # The rest of a GPU is for CUDA, NCCL and fragmentation.
 _LAYOUTS_SHOWN, _RANKS_SHOWN = 8, 16

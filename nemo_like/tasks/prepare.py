@@ -3,7 +3,7 @@
 import logging
 
 from nemo_like.config import Config
-from nemo_like.tasks.job import cache_dir, load_corpus, load_source
+from nemo_like.training.job import cache_dir, load_corpus, load_source
 
 logger = logging.getLogger(__name__)
 

@@ -12,14 +12,14 @@ from rich.table import Table
 from rich.text import Text
 
 from nemo_like.config import Config, GrpoConfig
-from nemo_like.data.dataset import Dataset
+from nemo_like.data.store.dataset import Dataset
 from nemo_like.errors import UserError
 from nemo_like.runtime.console import printable
 from nemo_like.runtime.run_dir import default_run_dir
 from nemo_like.runtime.world import find_world
 from nemo_like.sample import IGNORE
 from nemo_like.storage import replace_text
-from nemo_like.tasks.job import load_corpus, load_source
+from nemo_like.training.job import load_corpus, load_source
 
 _ROWS_SAVED = 100
 _PERCENTILES = {"min": 0, "p50": 50, "p90": 90, "p99": 99, "max": 100}

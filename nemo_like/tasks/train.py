@@ -15,13 +15,13 @@ from nemo_like.runtime.checkpoints import Checkpoints
 from nemo_like.runtime.run_dir import enter_run_dir
 from nemo_like.runtime.run_state import read_state
 from nemo_like.runtime.world import find_world
-from nemo_like.tasks.export import export, exported_step, has_weights_of
-from nemo_like.tasks.export_folder import check_destination
-from nemo_like.tasks.job import Job, prepare_job
-from nemo_like.tasks.loop import Loop, require_rewards
-from nemo_like.tasks.ranks import on_all_ranks
-from nemo_like.tasks.resume import starting_state
-from nemo_like.tasks.run_settings import for_resume, note_own_rewards
+from nemo_like.training.export import export, exported_step, has_weights_of
+from nemo_like.training.export_folder import check_destination
+from nemo_like.training.job import Job, prepare_job
+from nemo_like.training.loop import Loop, require_rewards
+from nemo_like.training.ranks import on_all_ranks
+from nemo_like.training.resume import starting_state
+from nemo_like.training.run_settings import for_resume, note_own_rewards
 
 logger = logging.getLogger(__name__)
 

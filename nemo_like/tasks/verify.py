@@ -20,10 +20,10 @@ from nemo_like.errors import RunError
 from nemo_like.models.layout import check_layout
 from nemo_like.models.shrink import VOCAB, write_shrunk
 from nemo_like.sample import IGNORE
-from nemo_like.tasks.job import Job, load_source, prepare_job
-from nemo_like.tasks.ranks import make_algorithm, make_policy, on_all_ranks
-from nemo_like.tasks.verify_limits import GRADIENT, LOGPROBS, ROUNDING_MULTIPLE, SCALAR
-from nemo_like.tasks.verify_policy import ComparedPolicy
+from nemo_like.training.job import Job, load_source, prepare_job
+from nemo_like.training.ranks import make_algorithm, make_policy, on_all_ranks
+from nemo_like.verify.compared import ComparedPolicy
+from nemo_like.verify.limits import GRADIENT, LOGPROBS, ROUNDING_MULTIPLE, SCALAR
 
 logger = logging.getLogger(__name__)
 
@@ -34,7 +34,7 @@ _HEADER = "step        loss   reference   grad norm   reference  worst gradient 
 def run(config: Config) -> None:
     config = copy.deepcopy(config)
     if isinstance(config.algorithm, GrpoConfig):
-        rewarded = config.algorithm.rewarded_by("nemo_like.tasks.verify_reward:arbitrary_reward")
+        rewarded = config.algorithm.rewarded_by("nemo_like.rewards.arbitrary:arbitrary_reward")
         config.algorithm = replace(rewarded, resample_rounds=0)
     with tempfile.TemporaryDirectory() as folder:
         if config.verify.shrink:

@@ -1,7 +1,7 @@
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from nemo_like.data.order import BatchOrder
+from nemo_like.data.store.order import BatchOrder
 
 
 @settings(max_examples=60, derandomize=True, deadline=None)

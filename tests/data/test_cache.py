@@ -17,8 +17,8 @@ from pathlib import Path
 
 import pytest
 
-from nemo_like.data import cache
-from nemo_like.data.recipe import Recipe
+from nemo_like.data.chat.recipe import Recipe
+from nemo_like.data.store import cache
 from nemo_like.errors import UserError
 from tests import harness
 from tests.data.samples import ROWS, jsonl, numbered

@@ -12,8 +12,8 @@ import pyarrow as pa
 import pytest
 from pyarrow import feather, parquet
 
-from nemo_like.data.formats import json_text
-from nemo_like.data.rows import MAX_CHARACTERS
+from nemo_like.data.readers import json_text
+from nemo_like.data.readers.rows import MAX_CHARACTERS
 from nemo_like.errors import UserError
 from tests.data.samples import REPLY, ROWS, USER, jsonl, numbered, table
 

@@ -12,7 +12,7 @@ from pathlib import Path
 import pytest
 import torch.distributed as dist
 
-from nemo_like.engine.snapshot import Snapshot
+from nemo_like.engine.state.snapshot import Snapshot
 from tests import harness
 from tests.harness import ROOT, is_gone, layout, wait_until
 from tests.test_grpo import grpo  # noqa: F401

@@ -10,9 +10,9 @@ import pytest
 import torch.distributed as dist
 
 from nemo_like.algorithms.sft import cross_entropy
-from nemo_like.engine.model import Stage
+from nemo_like.engine.layers.stage import Stage
 from nemo_like.engine.policy import MegatronPolicy
-from nemo_like.policy import Request, Sampling
+from nemo_like.interfaces import Request, Sampling
 from tests import reference
 from tests.harness import layout, on_ranks, write_jsonl
 from tests.test_families import make

@@ -37,7 +37,7 @@ BATCHES = reference.in_batches(list(with_tokens(reference.make_rows([9, 30, 14, 
 
 
 def _train(policy):
-    from nemo_like.engine import lm_head
+    from nemo_like.engine.layers import lm_head
 
     lm_head._blocks = lambda _, rows: [slice(at, min(at + 9, rows)) for at in range(0, rows, 9)]
     initial, steps = own_pieces(policy, "weight"), []

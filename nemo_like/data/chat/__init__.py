@@ -1,0 +1,1 @@
+"""From rows to tokens, and to the mask of those that are trained."""

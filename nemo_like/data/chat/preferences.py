@@ -1,0 +1,79 @@
+"""Preference data, in which a row holds a rejected reply or is marked as one."""
+
+import re
+from dataclasses import dataclass
+from os.path import commonprefix
+from typing import Any
+
+from nemo_like.data.chat.cells import Cells
+from nemo_like.data.readers.rows import CHOSEN, REJECTED, RowError, as_flag, decoded
+
+_NEGATIVE_LABELS = ("false", "0", "0.0", "-1", "rejected", "undesirable")
+
+
+@dataclass(frozen=True)
+class Pair:
+    """Each side is text, a message or a list of messages. `chosen` may be None."""
+
+    chosen: Any
+    rejected: Any
+
+
+def read_pair(cells: Cells) -> Pair | None:
+    """Also finds a rejected reply alone, which stands beside a row's own, chosen one."""
+    spare = cells.spare()
+    chosen, rejected = _side(spare, CHOSEN), _side(spare, REJECTED)
+    if rejected is None:
+        return None
+    for name in filter(None, (chosen, rejected)):
+        cells.mark_read(name)
+    return Pair(_reply(spare.get(chosen or "")), _reply(spare[rejected]))
+
+
+def is_rejected(cells: Cells, prompts: bool, is_question: bool) -> bool:
+    """Whether the row's reply is marked as a bad one, as for KTO."""
+    spare = cells.spare()
+    if as_flag(spare.get("kto_tag")) is False:
+        return True
+    label = str(spare.get("label")).strip().casefold()
+    if label in _NEGATIVE_LABELS and not cells.is_named("answer"):
+        if label == "false" and not is_question:
+            return True
+        # Otherwise it is as often a class, or in GRPO the right answer.
+        if not prompts:
+            raise RowError(
+                f"its `label` is {label}, which marks a rejected reply in preference data and a "
+                "class in other data. For a rejected reply, set `kto_tag` to false. For a class, "
+                "rename `label`, or name the column to train on with data.columns.answer."
+            )
+    if _side(spare, CHOSEN):
+        return False
+    return as_flag(spare.get("chosen")) is False or as_flag(spare.get("rejected")) is True
+
+
+def split_shared_start(chosen: str, rejected: str) -> tuple[str, str]:
+    """The prompt that two texts both begin with, up to a whole word, and the rest of `chosen`."""
+    shared = commonprefix([chosen, rejected])  # noqa: RUF071 (not paths)
+    length = len(re.sub(r"\A\S*\s*", "", shared[::-1]))  # Reversed, so that it takes one pass.
+    return chosen[:length], chosen[length:]
+
+
+def _side(spare: dict[str, Any], names: tuple[str, ...]) -> str | None:
+    """The column that holds this side's reply. Alone, a true or false there is only a mark."""
+    is_pair = "chosen" in spare and "rejected" in spare
+    for name in names:
+        value = spare.get(name)
+        if value is not None and type(value) is not bool and (is_pair or as_flag(value) is None):
+            return name
+    return None
+
+
+def _reply(value: Any) -> Any:
+    """A cell of a table can spell messages. Any other JSON in it is the reply's text."""
+    parsed = decoded(value)
+    first = parsed[0] if isinstance(parsed, list) and parsed else parsed
+    if isinstance(first, dict) and set(first) >= {"role", "content"}:
+        return parsed
+    if isinstance(first, dict) and set(first) >= {"from", "value"}:
+        return parsed
+    return value

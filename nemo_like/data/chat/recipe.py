@@ -1,0 +1,175 @@
+"""One row's way to its records: shape, edits, tokens, and the limit on length."""
+
+import sys
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+
+from nemo_like.config import DataConfig
+from nemo_like.data.chat.cells import Cells
+from nemo_like.data.chat.encoder import Encoder
+from nemo_like.data.chat.shapes import Chat, Example, Text, Tokenised, recognise
+from nemo_like.data.readers.rows import Note, Row, RowError
+from nemo_like.data.store.dataset import Packed, pack, short_hash
+from nemo_like.sample import IGNORE, Sample
+
+_RAISE = "raise data.max_length to keep"
+_MOST_COUNTED = 200_000  # Tokens past the limit. Counting more would only delay the refusal.
+
+
+class Overlong(RowError):
+    """Refused for its length, whatever data.bad_rows says."""
+
+
+@dataclass(frozen=True)
+class Recipe:
+    config: DataConfig
+    encoder: Encoder
+    columns: dict[str, str]
+    max_length: int
+    prompts: bool
+
+    @property
+    def identity(self) -> list[object]:
+        """Everything but the files that can change the outcome."""
+        names = "bad_rows encoding template_args system_prompt prompt_suffix split_turns"
+        settings = [getattr(self.config, name) for name in names.split()]
+        settings += [self.config.overlong, self.config.max_length is None]
+        return [self.encoder.identity, self.columns, self.max_length, self.prompts, settings]
+
+    def records(self, row: Row, note: Note) -> tuple[list[Packed], list[str]]:
+        """Also the row's other columns: those that rewards get, or those that SFT passes over."""
+        cells = Cells(row, self.columns)
+        example = recognise(cells, note, prompts=self.prompts, template=self.encoder.template_text)
+        if example is None:  # A rejected reply of preference data.
+            return [], []
+        origin = short_hash(repr(example).encode())
+        example = self._with_suffix(self._with_system_prompt(example, note), note)
+        if self.prompts:
+            prompt = self.encoder.prompt(example, note, self.max_length)
+            if len(prompt.input_ids) <= self.max_length:
+                return [pack(prompt, origin)], list(prompt.columns)
+            if self._action(example) == "error":
+                raise self._refusal(example)
+            note(f"dropped, because they are longer than {self.max_length} tokens; {_RAISE} them")
+            return [], []
+        return [pack(sample, origin) for sample in self._samples(example, note)], cells.unread()
+
+    def _with_system_prompt(self, example: Example, note: Note) -> Example:
+        if not self.config.system_prompt:
+            return example
+        if not isinstance(example, Chat):
+            note("kept without data.system_prompt, because they are not chats")
+            return example
+        if example.messages[0]["role"] in ("system", "developer"):
+            note("kept with their own system message in place of data.system_prompt")
+            return example
+        return replace(
+            example,
+            messages=[{"role": "system", "content": self.config.system_prompt}, *example.messages],
+            trained=[index + 1 for index in example.trained],
+            prompt_length=example.prompt_length + 1,
+        )
+
+    def _with_suffix(self, example: Example, note: Note) -> Example:
+        if not (suffix := self.config.prompt_suffix):
+            return example
+        if isinstance(example, Text) and example.prompt is not None:
+            return replace(example, prompt=example.prompt + suffix)
+        if isinstance(example, Chat):
+            messages = list(example.messages)
+            for index in reversed(range(example.prompt_length)):
+                if (message := messages[index])["role"] == "user":
+                    messages[index] = message | {"content": message["content"] + suffix}
+                    return replace(example, messages=messages)
+        note("kept without data.prompt_suffix, because they have no prompt in text")
+        return example
+
+    def _action(self, example: Example) -> str:
+        """What becomes of this example if it is too long."""
+        action = self.config.overlong
+        if action == "auto":
+            action = "split" if self.config.max_length is None else "truncate"
+        if action == "split" and (self.prompts or not _is_document(example)):
+            return "error"
+        return action
+
+    def _samples(self, example: Example, note: Note) -> Iterator[Sample]:
+        """A remark with `{samples}` in it is made once for each sample that it is about."""
+        limit, action = self.max_length, self._action(example)
+        if action == "split":
+            (document,) = self.encoder.samples(example, note, sys.maxsize)
+            if len(document) > limit:
+                # Nothing predicts a sample's first token, so it is the last of the sample before.
+                for start in range(0, len(document) - 1, limit - 1):
+                    note(f"are split into {{samples}} samples of up to {limit} tokens")
+                    part = slice(start, start + limit)
+                    yield Sample(document.input_ids[part], document.labels[part])
+                return
+            samples = [document]
+        else:
+            samples = []
+            for sample in self.encoder.samples(example, note, limit):
+                if len(sample) > limit and action == "error":
+                    raise self._refusal(example)
+                samples.append(sample)
+        for sample in samples:
+            if len(samples) > 1 and not self.config.split_turns:
+                note("give {samples} samples, because the chat template rewrites earlier turns")
+            kept, remark = self._fitted(sample, action)
+            if remark:
+                note(f"give {{samples}} samples that are {remark}" if len(samples) > 1 else remark)
+            if kept is not None:
+                yield kept
+
+    def _fitted(self, whole: Sample, action: str) -> tuple[Sample | None, str | None]:
+        """The sample within the limit, if any of it is kept, and a remark for the user."""
+        limit = self.max_length
+        if len(whole) <= limit:
+            if len(whole.target_positions):
+                return whole, None
+            return whole, "kept, but without a target, so they add nothing to the loss"
+        if action == "drop":
+            return None, f"dropped, because they are longer than {limit} tokens; {_RAISE} them"
+        sample = Sample(whole.input_ids[:limit], whole.labels[:limit])
+        if not len(sample.target_positions):
+            reason = f"no target is in the first {limit} tokens"
+            return None, f"dropped, because {reason}; {_RAISE} them"
+        return sample, f"truncated to {limit} tokens; {_RAISE} them whole"
+
+    def _refusal(self, example: Example) -> Overlong:
+        limit = self.max_length
+        most = limit + _MOST_COUNTED
+        length = self._length(example, most)
+        count = f"more than {most:,}" if length > most else f"{length:,}"
+        if self.config.max_length is not None:
+            problem = f"there is room for {limit:,}. Raise data.max_length,"
+        elif self.prompts:
+            problem = (
+                f"the model's context has room for {limit:,} beside algorithm.max_new_tokens. "
+                "Lower that, shorten the row,"
+            )
+        else:
+            problem = (
+                f"the model's context has room for {limit:,}. Shorten the row, "
+                "set data.max_length to cut it there,"
+            )
+        return Overlong(f"it has {count} tokens, and {problem} or set data.overlong=drop.")
+
+    def _length(self, example: Example, room: int) -> int:
+        """Of the prompt, or of the longest sample. The row's remarks no longer matter."""
+        unheard: list[str] = []
+        if self.prompts:
+            return len(self.encoder.prompt(example, unheard.append, room).input_ids)
+        if isinstance(example, Chat):  # As a rule, the last turn's sample is the longest.
+            last_turn = replace(example, trained=example.trained[-1:])
+            length = max(map(len, self.encoder.samples(last_turn, unheard.append, room)))
+            if length > self.max_length:
+                return length
+        return max(map(len, self.encoder.samples(example, unheard.append, room)))
+
+
+def _is_document(example: Example) -> bool:
+    """Whether it is trained whole. A part of any other row would lack its prompt."""
+    if isinstance(example, Tokenised):
+        return example.labels is None or IGNORE not in example.labels[1:]
+    return isinstance(example, Text) and example.prompt is None

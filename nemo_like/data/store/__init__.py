@@ -1,0 +1,1 @@
+"""The cache of tokenised rows, mixtures of them, and their order."""

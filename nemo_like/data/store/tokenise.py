@@ -1,0 +1,178 @@
+"""One pass over a source's files into the cache, with an account of what happened to its rows."""
+
+import json
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import closing
+from dataclasses import asdict, dataclass, field
+from functools import partial
+from itertools import islice
+from pathlib import Path
+
+from rich import progress
+from rich.console import Console
+
+from nemo_like.data.chat.recipe import Overlong, Recipe
+from nemo_like.data.readers.files import listing
+from nemo_like.data.readers.formats import read_rows, suffix
+from nemo_like.data.readers.rows import KNOWN, FileError, Note, Row, RowError, fold
+from nemo_like.data.store.cache import cached, file_digest, file_state
+from nemo_like.data.store.dataset import Packed, Store, finish, targets_among, write_rows
+from nemo_like.data.store.workers import parallel_map
+from nemo_like.errors import UserError
+
+_CHUNK_ROWS = 256
+_BAD_ROWS_SHOWN = 10
+_SKIPPED = "skipped as bad"
+
+# A file goes by its number, because the same cache serves a copy under another name.
+Chunk = tuple[int, list[tuple[str, Row | RowError]]]
+
+
+@dataclass
+class Report:
+    rows: int = 0
+    # The rows and the samples that each remark is about, then the first one's file and place.
+    remarks: dict[str, tuple[int, int, int, str]] = field(default_factory=dict)
+    bad_rows: list[tuple[int, str, str]] = field(default_factory=list)  # File, place, problem.
+    file_remarks: dict[str, int] = field(default_factory=dict)  # The first file.
+    columns: dict[str, None] = field(default_factory=dict)  # A set that JSON can hold.
+
+    def count(self, remark: str, rows: int, samples: int, file: int, place: str) -> None:
+        earlier_rows, earlier_samples, file, place = self.remarks.get(remark, (0, 0, file, place))
+        self.remarks[remark] = earlier_rows + rows, earlier_samples + samples, file, place
+
+    def add(self, later: "Report") -> None:
+        self.rows += later.rows
+        for remark, where in later.remarks.items():
+            self.count(remark, *where)
+        self.bad_rows = (self.bad_rows + later.bad_rows)[:_BAD_ROWS_SHOWN]
+        self.columns |= later.columns
+
+    def lines(self, files: list[Path]) -> Iterator[str]:
+        for remark, (rows, samples, file, place) in self.remarks.items():
+            remark = remark.replace("{samples}", f"{samples:,}")
+            yield f"{rows:,} of {self.rows:,} rows {remark} (first: {files[file]}, {place})"
+        for file, place, problem in self.bad_rows:
+            yield f"skipped {files[file]}, {place}: {problem.removesuffix('.')}"
+        for remark, file in self.file_remarks.items():
+            yield f"in {files[file]}, {remark}"
+
+
+def tokenise(
+    key: str, files: list[Path], recipe: Recipe, cache_dir: Path, note: Note
+) -> tuple[Store, list[str]]:
+    """The files' rows in the cache, and the digest of each file."""
+    states = [file_state(path) for path in files]
+    digests = [file_digest(path, cache_dir) for path in files]
+
+    def require_unchanged() -> None:
+        # The times show a change that was undone, and the digest one within a tick of the clock.
+        for path, state, content in zip(files, states, digests, strict=True):
+            if file_state(path) != state or file_digest(path, cache_dir) != content:
+                raise UserError(
+                    f"{key}: {path} changed while it was read, so nothing was kept. "
+                    "Start again once it is complete, or give a copy of it."
+                )
+
+    def build(folder: Path) -> None:
+        try:
+            _build(key, files, recipe, folder)
+        except UserError:
+            require_unchanged()  # A half-written row is then not the cause.
+            raise
+        require_unchanged()
+
+    folder = cached(cache_dir, [digests, list(map(suffix, files)), recipe.identity], build)
+    store, report = Store(folder), Report(**json.loads((folder / "report.json").read_bytes()))
+    lines = list(report.lines(files))
+    if not report.rows:
+        raise UserError(f"{key}: {listing([*map(str, files)]) or 'it'} has no rows.")
+    if not store.rows:
+        raise UserError(f"{key}: no row is left to use: {'; '.join(lines)}.")
+    if report.columns and not recipe.prompts:
+        lines.append(f"columns that are not trained on: {listing(sorted(report.columns))}")
+    for line in lines:
+        note(line)
+    return store, digests
+
+
+def _build(key: str, files: list[Path], recipe: Recipe, folder: Path) -> None:
+    special_targets: set[int] = set()
+    report, console = Report(), Console(stderr=True)
+    # Refreshed from here: a thread of its own would be running as the workers fork.
+    bar = progress.Progress(
+        console=console,
+        auto_refresh=False,
+        transient=True,
+        redirect_stdout=False,
+        redirect_stderr=False,
+        disable=not console.is_terminal,
+    )
+    task = bar.add_task(key, total=sum(path.stat().st_size for path in files))
+
+    def chunks() -> Iterator[Chunk]:
+        names, done = KNOWN | set(map(fold, recipe.columns.values())), 0
+        for number, path in enumerate(files):
+            with path.open("rb") as file:
+                note = partial(_note_file, report, number)
+                rows = read_rows(file, suffix(path), recipe.config.encoding, names, note)
+                try:
+                    while chunk := list(islice(rows, _CHUNK_ROWS)):
+                        if not file.closed:  # The furthest byte, as parquet is read to and fro.
+                            read = max(bar.tasks[0].completed, done + file.tell())
+                            bar.update(task, completed=read)
+                        yield number, chunk
+                except FileError as error:
+                    raise _refusal(path, *error.args) from None
+            done += path.stat().st_size
+
+    def batches() -> Iterator[list[Packed]]:
+        for records, part in results:
+            report.add(part)
+            if not recipe.prompts:
+                special_targets.update(targets_among(records, recipe.encoder.special_ids))
+            yield records
+            bar.update(task, description=f"Tokenising {key}: {report.rows:,} rows", refresh=True)
+
+    results = parallel_map(partial(_process, files, recipe), chunks(), recipe.config.workers)
+    with bar, closing(results):
+        write_rows(folder, batches())
+    finish(folder, report.columns if recipe.prompts else [], special_targets)
+    (folder / "report.json").write_text(json.dumps(asdict(report)), encoding="ascii")
+
+
+def _note_file(report: Report, file: int, remark: str) -> None:
+    report.file_remarks.setdefault(remark, file)
+
+
+def _process(files: list[Path], recipe: Recipe, chunk: Chunk) -> tuple[list[Packed], Report]:
+    file, rows = chunk
+    records, report = [], Report(len(rows))
+    for place, row in rows:
+        remarks: list[str] = []
+        try:
+            if isinstance(row, RowError):
+                raise row
+            if all(value in (None, "") for value in row.values()):
+                remarks.append("skipped, because they are empty")
+            else:
+                made, columns = recipe.records(row, remarks.append)
+                records += made
+                report.columns |= dict.fromkeys(columns)
+        except Overlong as error:
+            raise _refusal(files[file], place, str(error)) from None
+        except RowError as error:
+            if recipe.config.bad_rows == "error":
+                problem = f"{error} To go on without such rows, set data.bad_rows=skip."
+                raise _refusal(files[file], place, problem) from None
+            remarks = [_SKIPPED]
+            report.bad_rows.append((file, place, str(error)))
+        # A row that gives several samples makes its remark once for each that it is about.
+        for remark, samples in Counter(remarks).items():
+            report.count(remark, 1, samples, file, place)
+    return records, report
+
+
+def _refusal(path: Path, place: str, problem: str) -> UserError:
+    return UserError(f"{path}{', ' * bool(place)}{place}: {problem}")

@@ -1,0 +1,1 @@
+"""Every adaptation to the CPU."""

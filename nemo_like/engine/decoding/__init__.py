@@ -1,0 +1,1 @@
+"""The built-in sampler, which decodes from the trainer's own sharded weights."""

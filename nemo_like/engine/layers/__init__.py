@@ -1,0 +1,1 @@
+"""The operators that a pipeline stage is built from."""

@@ -1,0 +1,1 @@
+"""What training changes: weights, optimizer state and their checkpoints."""

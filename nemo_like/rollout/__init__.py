@@ -1,0 +1,1 @@
+"""Sampling groups of completions and scoring them, for any algorithm that learns from rewards."""

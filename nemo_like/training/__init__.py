@@ -1,0 +1,1 @@
+"""A checked job, the training loop, validation and resuming."""

@@ -1,0 +1,194 @@
+"""Turning a checkpoint into a Hugging Face model folder, which is also how training ends."""
+
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+
+from torch import Tensor
+
+from nemo_like.collectives import from_all_ranks, own_rank, rank_count, wait_for_all
+from nemo_like.config import Config, LoraConfig
+from nemo_like.config.fields import settings
+from nemo_like.data.chat.template_defaults import with_defaults
+from nemo_like.engine.state.checkpoint import read_weights
+from nemo_like.errors import RunError, UserError
+from nemo_like.models.adapters import adapter_shapes, merged, peft_adapter, trained_tokens
+from nemo_like.models.description import CONFIG, TEMPLATE, TENSORS, upgrade_description
+from nemo_like.models.export import (
+    ADAPTER_CONFIG,
+    ExportedTensors,
+    copy_files,
+    declare_dtype,
+    write_adapter,
+    write_weights,
+)
+from nemo_like.models.families import Shapes
+from nemo_like.models.source import ModelSource
+from nemo_like.models.weight_files import WeightFiles
+from nemo_like.runtime.checkpoints import Checkpoints, find_damage, identity, read_manifest
+from nemo_like.runtime.durable import publishing
+from nemo_like.runtime.run_state import RunState, read_state
+from nemo_like.storage.shared_folder import is_edited, own_files, read_record, updating
+from nemo_like.training.export_folder import check_contents, check_writable
+from nemo_like.training.job import load_source
+
+DESCRIPTION = "model"  # A checkpoint's folder of config and tokenizer files.
+
+
+def choose_checkpoint(config: Config) -> Path:
+    """The one that `checkpoint.load` names, checked for damage."""
+    choice = config.checkpoint.load or "latest"
+    if choice in ("latest", "best") or choice.isdigit():
+        if config.run_dir is None:
+            raise UserError(f"task={config.task} needs the run_dir that holds the checkpoint.")
+        checkpoints = Checkpoints(Path(config.run_dir).expanduser())
+        if not checkpoints.steps():
+            raise UserError(f"run_dir={config.run_dir} has no checkpoint.")
+        if not choice.isdigit():
+            newest = checkpoints.newest()
+            assert newest is not None
+            if choice == "latest":
+                return newest
+            if not (best := read_state(newest).best):
+                raise UserError("checkpoint.load=best needs a run trained with checkpoint.best.")
+            choice = str(best["step"])
+        if int(choice) not in checkpoints.steps():
+            steps = ", ".join(map(str, checkpoints.steps()))
+            raise UserError(f"checkpoint.load: step {choice} is not kept. Use one of: {steps}.")
+        folder = checkpoints.folder(int(choice))
+    else:
+        folder = Path(choice).expanduser()
+    if damage := find_damage(folder):
+        raise UserError(f"checkpoint.load={choice} is not a whole checkpoint: {damage}.")
+    return folder
+
+
+def exported_step(folder: Path) -> int | None:
+    """None if the folder holds no export, or one that was not finished or has lost a file."""
+    record = read_record(folder)
+    step = record.get("step")
+    return step if isinstance(step, int) and own_files(folder) == set(record["files"]) else None
+
+
+def has_weights_of(checkpoint: Path, folder: Path) -> bool:
+    """Whether the folder holds all of this checkpoint's model, in any dtype."""
+    record = read_record(folder)
+    if record.get("checkpoint") != identity(checkpoint) or exported_step(folder) is None:
+        return False
+    return not any(is_edited(folder, name, record) for name in _shards(folder))
+
+
+def is_export_of(checkpoint: Path, folder: Path, config: Config) -> bool:
+    """Like `has_weights_of`, in the dtype that is asked for."""
+    if not has_weights_of(checkpoint, folder):
+        return False
+    return _exported_tensors(checkpoint, config).are_in([folder / name for name in _shards(folder)])
+
+
+def _shards(folder: Path) -> list[str]:
+    return [name for name in read_record(folder)["files"] if Path(name).match("model*.safetensors")]
+
+
+def export(checkpoint: Path, folder: Path, config: Config, *, again: bool = False) -> None:
+    """All ranks call this. Unless `again` is set, a folder that is this export already stays."""
+    try:
+        _export(checkpoint, folder, config, again)
+    except Exception:
+        if checkpoint.exists():
+            raise
+        raise RunError(
+            f"{checkpoint} was pruned while it was being exported, so {folder} is as it was. "
+            "Run again, or raise checkpoint.keep in the run."
+        ) from None
+
+
+def _export(checkpoint: Path, folder: Path, config: Config, again: bool) -> None:
+    state = read_state(checkpoint)
+    check_writable(folder)
+    details = {"step": state.step, "checkpoint": identity(checkpoint)}
+    check = partial(check_contents, folder, state.run_id, checkpoint)
+    staging = updating(folder, state.run_id, details, (CONFIG, ADAPTER_CONFIG), check)
+    with publishing(folder, staging) as staging_dir:
+        # Asked under the lock, as another process may just have made this same export.
+        is_current = own_rank() == 0 and not again and is_export_of(checkpoint, folder, config)
+        if not from_all_ranks(is_current)[0]:
+            _write(staging_dir, checkpoint, state, config)
+
+
+def _write(folder: Path, checkpoint: Path, state: RunState, config: Config) -> None:
+    """The ranks share the shards out, and each holds one at a time."""
+    tensors = _exported_tensors(checkpoint, config)
+    if own_rank() == 0:
+        _copy_description(checkpoint, folder)
+        declare_dtype(folder, tensors)
+
+    read: Callable[[Shapes], dict[str, Tensor]] = partial(read_weights, checkpoint)
+    if state.settings["lora.rank"]:
+        lora, base = saved_lora(state), base_model(state, config)
+        adapters = read(adapter_shapes(base.architecture, lora))
+        if own_rank() == 0:
+            write_adapter(folder, *peft_adapter(base, lora, adapters))
+        read = partial(_read_merged, base.weights(), adapters, lora)
+
+    wait_for_all()  # Or the adapter's copy of the description would take in other ranks' shards.
+    write_weights(folder, tensors, read, config.export.shard_gb, own_rank(), rank_count())
+    # Pruning renames a checkpoint before it deletes any of it. If it is still here, all was read.
+    checkpoint.stat()
+
+
+def _read_merged(
+    files: WeightFiles, adapters: dict[str, Tensor], lora: LoraConfig, shapes: Shapes
+) -> dict[str, Tensor]:
+    tokens = trained_tokens(lora)
+    return {name: merged(name, files.read(name), adapters, lora.scale, tokens) for name in shapes}
+
+
+def _exported_tensors(checkpoint: Path, config: Config) -> ExportedTensors:
+    saved = read_state(checkpoint).settings
+    # With LoRA the run kept the adapters apart, and never rounded their sum with the weights.
+    validated_in_bf16 = saved["precision"] == "bf16" and not saved["lora.rank"]
+    return ExportedTensors.choose(checkpoint / DESCRIPTION, config.export.dtype, validated_in_bf16)
+
+
+def _copy_description(checkpoint: Path, folder: Path) -> None:
+    """Only the files in the manifest, which are known to be whole and to lie in the checkpoint."""
+    manifest = read_manifest(checkpoint)
+    assert manifest is not None
+    paths = [Path(name) for name in manifest.checksums if name.startswith(f"{DESCRIPTION}/")]
+    names = [str(path.relative_to(DESCRIPTION)) for path in paths if path.name != TENSORS]
+    copy_files(checkpoint / DESCRIPTION, names, folder)
+    if manifest.format == 1:
+        upgrade_description(folder)
+        _add_template_defaults(folder / TEMPLATE, read_state(checkpoint))
+
+
+def _add_template_defaults(path: Path, state: RunState) -> None:
+    """Format 1 saved the template without the system prompt and arguments that the run gave it."""
+    if not path.exists():
+        return
+    system = None
+    if prompt := state.settings.get("data.system_prompt"):
+        system = {"role": "system", "content": prompt}
+    arguments = state.settings.get("data.template_args") or {}
+    path.write_text(with_defaults(path.read_text("utf-8"), system, arguments), "utf-8")
+
+
+def saved_lora(state: RunState) -> LoraConfig:
+    return LoraConfig(**{key: state.settings[f"lora.{key}"] for key, *_ in settings(LoraConfig())})
+
+
+def base_model(state: RunState, config: Config) -> ModelSource:
+    """A LoRA checkpoint holds only the adapters."""
+    places = [(state.model_locator, state.model_commit), (config.model.name, config.model.revision)]
+    for name, revision in places:
+        with suppress(UserError):
+            model = replace(config.model, name=name, revision=revision)
+            source = load_source(replace(config, model=model), weights=True)
+            if source.matches(state.model_fingerprint):
+                return source
+    raise UserError(
+        f"These adapters were trained on {state.model_locator}, which is gone or has changed. "
+        "Give that model's new place as model.name."
+    )

@@ -1,0 +1,1 @@
+"""The plain reference that task=verify compares a job with."""
