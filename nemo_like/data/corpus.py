@@ -10,11 +10,11 @@ import numpy as np
 
 from nemo_like.config import DataConfig
 from nemo_like.config.data import Source
-from nemo_like.data.chat.encoder import Encoder
-from nemo_like.data.chat.recipe import Recipe
+from nemo_like.data.cache import digest
+from nemo_like.data.chat.example_encoder import ExampleEncoder
+from nemo_like.data.chat.row_encoder import RowEncoder
 from nemo_like.data.readers.files import find_files, is_folder_of_files, listing
-from nemo_like.data.store.cache import digest
-from nemo_like.data.store.dataset import Dataset, Store
+from nemo_like.data.store.dataset import Dataset, TokenisedSource
 from nemo_like.data.store.mixture import Split, combine
 from nemo_like.data.store.tokenise import tokenise
 from nemo_like.errors import UserError
@@ -61,8 +61,8 @@ def prepare_corpus(
     """
     if prompts and config.split_turns:
         raise UserError("data.split_turns is for SFT. In GRPO, give each prompt a row of its own.")
-    encoder, notes = Encoder(source, config), list[str]()
-    recipe = partial(Recipe, config, encoder, max_length=max_length, prompts=prompts)
+    encoder, notes = ExampleEncoder(source, config), list[str]()
+    recipe = partial(RowEncoder, config, encoder, max_length=max_length, prompts=prompts)
     only_scores = not (trains or config.validation_fraction)
     keys = ["train", "validation"]
     if only_scores:
@@ -149,10 +149,10 @@ def _keep_validation_apart(found: list[_SourceFiles], notes: list[str]) -> None:
 
 
 def _tokenise_each(
-    found: list[_SourceFiles], recipe: partial[Recipe], cache_dir: Path, notes: list[str]
-) -> tuple[dict[str, dict[str, Store]], str]:
+    found: list[_SourceFiles], recipe: partial[RowEncoder], cache_dir: Path, notes: list[str]
+) -> tuple[dict[str, dict[str, TokenisedSource]], str]:
     """A store for each source, by key and name, and the digest of the training files."""
-    stores: dict[str, dict[str, Store]] = {}
+    stores: dict[str, dict[str, TokenisedSource]] = {}
     train_digests = []
     for item in found:
         own_recipe, note = recipe(item.entry.columns), partial(_note, notes, item.key)
@@ -168,7 +168,7 @@ def _note(notes: list[str], key: str, text: str) -> None:
 
 
 def _combine(
-    config: DataConfig, stores: dict[str, dict[str, Store]], cache_dir: Path
+    config: DataConfig, stores: dict[str, dict[str, TokenisedSource]], cache_dir: Path
 ) -> tuple[Dataset, Dataset | None]:
     train = list(stores["train"].values())
     weights = [entry.weight for entry in config.sources("train") if entry.weight]
@@ -188,7 +188,7 @@ def _rows_by_source(validation: Dataset | None, names: list[str]) -> dict[str, r
     return dict(zip(names, map(range, [0, *ends], ends), strict=True))
 
 
-def _holds_chat_prompts(store: Store) -> bool:
+def _holds_chat_prompts(store: TokenisedSource) -> bool:
     return isinstance(Dataset(store.folder).prompt(0).content, list)
 
 

@@ -10,7 +10,7 @@ from typing import Any
 
 from nemo_like.config import Config, GrpoConfig, SftConfig
 from nemo_like.config.fields import settings
-from nemo_like.data.store.cache import digest
+from nemo_like.data.cache import digest
 from nemo_like.errors import UserError
 from nemo_like.runtime.run_state import RunState
 from nemo_like.training.job import cache_dir

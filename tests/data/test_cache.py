@@ -17,8 +17,8 @@ from pathlib import Path
 
 import pytest
 
-from nemo_like.data.chat.recipe import Recipe
-from nemo_like.data.store import cache
+from nemo_like.data import cache
+from nemo_like.data.chat.row_encoder import EncodedRow, RowEncoder
 from nemo_like.errors import UserError
 from tests import harness
 from tests.data.samples import ROWS, jsonl, numbered
@@ -40,12 +40,12 @@ def test_workers_change_nothing_and_leave_nothing_running(prepare, tmp_path):
 
 
 def _tokenise_slowly():
-    def records(*_):
+    def encode(*_):
         print(f"worker {os.getpid()}", flush=True)
         time.sleep(0.0005)
-        return [], []
+        return EncodedRow()
 
-    Recipe.records = records
+    RowEncoder.encode = encode
 
 
 @pytest.mark.parametrize(("number", "status"), [(signal.SIGINT, 130), (signal.SIGKILL, -9)])
@@ -109,13 +109,13 @@ def tokens(dataset):
 
 
 def before_each_row(monkeypatch, action):
-    records = Recipe.records
+    encode = RowEncoder.encode
 
     def patched(*arguments):
         action()
-        return records(*arguments)
+        return encode(*arguments)
 
-    monkeypatch.setattr(Recipe, "records", patched)
+    monkeypatch.setattr(RowEncoder, "encode", patched)
 
 
 @pytest.mark.parametrize("failure", [None, errno.ENOLCK, errno.EOPNOTSUPP, errno.ENOSYS])
@@ -209,14 +209,14 @@ def test_only_a_run_with_chats_takes_the_template(prepare, tiny):
 
 
 def test_a_note_counts_both_rows_and_samples(prepare, monkeypatch):
-    records = Recipe.records
+    encode = RowEncoder.encode
 
     def remarking(self, row, note):
         for _ in range(5):
             note("give {samples} short samples")
-        return records(self, row, note)
+        return encode(self, row, note)
 
-    monkeypatch.setattr(Recipe, "records", remarking)
+    monkeypatch.setattr(RowEncoder, "encode", remarking)
     assert "300 of 300 rows give 1,500 short samples" in prepare(numbered(300)).notes[0]
 
 

@@ -8,8 +8,8 @@ import numpy as np
 from tokenizers import Tokenizer
 
 from nemo_like.data.chat.messages import Message, unused_keys
-from nemo_like.data.chat.omissions import answer_of, context_lacks, lacks
-from nemo_like.data.chat.shapes import Chat
+from nemo_like.data.chat.missing_text import answer_of, context_lacks, lacks
+from nemo_like.data.chat.row_shapes import Chat
 from nemo_like.data.chat.template import ChatTemplate
 from nemo_like.data.chat.tokens import NO_TOKENS, ChatTokenizer, ChatTokens, starts_with
 from nemo_like.data.chat.turns import Conversation, Turn

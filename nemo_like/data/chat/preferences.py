@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from os.path import commonprefix
 from typing import Any
 
-from nemo_like.data.chat.cells import Cells
+from nemo_like.data.chat.columns import RowColumns
 from nemo_like.data.readers.rows import CHOSEN, REJECTED, RowError, as_flag, decoded
 
 _NEGATIVE_LABELS = ("false", "0", "0.0", "-1", "rejected", "undesirable")
@@ -19,7 +19,7 @@ class Pair:
     rejected: Any
 
 
-def read_pair(cells: Cells) -> Pair | None:
+def read_pair(cells: RowColumns) -> Pair | None:
     """Also finds a rejected reply alone, which stands beside a row's own, chosen one."""
     spare = cells.spare()
     chosen, rejected = _side(spare, CHOSEN), _side(spare, REJECTED)
@@ -30,7 +30,7 @@ def read_pair(cells: Cells) -> Pair | None:
     return Pair(_reply(spare.get(chosen or "")), _reply(spare[rejected]))
 
 
-def is_rejected(cells: Cells, prompts: bool, is_question: bool) -> bool:
+def is_rejected(cells: RowColumns, prompts: bool, is_question: bool) -> bool:
     """Whether the row's reply is marked as a bad one, as for KTO."""
     spare = cells.spare()
     if as_flag(spare.get("kto_tag")) is False:

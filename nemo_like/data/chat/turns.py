@@ -12,9 +12,9 @@ from dataclasses import dataclass, replace
 from os.path import commonprefix
 
 from nemo_like.data.chat.messages import Message
-from nemo_like.data.chat.omissions import lacks, lacks_part_of_calls, with_traceable_calls
+from nemo_like.data.chat.missing_text import lacks, lacks_part_of_calls, with_traceable_calls
 from nemo_like.data.chat.reasoning import MENTIONED, ReasoningTags
-from nemo_like.data.chat.shapes import Chat
+from nemo_like.data.chat.row_shapes import Chat
 from nemo_like.data.chat.template import CURE, QUESTION, ChatTemplate
 from nemo_like.data.readers.rows import RowError
 

@@ -13,8 +13,8 @@ from contextlib import suppress
 from pathlib import Path
 
 from nemo_like.config.data import Source
+from nemo_like.data.cache import digest
 from nemo_like.data.readers.splits import first_split, wanted_splits
-from nemo_like.data.store.cache import digest
 from nemo_like.errors import UserError
 from nemo_like.storage import locked, replace_text
 

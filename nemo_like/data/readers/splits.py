@@ -12,7 +12,7 @@ from importlib.metadata import version
 from pathlib import Path
 
 from nemo_like.config.data import Source
-from nemo_like.data.store.cache import cached
+from nemo_like.data.cache import cached
 from nemo_like.errors import UserError
 
 UNNAMED = ""  # The one split of files that are not named as splits.

@@ -27,12 +27,12 @@ _FIELDS = (
 )
 ENTRY = np.dtype([(name, "<i8") for name in _FIELDS])
 
-Packed = tuple[bytes, int, int, int, int]  # The bytes, then the fields from `length` on.
+StoredRecord = tuple[bytes, int, int, int, int]  # The bytes, then the fields from `length` on.
 
 _MOST_MAPPED = 32  # Each mapped payload holds a file open, and a process may be allowed only 256.
 
 
-class Store:
+class TokenisedSource:
     """One tokenised source. It holds no file open, because a mixture can have hundreds."""
 
     def __init__(self, folder: Path) -> None:
@@ -85,7 +85,7 @@ class Dataset:
         return data[: 4 * length].view("<i4"), data[4 * length :]
 
 
-def pack(record: Sample | Prompt, origin: int) -> Packed:
+def pack(record: Sample | Prompt, origin: int) -> StoredRecord:
     if isinstance(record, Sample):
         rest, targets = record.labels.astype("<i4").tobytes(), len(record.target_positions)
     else:  # Parquet's dates and decimals reach a reward as text.
@@ -95,7 +95,7 @@ def pack(record: Sample | Prompt, origin: int) -> Packed:
     return data, len(record.input_ids), targets, short_hash(data), origin
 
 
-def targets_among(samples: list[Packed], token_ids: Collection[int]) -> set[int]:
+def targets_among(samples: list[StoredRecord], token_ids: Collection[int]) -> set[int]:
     """Those of `token_ids` that are a target in one of the samples."""
     # The labels follow the ids, and a sample's first label is never a target.
     labels = b"".join(data[4 * (length + 1) :] for data, length, *_ in samples)
@@ -106,7 +106,7 @@ def short_hash(data: bytes) -> int:
     return int.from_bytes(hashlib.blake2b(data, digest_size=8).digest(), "little", signed=True)
 
 
-def write_rows(folder: Path, batches: Iterable[list[Packed]]) -> None:
+def write_rows(folder: Path, batches: Iterable[list[StoredRecord]]) -> None:
     """Follow this with `finish`."""
     with (folder / "index").open("wb") as index, (folder / "payload").open("wb") as payload:
         start = 0
@@ -118,7 +118,7 @@ def write_rows(folder: Path, batches: Iterable[list[Packed]]) -> None:
             index.write(np.array(entries, ENTRY).tobytes())
 
 
-def write_view(folder: Path, stores: Sequence[Store], entries: NDArray[Any]) -> None:
+def write_view(folder: Path, stores: Sequence[TokenisedSource], entries: NDArray[Any]) -> None:
     """A data set of `entries`, whose `source` is a position in `stores`."""
     (folder / "index").write_bytes(entries.tobytes())
     columns = {name for store in stores for name in store.column_names}

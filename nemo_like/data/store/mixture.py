@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from nemo_like.data.store.cache import cached
-from nemo_like.data.store.dataset import Dataset, Store, write_view
+from nemo_like.data.cache import cached
+from nemo_like.data.store.dataset import Dataset, TokenisedSource, write_view
 from nemo_like.errors import UserError
 
 _MAX_GROWTH = 100  # An epoch's rows, over those of all its sources.
@@ -24,7 +24,7 @@ class Split:
 
 def combine(
     cache_dir: Path,
-    stores: Sequence[Store],
+    stores: Sequence[TokenisedSource],
     weights: Sequence[float] = (),
     split: Split | None = None,
     seed: int = 0,

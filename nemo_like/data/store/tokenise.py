@@ -12,12 +12,20 @@ from pathlib import Path
 from rich import progress
 from rich.console import Console
 
-from nemo_like.data.chat.recipe import Overlong, Recipe
+from nemo_like.data.cache import cached, file_digest, file_state
+from nemo_like.data.chat.row_encoder import OverlongError, RowEncoder
 from nemo_like.data.readers.files import listing
 from nemo_like.data.readers.formats import read_rows, suffix
 from nemo_like.data.readers.rows import KNOWN, FileError, Note, Row, RowError, fold
-from nemo_like.data.store.cache import cached, file_digest, file_state
-from nemo_like.data.store.dataset import Packed, Store, finish, targets_among, write_rows
+from nemo_like.data.store.dataset import (
+    StoredRecord,
+    TokenisedSource,
+    finish,
+    pack,
+    short_hash,
+    targets_among,
+    write_rows,
+)
 from nemo_like.data.store.workers import parallel_map
 from nemo_like.errors import UserError
 
@@ -30,7 +38,7 @@ Chunk = tuple[int, list[tuple[str, Row | RowError]]]
 
 
 @dataclass
-class Report:
+class TokenisingReport:
     rows: int = 0
     # The rows and the samples that each remark is about, then the first one's file and place.
     remarks: dict[str, tuple[int, int, int, str]] = field(default_factory=dict)
@@ -42,7 +50,7 @@ class Report:
         earlier_rows, earlier_samples, file, place = self.remarks.get(remark, (0, 0, file, place))
         self.remarks[remark] = earlier_rows + rows, earlier_samples + samples, file, place
 
-    def add(self, later: "Report") -> None:
+    def add(self, later: "TokenisingReport") -> None:
         self.rows += later.rows
         for remark, where in later.remarks.items():
             self.count(remark, *where)
@@ -60,8 +68,8 @@ class Report:
 
 
 def tokenise(
-    key: str, files: list[Path], recipe: Recipe, cache_dir: Path, note: Note
-) -> tuple[Store, list[str]]:
+    key: str, files: list[Path], recipe: RowEncoder, cache_dir: Path, note: Note
+) -> tuple[TokenisedSource, list[str]]:
     """The files' rows in the cache, and the digest of each file."""
     states = [file_state(path) for path in files]
     digests = [file_digest(path, cache_dir) for path in files]
@@ -84,7 +92,10 @@ def tokenise(
         require_unchanged()
 
     folder = cached(cache_dir, [digests, list(map(suffix, files)), recipe.identity], build)
-    store, report = Store(folder), Report(**json.loads((folder / "report.json").read_bytes()))
+    store, report = (
+        TokenisedSource(folder),
+        TokenisingReport(**json.loads((folder / "report.json").read_bytes())),
+    )
     lines = list(report.lines(files))
     if not report.rows:
         raise UserError(f"{key}: {listing([*map(str, files)]) or 'it'} has no rows.")
@@ -97,9 +108,9 @@ def tokenise(
     return store, digests
 
 
-def _build(key: str, files: list[Path], recipe: Recipe, folder: Path) -> None:
+def _build(key: str, files: list[Path], recipe: RowEncoder, folder: Path) -> None:
     special_targets: set[int] = set()
-    report, console = Report(), Console(stderr=True)
+    report, console = TokenisingReport(), Console(stderr=True)
     # Refreshed from here: a thread of its own would be running as the workers fork.
     bar = progress.Progress(
         console=console,
@@ -127,7 +138,7 @@ def _build(key: str, files: list[Path], recipe: Recipe, folder: Path) -> None:
                     raise _refusal(path, *error.args) from None
             done += path.stat().st_size
 
-    def batches() -> Iterator[list[Packed]]:
+    def batches() -> Iterator[list[StoredRecord]]:
         for records, part in results:
             report.add(part)
             if not recipe.prompts:
@@ -142,13 +153,15 @@ def _build(key: str, files: list[Path], recipe: Recipe, folder: Path) -> None:
     (folder / "report.json").write_text(json.dumps(asdict(report)), encoding="ascii")
 
 
-def _note_file(report: Report, file: int, remark: str) -> None:
+def _note_file(report: TokenisingReport, file: int, remark: str) -> None:
     report.file_remarks.setdefault(remark, file)
 
 
-def _process(files: list[Path], recipe: Recipe, chunk: Chunk) -> tuple[list[Packed], Report]:
+def _process(
+    files: list[Path], recipe: RowEncoder, chunk: Chunk
+) -> tuple[list[StoredRecord], TokenisingReport]:
     file, rows = chunk
-    records, report = [], Report(len(rows))
+    records, report = [], TokenisingReport(len(rows))
     for place, row in rows:
         remarks: list[str] = []
         try:
@@ -157,10 +170,11 @@ def _process(files: list[Path], recipe: Recipe, chunk: Chunk) -> tuple[list[Pack
             if all(value in (None, "") for value in row.values()):
                 remarks.append("skipped, because they are empty")
             else:
-                made, columns = recipe.records(row, remarks.append)
-                records += made
-                report.columns |= dict.fromkeys(columns)
-        except Overlong as error:
+                encoded = recipe.encode(row, remarks.append)
+                origin = short_hash(encoded.origin.encode())
+                records += [pack(record, origin) for record in encoded.records]
+                report.columns |= dict.fromkeys(encoded.other_columns)
+        except OverlongError as error:
             raise _refusal(files[file], place, str(error)) from None
         except RowError as error:
             if recipe.config.bad_rows == "error":

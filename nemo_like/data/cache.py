@@ -67,7 +67,7 @@ def _is_whole(folder: Path) -> bool:
 @cache
 def _code_digest() -> str:
     """This package's code is an input too, so that a fix never meets tokens from before it."""
-    paths = sorted(Path(__file__).parents[1].rglob("*.py"))
+    paths = sorted(Path(__file__).parent.rglob("*.py"))
     code = [_read_digest(path) for path in paths if path.name != "order.py"]  # It writes nothing.
     return digest([code, version("transformers"), version("tokenizers")])
 

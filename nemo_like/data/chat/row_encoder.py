@@ -1,29 +1,39 @@
 """One row's way to its records: shape, edits, tokens, and the limit on length."""
 
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from nemo_like.config import DataConfig
-from nemo_like.data.chat.cells import Cells
-from nemo_like.data.chat.encoder import Encoder
-from nemo_like.data.chat.shapes import Chat, Example, Text, Tokenised, recognise
+from nemo_like.data.chat.columns import RowColumns
+from nemo_like.data.chat.example_encoder import ExampleEncoder
+from nemo_like.data.chat.row_shapes import Chat, Example, Text, Tokenised, recognise
 from nemo_like.data.readers.rows import Note, Row, RowError
-from nemo_like.data.store.dataset import Packed, pack, short_hash
-from nemo_like.sample import IGNORE, Sample
+from nemo_like.sample import IGNORE, Prompt, Sample
 
 _RAISE = "raise data.max_length to keep"
 _MOST_COUNTED = 200_000  # Tokens past the limit. Counting more would only delay the refusal.
 
 
-class Overlong(RowError):
+class OverlongError(RowError):
     """Refused for its length, whatever data.bad_rows says."""
 
 
 @dataclass(frozen=True)
-class Recipe:
+class EncodedRow:
+    """What one row has become. A row that is dropped has no records."""
+
+    records: Sequence[Sample | Prompt] = ()
+    # The example as text. Copies of a row have the same one, whatever their file's format.
+    origin: str = ""
+    # In prompts, the columns that rewards get. In samples, those that are not trained on.
+    other_columns: Sequence[str] = ()
+
+
+@dataclass(frozen=True)
+class RowEncoder:
     config: DataConfig
-    encoder: Encoder
+    encoder: ExampleEncoder
     columns: dict[str, str]
     max_length: int
     prompts: bool
@@ -36,23 +46,23 @@ class Recipe:
         settings += [self.config.overlong, self.config.max_length is None]
         return [self.encoder.identity, self.columns, self.max_length, self.prompts, settings]
 
-    def records(self, row: Row, note: Note) -> tuple[list[Packed], list[str]]:
-        """Also the row's other columns: those that rewards get, or those that SFT passes over."""
-        cells = Cells(row, self.columns)
+    def encode(self, row: Row, note: Note) -> EncodedRow:
+        cells = RowColumns(row, self.columns)
         example = recognise(cells, note, prompts=self.prompts, template=self.encoder.template_text)
         if example is None:  # A rejected reply of preference data.
-            return [], []
-        origin = short_hash(repr(example).encode())
-        example = self._with_suffix(self._with_system_prompt(example, note), note)
-        if self.prompts:
-            prompt = self.encoder.prompt(example, note, self.max_length)
-            if len(prompt.input_ids) <= self.max_length:
-                return [pack(prompt, origin)], list(prompt.columns)
-            if self._action(example) == "error":
-                raise self._refusal(example)
-            note(f"dropped, because they are longer than {self.max_length} tokens; {_RAISE} them")
-            return [], []
-        return [pack(sample, origin) for sample in self._samples(example, note)], cells.unread()
+            return EncodedRow()
+        origin = repr(example)
+        example = self._with_system_prompt(example, note)
+        example = self._with_suffix(example, note)
+        if not self.prompts:
+            return EncodedRow(list(self._samples(example, note)), origin, cells.unread())
+        prompt = self.encoder.prompt(example, note, self.max_length)
+        if len(prompt.input_ids) <= self.max_length:
+            return EncodedRow([prompt], origin, list(prompt.columns))
+        if self._action(example) == "error":
+            raise self._refusal(example)
+        note(f"dropped, because they are longer than {self.max_length} tokens; {_RAISE} them")
+        return EncodedRow()
 
     def _with_system_prompt(self, example: Example, note: Note) -> Example:
         if not self.config.system_prompt:
@@ -136,7 +146,7 @@ class Recipe:
             return None, f"dropped, because {reason}; {_RAISE} them"
         return sample, f"truncated to {limit} tokens; {_RAISE} them whole"
 
-    def _refusal(self, example: Example) -> Overlong:
+    def _refusal(self, example: Example) -> OverlongError:
         limit = self.max_length
         most = limit + _MOST_COUNTED
         length = self._length(example, most)
@@ -153,7 +163,7 @@ class Recipe:
                 f"the model's context has room for {limit:,}. Shorten the row, "
                 "set data.max_length to cut it there,"
             )
-        return Overlong(f"it has {count} tokens, and {problem} or set data.overlong=drop.")
+        return OverlongError(f"it has {count} tokens, and {problem} or set data.overlong=drop.")
 
     def _length(self, example: Example, room: int) -> int:
         """Of the prompt, or of the longest sample. The row's remarks no longer matter."""

@@ -15,12 +15,12 @@ import numpy as np
 from tokenizers import Tokenizer
 
 from nemo_like.config import DataConfig
+from nemo_like.data.cache import digest
 from nemo_like.data.chat.chat_encoder import EMPTY_REPLY, ChatEncoder
-from nemo_like.data.chat.shapes import Chat, Example, Text, Tokenised
+from nemo_like.data.chat.row_shapes import Chat, Example, Text, Tokenised
 from nemo_like.data.chat.template import ChatTemplate
 from nemo_like.data.chat.tokens import encode, starts_with
 from nemo_like.data.readers.rows import Note, RowError
-from nemo_like.data.store.cache import digest
 from nemo_like.errors import UserError
 from nemo_like.models.source import ModelSource
 from nemo_like.sample import IGNORE, Prompt, Sample, Tokens
@@ -34,7 +34,7 @@ _NO_REPLY = (
 )
 
 
-class Encoder:
+class ExampleEncoder:
     def __init__(self, source: ModelSource, config: DataConfig) -> None:
         self._config = config
         self._name = source.name

@@ -5,7 +5,7 @@ import reprlib
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from nemo_like.data.chat.cells import Cells
+from nemo_like.data.chat.columns import RowColumns
 from nemo_like.data.chat.messages import (
     MEDIA,
     TEXT_ONLY,
@@ -66,7 +66,11 @@ _MEDIA_TAG = re.compile(r"<\|?(image|video|audio)(?:[ _]?\d+|_pad)?\|?>")
 
 
 def recognise(
-    cells: Cells, note: Note = lambda remark: None, *, prompts: bool = False, template: str = ""
+    cells: RowColumns,
+    note: Note = lambda remark: None,
+    *,
+    prompts: bool = False,
+    template: str = "",
 ) -> Example | None:
     """None is a row with nothing to train on. `template` is the chat template's source."""
     for name in cells.absent:
@@ -99,7 +103,7 @@ def recognise(
     return example
 
 
-def _shape(lead: str | None, pair: Pair | None, cells: Cells) -> _Turns | Text | Tokenised:
+def _shape(lead: str | None, pair: Pair | None, cells: RowColumns) -> _Turns | Text | Tokenised:
     chosen = pair.chosen if pair else None
     value = cells.take(lead) if lead else None
     if pair and isinstance(chosen, list) and _is_whole_chat(chosen, lead, value):
@@ -157,7 +161,7 @@ def _chosen_chat(pair: Pair, lead: str | None, value: Any) -> _Turns:
     return _Turns(given, chosen[length:], 1)
 
 
-def _prompt_and_completion(prompt: Any, chosen: Any, cells: Cells) -> _Turns | Text:
+def _prompt_and_completion(prompt: Any, chosen: Any, cells: RowColumns) -> _Turns | Text:
     cells.take("completion")
     completion = cells.read("completion", "response") if chosen is None else chosen
     # Even an empty history makes a chat, or a file's first turns would differ from its others.
@@ -171,7 +175,7 @@ def _prompt_and_completion(prompt: Any, chosen: Any, cells: Cells) -> _Turns | T
     return _exchange(history, as_turns(prompt, "prompt", "user"), replies, chosen is not None)
 
 
-def _question_and_answer(lead: str, question: Any, chosen: Any, cells: Cells) -> _Turns:
+def _question_and_answer(lead: str, question: Any, chosen: Any, cells: RowColumns) -> _Turns:
     context = cells.read("context", "input") if lead == "instruction" else cells.read("context")
     if context is not None and as_text(context, "context").strip():
         parts = [as_text(question, lead), as_text(context, "context")]
@@ -212,7 +216,7 @@ def _history(value: Any) -> list[Message]:
     ]
 
 
-def _chat(turns: _Turns, cells: Cells, prompts: bool, template: str, note: Note) -> Chat:
+def _chat(turns: _Turns, cells: RowColumns, prompts: bool, template: str, note: Note) -> Chat:
     tools = as_tools(cells.read("tools", "functions") or turns.tools)
     messages = turns.given + turns.taught
     if messages[0]["role"] != "system" and (system := cells.read("system", "system_prompt")):
@@ -250,7 +254,7 @@ def _without_reply(example: Example) -> Example:
     return replace(example, completion=None)
 
 
-def _refuse_media(example: Example, cells: Cells) -> None:
+def _refuse_media(example: Example, cells: RowColumns) -> None:
     """A row that comes with an image makes no sense without it."""
     for name, value in cells.spare().items():
         kind = "image" if name.startswith(("img", "picture", "photo")) else name
@@ -269,7 +273,7 @@ def _refuse_media(example: Example, cells: Cells) -> None:
             )
 
 
-def _tokenised(ids: Any, cells: Cells) -> Tokenised:
+def _tokenised(ids: Any, cells: RowColumns) -> Tokenised:
     keys = ("input_ids", "labels", "attention_mask")
     ids, labels, mask = lists = [decoded(value) for value in (ids, *map(cells.take, keys[1:]))]
     for key, value in zip(keys, lists, strict=True):

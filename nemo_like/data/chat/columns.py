@@ -11,7 +11,7 @@ _IMPLIED = {"completion": "prompt", "context": "question"}
 _SPARSE = ("context", "system", "tools")  # Rows may go without these.
 
 
-class Cells:
+class RowColumns:
     """Remembers the columns that were read, so that the others can be reported."""
 
     def __init__(self, row: Row, columns: Mapping[str, str] | None = None) -> None:
