@@ -13,10 +13,15 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from nemo_like.lifeline import Lifeline, exit_with_parent
+
 logger = logging.getLogger(__name__)
 
 # A bare interpreter starts in milliseconds. multiprocessing would import the main module and torch.
-_START = f"import sys; sys.path.append(sys.argv[1]); from {__name__} import serve; serve()"
+_START = (
+    f"import sys; sys.path.append(sys.argv[1]); from {__name__} import serve; "
+    "serve(int(sys.argv[2]))"
+)
 
 
 class Ahead:
@@ -34,12 +39,7 @@ class Ahead:
         if self._failed:
             return
         try:
-            self._helper = self._helper or subprocess.Popen(
-                [sys.executable, "-I", "-S", "-c", _START, Path(__file__).parents[2]],
-                stdin=subprocess.PIPE,
-                stdout=subprocess.PIPE,
-                start_new_session=True,  # Ctrl-C and stop signals are for the ranks.
-            )
+            self._helper = self._helper or self._start_helper()
             assert self._helper.stdin
             pickle.dump(function, self._helper.stdin)
             self._helper.stdin.flush()
@@ -63,8 +63,20 @@ class Ahead:
         helper, self._helper = self._helper, None
         self._keys.clear()
         if helper:
+            self._lifeline.cut()
             with suppress(OSError), helper:
                 helper.kill()
+
+    def _start_helper(self) -> "subprocess.Popen[bytes]":
+        self._lifeline = Lifeline()
+        child_end = self._lifeline.child_end.fileno()
+        return subprocess.Popen(
+            [sys.executable, "-I", "-S", "-c", _START, Path(__file__).parents[2], str(child_end)],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            pass_fds=[child_end],
+            start_new_session=True,  # Ctrl-C and stop signals are for the ranks.
+        )
 
     def _give_up(self) -> None:
         logger.warning("The process that plans ahead has gone. Each step now waits for its plan.")
@@ -72,19 +84,20 @@ class Ahead:
         self.close()
 
 
-def serve() -> None:
-    requests: queue.SimpleQueue[Callable[[], object]] = queue.SimpleQueue()
+def serve(lifeline: int) -> None:
+    exit_with_parent(lifeline)
+    requests: queue.SimpleQueue[Callable[[], object] | None] = queue.SimpleQueue()
 
     def listen() -> None:
-        try:
+        """Reading all the time keeps the rank from waiting on a full pipe."""
+        with suppress(Exception):
             while True:
                 requests.put(pickle.load(sys.stdin.buffer))
-        finally:  # The pipe closes however the rank ends, even in the middle of a plan.
-            os._exit(0)
+        requests.put(None)
 
     threading.Thread(target=listen, daemon=True).start()
     with suppress(BrokenPipeError):
-        while True:
-            pickle.dump(requests.get()(), sys.stdout.buffer)
+        while function := requests.get():
+            pickle.dump(function(), sys.stdout.buffer)
             sys.stdout.buffer.flush()
-    os._exit(0)
+    os._exit(0)  # Python's shutdown would report the broken pipe.

@@ -6,7 +6,6 @@ import pickle
 import signal
 import sys
 import tempfile
-import threading
 from collections.abc import Callable
 from contextlib import suppress
 from multiprocessing import resource_tracker
@@ -21,6 +20,7 @@ from rich.console import Console
 
 from nemo_like import heartbeat
 from nemo_like.errors import RunError
+from nemo_like.lifeline import Lifeline, exit_with_parent
 from nemo_like.runtime import console, signals
 from nemo_like.runtime.network import allow_many_sockets
 from nemo_like.runtime.rank import Work, abort, join, work_in_group
@@ -37,8 +37,7 @@ def run_ranks(work: Work, size: int) -> None:
         join(work, world)
         return
     start = multiprocessing.get_context(_start_method()).Process  # type: ignore[attr-defined]
-    # Ranks live for as long as this pipe is open, so they cannot outlive a killed launcher.
-    lifeline, held_end = multiprocessing.Pipe(duplex=False)
+    lifeline = Lifeline()
     ranks: dict[Connection, BaseProcess] = {}
     with tempfile.TemporaryDirectory(prefix="nemo-like-") as folder:
         try:
@@ -50,7 +49,7 @@ def run_ranks(work: Work, size: int) -> None:
                 arguments = pickle.dumps(work), work.device_type, world, Path(folder) / "store"
                 process = start(
                     target=_local_rank,
-                    args=(*arguments, writer, lifeline, held_end),
+                    args=(*arguments, writer, lifeline.child_end),
                     name=f"rank {rank}",
                 )
                 process.start()
@@ -61,7 +60,7 @@ def run_ranks(work: Work, size: int) -> None:
             signal.pthread_sigmask(signal.SIG_UNBLOCK, _HANDLED)
             _watch(ranks)
         finally:
-            _end(list(ranks.values()), held_end)
+            _end(list(ranks.values()), lifeline)
 
 
 def run_in_new_process(function: Callable[[], None]) -> None:
@@ -70,9 +69,9 @@ def run_in_new_process(function: Callable[[], None]) -> None:
     megatron's groups, the GPU's memory and the patched kernels all end with the job.
     """
     start = multiprocessing.get_context(_start_method()).Process  # type: ignore[attr-defined]
-    lifeline, held_end = multiprocessing.Pipe(duplex=False)
-    process = start(target=_new_process, args=(function, lifeline, held_end), name="The job")
-    with held_end, lifeline:
+    lifeline = Lifeline()
+    process = start(target=_new_process, args=(function, lifeline.child_end), name="The job")
+    with lifeline:
         signal.pthread_sigmask(signal.SIG_BLOCK, _HANDLED)
         process.start()
         signals.handle(lambda number: _forward(number, process))
@@ -84,9 +83,8 @@ def run_in_new_process(function: Callable[[], None]) -> None:
         sys.exit(process.exitcode)
 
 
-def _new_process(function: Callable[[], None], lifeline: Connection, held_end: Connection) -> None:
-    held_end.close()
-    _end_with_launcher(lifeline)
+def _new_process(function: Callable[[], None], lifeline: Connection) -> None:
+    exit_with_parent(lifeline, abort)
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # The launcher handles Ctrl-C.
     signals.note_stops()
     signal.pthread_sigmask(signal.SIG_UNBLOCK, _HANDLED)
@@ -98,16 +96,6 @@ def _new_process(function: Callable[[], None], lifeline: Connection, held_end: C
         sys.excepthook(*sys.exc_info())
         abort(1)
     abort(0)
-
-
-def _end_with_launcher(lifeline: Connection) -> threading.Thread:
-    def watch() -> None:
-        lifeline.poll(None)
-        abort(1)
-
-    watcher = threading.Thread(target=watch, daemon=True)
-    watcher.start()
-    return watcher
 
 
 def _start_method() -> str:
@@ -131,9 +119,7 @@ def _local_rank(
     store_file: Path,
     failures: Connection,
     lifeline: Connection,
-    held_end: Connection,
 ) -> None:
-    held_end.close()
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # The launcher handles Ctrl-C.
     signals.note_stops()
     signal.pthread_sigmask(signal.SIG_UNBLOCK, _HANDLED)
@@ -148,7 +134,7 @@ def _local_rank(
             failures.send(error)
         watcher.join()  # Staying connected keeps the other ranks from failing in turn.
 
-    watcher = _end_with_launcher(lifeline)
+    watcher = exit_with_parent(lifeline, abort)
     store = dist.FileStore(str(store_file), world.size)
     work_in_group(pickle.loads(pickled_work), world, store, fail)
     abort(0)
@@ -182,14 +168,14 @@ def _describe_death(name: str, status: int) -> str:
     return f"{name} was killed by {signal.Signals(-status).name}." + hint * (status == -9)
 
 
-def _end(ranks: list[BaseProcess], held_end: Connection) -> None:
+def _end(ranks: list[BaseProcess], lifeline: Lifeline) -> None:
     family = []
     for rank in ranks:
         with suppress(psutil.NoSuchProcess):
             if rank.is_alive():
                 process = psutil.Process(rank.pid)
                 family += [process, *process.children(recursive=True)]
-    held_end.close()
+    lifeline.cut()
     try:
         for rank in ranks[:1]:
             rank.join(_GRACE_S)

@@ -14,6 +14,7 @@ from multiprocessing.connection import Connection
 
 import psutil
 
+from nemo_like.lifeline import is_cut
 from nemo_like.user_code.serving import serve
 
 _POLL_S = 0.05
@@ -21,15 +22,17 @@ _PR_SET_CHILD_SUBREAPER = 36
 _MOST_SWEEPS = 100
 
 
-def main(rank_pid: int, calls_fd: int, control_fd: int) -> None:
-    calls, control = Connection(calls_fd), Connection(control_fd)
+def main(lifeline: int, calls_fd: int, status_fd: int) -> None:
+    calls = Connection(calls_fd)
+    status_pipe = Connection(status_fd, readable=False)
     os.set_inheritable(calls_fd, False)
     _reset_signals()
     if sys.platform == "linux":  # Orphans become our children, so a daemon cannot slip away.
         ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
     worker_pid = os.fork()
     if worker_pid == 0:
-        control.close()
+        os.close(lifeline)
+        status_pipe.close()
         serve(calls)
         return
     try:
@@ -37,9 +40,9 @@ def main(rank_pid: int, calls_fd: int, control_fd: int) -> None:
         for number in signal.valid_signals() - {signal.SIGKILL, signal.SIGSTOP, signal.SIGCHLD}:
             signal.signal(number, signal.SIG_IGN)
         calls.close()
-        status = _wait_for_end(worker_pid, rank_pid, control)
+        status = _wait_for_end(worker_pid, lifeline)
         _kill_descendants()
-        control.send(status)
+        status_pipe.send(status)
     finally:
         os.killpg(0, signal.SIGKILL)  # This process too. It leads a group of its own.
 
@@ -53,9 +56,9 @@ def _reset_signals() -> None:
     signal.pthread_sigmask(signal.SIG_SETMASK, [])
 
 
-def _wait_for_end(worker_pid: int, rank_pid: int, control: Connection) -> int | None:
+def _wait_for_end(worker_pid: int, lifeline: int) -> int | None:
     """The worker's exit status. None if the rank has died, or wants the worker killed."""
-    while os.getppid() == rank_pid and not control.poll(_POLL_S):
+    while not is_cut(lifeline, _POLL_S):
         if (status := _reap().get(worker_pid)) is not None:
             return status
     return None

@@ -14,6 +14,7 @@ from typing import Any
 from weakref import WeakSet
 
 from nemo_like import heartbeat
+from nemo_like.lifeline import Lifeline
 from nemo_like.user_code.messages import TIMED_OUT, Batch, Call, Failure, Started
 
 _WAVE = 64  # The most async calls that run at the same time.
@@ -127,10 +128,11 @@ class _Process:
         own_end.setblocking(True)
         calls_end.setblocking(True)
         self._calls = Connection(own_end.detach())
-        self._control, control_end = Pipe()
-        with calls_end, control_end:
-            ends = [calls_end.fileno(), control_end.fileno()]
-            arguments = [os.getpid(), *ends, *sys.path]
+        self._lifeline = Lifeline()
+        self._status_pipe, status_end = Pipe(duplex=False)
+        with calls_end, status_end:
+            ends = [self._lifeline.child_end.fileno(), calls_end.fileno(), status_end.fileno()]
+            arguments = [*ends, *sys.path]
             self._keeper = subprocess.Popen(
                 [sys.executable, "-u", "-c", _BOOTSTRAP, *map(str, arguments)],
                 stdin=subprocess.DEVNULL,
@@ -192,11 +194,11 @@ class _Process:
             return
         with suppress(OSError):
             self._calls.send(None)
-        self._control.poll(_GRACE_S)
+        self._status_pipe.poll(_GRACE_S)
         self._kill()
 
     def _death(self) -> _Lost:
-        self._control.poll(_GRACE_S)
+        self._status_pipe.poll(_GRACE_S)
         status = self._kill()
         if status >= 0:
             return _Lost(Failure(f"its process exited with status {status}"))
@@ -206,14 +208,13 @@ class _Process:
     def _kill(self) -> int:
         """Returns the worker's exit status, or minus the signal that ended it."""
         status = None
-        with suppress(OSError):
-            self._control.send(None)
+        self._lifeline.cut()  # The keeper then kills the worker and all that it started.
         with suppress(EOFError, OSError):
-            if self._control.poll(_FROZEN_S):
-                status = self._control.recv()
+            if self._status_pipe.poll(_FROZEN_S):
+                status = self._status_pipe.recv()
         with suppress(ProcessLookupError, PermissionError):  # In case the keeper could not.
             os.killpg(self._keeper.pid, signal.SIGKILL)
         self._keeper.wait()
         self._calls.close()
-        self._control.close()
+        self._status_pipe.close()
         return self._keeper.returncode if status is None else status

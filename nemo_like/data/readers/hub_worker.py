@@ -6,7 +6,6 @@
 import json
 import os
 import sys
-import threading
 from http import HTTPStatus
 from pathlib import Path
 from typing import Any
@@ -16,6 +15,7 @@ from huggingface_hub.errors import HfHubHTTPError
 from huggingface_hub.utils import build_hf_headers, http_backoff
 
 from nemo_like.data.readers.splits import first_split
+from nemo_like.lifeline import exit_with_parent
 from nemo_like.storage import replace_text, staged
 from nemo_like.storage.publish import scratch_folder
 
@@ -80,13 +80,8 @@ def _copy_with_patience(folder: str, *arguments: Any) -> None:
     return copy_split(Path(folder), *arguments)
 
 
-def _end_with_parent() -> None:
-    os.read(0, 1)  # Returns when the parent closes the pipe, or dies.
-    os._exit(1)
-
-
 def main() -> None:
-    threading.Thread(target=_end_with_parent, daemon=True).start()
+    exit_with_parent(sys.stdin.fileno())
     datasets.config.USE_PARQUET_EXPORT = False  # That would ask a host other than HF_ENDPOINT.
     if not sys.stderr.isatty():
         datasets.disable_progress_bars()

@@ -4,15 +4,16 @@ import multiprocessing
 import os
 import signal
 import sys
-import threading
 from collections import deque
 from collections.abc import Callable, Generator, Iterator
 from concurrent.futures import Future, ProcessPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
 from itertools import chain, islice
+from multiprocessing.connection import Connection
 from typing import Any, TypeVar
 
 from nemo_like.errors import RunError
+from nemo_like.lifeline import Lifeline, exit_with_parent
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
@@ -35,8 +36,11 @@ def parallel_map(
     if workers == 1 or len(first) < _FEW_ITEMS:
         yield from map(function, items)
         return
+    lifeline = Lifeline()
     # A fork hands over the tokenizer as it is, and spares each worker seconds of imports.
-    pool = ProcessPoolExecutor(workers, multiprocessing.get_context("fork"), _start, (function,))
+    pool = ProcessPoolExecutor(
+        workers, multiprocessing.get_context("fork"), _start, (function, lifeline.child_end)
+    )
     pending: deque[Future[Result]] = deque()
     try:
         for item in items:
@@ -51,22 +55,16 @@ def parallel_map(
         ) from None
     finally:
         pool.shutdown(cancel_futures=True)
+        lifeline.cut()
 
 
-def _start(function: Callable[[Any], Any]) -> None:
+def _start(function: Callable[[Any], Any], lifeline: Connection) -> None:
     global _function
     _function = function
     for number in (signal.SIGINT, signal.SIGUSR1, signal.SIGUSR2):  # The parent handles these.
         signal.signal(number, signal.SIG_IGN)
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
-    threading.Thread(target=_end_with_parent, daemon=True).start()
-
-
-def _end_with_parent() -> None:
-    parent = multiprocessing.parent_process()
-    assert parent is not None
-    parent.join()
-    os._exit(1)
+    exit_with_parent(lifeline)
 
 
 def _call(item: Any) -> Any:
