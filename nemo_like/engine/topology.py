@@ -42,7 +42,7 @@ class Topology:
 def create_topology(parallel: ParallelConfig, device: torch.device) -> Topology:
     """A process has one layout. A second call gives the groups of the first."""
     if not parallel_state.is_initialized():
-        adapt_megatron(device)
+        adapt_megatron()
         _create_groups(parallel, device)
     return Topology(
         device=device,

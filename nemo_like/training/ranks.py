@@ -12,7 +12,7 @@ from nemo_like.algorithms.grpo import Grpo
 from nemo_like.algorithms.sft import Sft
 from nemo_like.collectives import from_all_ranks, own_rank
 from nemo_like.config import GrpoConfig
-from nemo_like.engine.cpu.matmul import replace_kernels
+from nemo_like.engine.cpu import adapt_to_cpu
 from nemo_like.engine.policy import MegatronPolicy
 from nemo_like.errors import RunError, UserError
 from nemo_like.estimate.sizing import largest_microbatches, memory_advice
@@ -80,9 +80,8 @@ def make_algorithm(job: Job, total_steps: int) -> Algorithm:
 def make_policy(
     job: Job, device: torch.device, adapters: InitialAdapters | None = None
 ) -> MegatronPolicy:
-    in_bf16 = job.config.precision == "bf16"
-    if device.type == "cpu" and not (in_bf16 and cpu_has_bf16()):
-        replace_kernels(torch.bfloat16 if in_bf16 else torch.float32)
+    if device.type == "cpu":
+        adapt_to_cpu(job.config.precision, cpu_has_bf16())
     return MegatronPolicy(job.config, job.source, job.planner, device, adapters)
 
 

@@ -1,4 +1,9 @@
-"""Two cases in which torch's CPU matmuls are needlessly slow."""
+"""Replaces torch's CPU matmuls, for two cases in which they are needlessly slow.
+
+Without bf16 instructions, torch emulates a bf16 matmul. Converting to fp32 is several times faster
+and as exact, since both sum in fp32 and round once. And oneDNN first reorders a weight into its
+kernel's layout, which is much of a matmul's time when there are few rows, as in decoding.
+"""
 
 import platform
 import warnings
@@ -11,48 +16,53 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-_FEW_ROWS = 128
-_ROW_STEP = 4  # oneDNN keeps a few MB of kernels for each row count that it meets.
-REORDERED_BYTES = 2**31
+REORDERED_BYTES = 2**31  # The most memory that reordered copies of weights may take.
+_FEW_ROWS = 128  # A matmul with more rows than this does not use those copies.
+# Rows are padded to a multiple of this, as oneDNN keeps a few MB of kernels for each row count.
+_ROW_STEP = 4
 
+# For each constant weight, a function that makes its reordered copy when it is first needed.
 _reordered: dict[tuple[object, ...], Callable[[], Tensor]] = {}
 
 
-@cache  # The kernels stay registered for as long as the library lives.
+@cache  # The kernels stay registered for as long as the returned library lives.
 def replace_kernels(dtype: torch.dtype) -> torch.library.Library:
-    """For a model in fp32, or in bf16 on a CPU without bf16 instructions.
-
-    bf16 is then multiplied in fp32: torch's emulation also sums in fp32 and rounds once, but is
-    several times slower. `constant_weights` takes effect too.
-    """
+    """Call this for a model in fp32, or for one in bf16 on a CPU without bf16 instructions."""
+    operators = ["mm"]
+    if dtype == torch.bfloat16:
+        operators.append("bmm")
     library = torch.library.Library("aten", "IMPL")
-    for name in ["mm", "bmm"] if dtype == torch.bfloat16 else ["mm"]:
-        stock = torch.library.get_kernel(f"aten::{name}", "CPU")
-        with warnings.catch_warnings(action="ignore"):  # That a kernel is being replaced.
-            library.impl(name, partial(_multiply, stock), "CPU", with_keyset=True)
+    for name in operators:
+        stock_kernel = torch.library.get_kernel(f"aten::{name}", "CPU")
+        with warnings.catch_warnings(action="ignore"):  # torch warns that a kernel is replaced.
+            library.impl(name, partial(_multiply, stock_kernel), "CPU", with_keyset=True)
     return library
 
 
 @contextmanager
 def constant_weights(weights: Iterable[Tensor]) -> Iterator[None]:
-    """These will not change in the block, so each is put in the kernel's order once.
+    """Promise that these weights do not change in the block, so that each is reordered only once.
 
-    Otherwise every matmul does that again, which is much of its time when it has few rows.
-    The copies are in fp32, and the first weights get the room.
+    The copies are in fp32. If they do not all fit in REORDERED_BYTES, the first weights get the
+    room. This has an effect only in a process that has called `replace_kernels`.
     """
-    usable = torch.backends.mkldnn.is_available() and platform.machine() == "x86_64"
-    room = REORDERED_BYTES if usable else 0
+    free_bytes = 0
+    if torch.backends.mkldnn.is_available() and platform.machine() == "x86_64":
+        free_bytes = REORDERED_BYTES
     for weight in weights:
-        if weight.dim() == 2 and 4 * weight.numel() <= room:
-            room -= 4 * weight.numel()
-            _reordered[_identity(weight.T)] = cache(partial(_reorder, weight.detach()))
+        copy_bytes = 4 * weight.numel()
+        if weight.dim() == 2 and copy_bytes <= free_bytes:
+            free_bytes -= copy_bytes
+            # A linear layer multiplies by the transpose of its weight.
+            _reordered[_view_key(weight.T)] = cache(partial(_reorder, weight.detach()))
     try:
         yield
     finally:
         _reordered.clear()
 
 
-def _identity(matrix: Tensor) -> tuple[object, ...]:
+def _view_key(matrix: Tensor) -> tuple[object, ...]:
+    """Equal for two tensors that view the same memory in the same way."""
     return matrix.data_ptr(), matrix.shape, matrix.stride()
 
 
@@ -60,14 +70,24 @@ def _reorder(weight: Tensor) -> Tensor:
     return torch.ops.mkldnn._reorder_linear_weight(weight.float(), _FEW_ROWS)
 
 
-def _multiply(stock: Any, keys: Any, left: Tensor, right: Tensor) -> Tensor:
-    weight = _reordered.get(_identity(right)) if _reordered and left.dtype == right.dtype else None
-    count = left.size(0)
-    if weight and 0 < count <= _FEW_ROWS:
-        spare = -count % _ROW_STEP
-        rows = pad(left.float(), (0, 0, 0, spare)) if spare else left.float()
-        product = torch.ops.mkldnn._linear_pointwise(rows, weight(), None, "none", [], "")
-        return (product[:count] if spare else product).to(left.dtype)
+def _multiply(stock_kernel: Any, dispatch_keys: Any, left: Tensor, right: Tensor) -> Tensor:
+    if _reordered and left.dtype == right.dtype:
+        get_reordered = _reordered.get(_view_key(right))
+        if get_reordered and 0 < left.size(0) <= _FEW_ROWS:
+            return _multiply_by_reordered(left, get_reordered())
     if left.dtype == right.dtype == torch.bfloat16:
-        return stock.call_boxed(keys, left.float(), right.float()).bfloat16()
-    return stock.call_boxed(keys, left, right)
+        return stock_kernel.call_boxed(dispatch_keys, left.float(), right.float()).bfloat16()
+    return stock_kernel.call_boxed(dispatch_keys, left, right)
+
+
+def _multiply_by_reordered(left: Tensor, weight: Tensor) -> Tensor:
+    row_count = left.size(0)
+    padding = -row_count % _ROW_STEP
+    rows = left.float()
+    if padding:
+        rows = pad(rows, (0, 0, 0, padding))
+    # The last four arguments say that there is no bias and no activation.
+    product = torch.ops.mkldnn._linear_pointwise(rows, weight, None, "none", [], "")
+    if padding:
+        product = product[:row_count]
+    return product.to(left.dtype)

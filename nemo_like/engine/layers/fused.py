@@ -9,36 +9,13 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from nemo_like.engine.cpu.rms_norm import CpuRmsNorm
 from nemo_like.engine.layers.fast import compiled
-
-
-class _CpuRmsNorm(torch.autograd.Function):
-    """torch's has a fused kernel on CUDA, but on CPU it keeps two fp32 copies of its input."""
-
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, weight: Tensor, eps: float) -> Tensor:
-        wide = x.float()
-        scale = torch.linalg.vector_norm(wide, dim=-1, keepdim=True)
-        scale = scale.square_().div_(x.size(-1)).add_(eps).rsqrt_()
-        ctx.save_for_backward(x, weight, scale)
-        return (x * scale if wide is x else wide.mul_(scale).to(x.dtype)).mul_(weight)
-
-    @staticmethod
-    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor, Tensor | None, None]:
-        x, weight, scale = ctx.saved_tensors
-        grad, wide_weight = grads[0].contiguous(), weight.float()
-        # Layer norm's fused kernel, told that the mean is 0, differs only by a term of that mean.
-        x_grad, weight_grad, _ = torch.ops.aten.native_layer_norm_backward(
-            grad, x, weight.shape, torch.zeros_like(scale), scale, wide_weight, None,
-            [True, ctx.needs_input_grad[1], False],
-        )  # fmt: skip
-        x_grad += (scale * (grad * weight).mean(-1, keepdim=True)).to(x.dtype)
-        return x_grad, weight_grad, None
 
 
 def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
     if x.is_cpu:
-        return _CpuRmsNorm.apply(x, weight, eps)
+        return CpuRmsNorm.apply(x, weight, eps)
     return functional.rms_norm(x, weight.shape, weight, eps)
 
 
