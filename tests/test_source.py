@@ -113,9 +113,7 @@ def test_the_fingerprint_ignores_sharding_and_place(folder, tmp_path):
 
 
 def test_a_file_is_hashed_again_only_after_it_is_written_to(folder, monkeypatch):
-    from nemo_like.models import fingerprint
-
-    monkeypatch.setattr(fingerprint, "SETTLED_S", -1)
+    monkeypatch.setattr("nemo_like.storage.file_memo.SETTLED_S", -1)
     saved, path = opened(folder).fingerprint(), folder / "model.safetensors"
     with monkeypatch.context() as patch:
         patch.delattr(os, "pread")

@@ -2,18 +2,16 @@
 
 import hashlib
 import json
-import time
 from collections.abc import Callable
-from contextlib import suppress
 from functools import cache
 from importlib.metadata import version
 from pathlib import Path
 
-from nemo_like.storage import build_once, replace_text
+from nemo_like.storage import build_once
+from nemo_like.storage.file_memo import remembered
 
 _SIZES = "sizes.json"
 _LARGE_BYTES = 1 << 20
-_SETTLED_S = 2  # Within a file system's clock tick, a second write would leave the same times.
 
 
 def digest(value: object) -> str:
@@ -33,26 +31,11 @@ def cached(cache_dir: Path, inputs: object, build: Callable[[Path], None]) -> Pa
     return folder
 
 
-def file_state(path: Path) -> list[int]:
-    """What changes when a file is written or replaced."""
-    status = path.stat()
-    return [status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns]
-
-
 def file_digest(path: Path, cache_dir: Path) -> str:
-    """Of the content. A large file is read again only once it has been touched."""
-    status = path.stat()
-    if status.st_size < _LARGE_BYTES or time.time() - status.st_ctime < _SETTLED_S:
+    """A hash of the content. A large file is read again only once it has changed."""
+    if path.stat().st_size < _LARGE_BYTES:
         return _read_digest(path)
-    memo = cache_dir / "data" / f"{digest([str(path.resolve()), file_state(path)])}.digest"
-    with suppress(OSError):
-        if len(known := memo.read_text()) == 64:  # Shorter if it was damaged.
-            return known
-    found = _read_digest(path)
-    with suppress(OSError):  # A prepared cache may be read-only.
-        memo.parent.mkdir(parents=True, exist_ok=True)
-        replace_text(memo, found)
-    return found
+    return remembered(_read_digest, path, cache_dir / "data")
 
 
 def _is_whole(folder: Path) -> bool:

@@ -1,26 +1,26 @@
 """Telling models apart by their content, wherever they lie and however they are sharded.
 
-Checkpoints store a fingerprint, so neither recipe here can change.
+A run must resume, and adapters must be merged, only on the model that they started from.
+Checkpoints store a fingerprint for that, so neither of the two here may ever change its value.
 """
 
 import hashlib
 import json
 import os
-import time
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
+from huggingface_hub import parse_local_safetensors_file_metadata
+from huggingface_hub.utils import TensorInfo
 
 from nemo_like.models.families import Architecture
 from nemo_like.models.weight_files import WeightFiles
-from nemo_like.storage import replace_text
+from nemo_like.storage.file_memo import remembered
 
 PREFIX = "whole:"  # The fingerprints in checkpoints of format 1 have none.
-SETTLED_S = 2.0  # A newer file could be written again without its times changing.
 _BLOCK_BYTES = 2**22
 _ROPE_NUMBERS = (
     *("rope_theta", "factor", "original_max_position_embeddings", "attention_factor"),
@@ -31,10 +31,13 @@ _ROPE_NUMBERS = (
 def whole_fingerprint(
     model: Architecture, rope: dict[str, Any], files: WeightFiles, cache_dir: Path | None
 ) -> str:
-    """Covers the settings and every byte of every tensor."""
+    """A hash of the settings and of every byte of every tensor."""
     digests: dict[str, str] = {}
     for path in files.paths:
-        digests |= _tensor_digests(path) if cache_dir is None else _remembered(path, cache_dir)
+        if cache_dir is None:
+            digests |= _tensor_digests(path)
+        else:
+            digests |= remembered(_tensor_digests, path, cache_dir / "weight-digests")
     yarn = [float(rope.get(key) or 0) for key in ("mscale", "mscale_all_dim")]
     parts = [_settings(model, rope), model.heads, yarn, bool(rope.get("truncate", True))]
     for name, shape in sorted(model.tensor_shapes().items()):
@@ -43,7 +46,7 @@ def whole_fingerprint(
 
 
 def first_rows_fingerprint(model: Architecture, rope: dict[str, Any], files: WeightFiles) -> str:
-    """What checkpoints of format 1 hold."""
+    """The fingerprint in checkpoints of format 1, which covers four rows of each tensor."""
     digest = hashlib.sha256(_settings(model, rope).encode())
     for name, shape in sorted(model.tensor_shapes().items()):
         digest.update(f"{name} {shape}".encode())
@@ -57,38 +60,26 @@ def _settings(model: Architecture, rope: dict[str, Any]) -> str:
     return f"{rope['rope_type']} {list(map(float, numbers))}"
 
 
-def _remembered(path: Path, cache_dir: Path) -> dict[str, str]:
-    """A file is read again only if it has been written to. A copy keeps mtime, but not ctime."""
-    stat = path.stat()
-    identity = [str(path.resolve()), stat.st_ino, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns]
-    key = hashlib.sha256(json.dumps(identity).encode()).hexdigest()
-    memo = cache_dir / "weight-digests" / f"{key}.json"
-    with suppress(OSError, ValueError):
-        return json.loads(memo.read_text())
-    is_settled = time.time() - stat.st_ctime > SETTLED_S
-    digests = _tensor_digests(path)
-    if is_settled:
-        with suppress(OSError):  # Without the memo, the next job only takes longer to start.
-            memo.parent.mkdir(parents=True, exist_ok=True)
-            replace_text(memo, json.dumps(digests))
-    return digests
-
-
 def _tensor_digests(path: Path) -> dict[str, str]:
-    """Of a safetensors file: the header's length, a JSON header, and then the tensors' bytes.
+    """A hash of each tensor in a safetensors file, by name.
 
-    hashlib works in all threads at once. They have ended before any rank is forked.
+    safetensors returns only whole or sliced tensors, and not where their bytes lie. Reading the
+    bytes in blocks needs little memory, and lets hashlib work in several threads at once. The
+    threads have ended before any rank is forked.
     """
+    tensors = parse_local_safetensors_file_metadata(path).tensors
+    # The format puts the tensors' bytes at the end of the file, without gaps.
+    data_bytes = max((tensor.data_offsets[1] for tensor in tensors.values()), default=0)
+    data_start = path.stat().st_size - data_bytes
     with path.open("rb") as file, ThreadPoolExecutor() as pool:
-        header = json.loads(file.read(int.from_bytes(file.read(8), "little")))
-        header.pop("__metadata__", None)
-        digests = pool.map(partial(_digest, file.fileno(), file.tell()), header.values())
-        return dict(zip(header, digests, strict=True))
+        digests = pool.map(partial(_tensor_digest, file.fileno(), data_start), tensors.values())
+        return dict(zip(tensors, digests, strict=True))
 
 
-def _digest(descriptor: int, data_start: int, entry: dict[str, Any]) -> str:
-    digest = hashlib.sha256(entry["dtype"].encode())
-    start, stop = entry["data_offsets"]
-    for at in range(start, stop, _BLOCK_BYTES):
-        digest.update(os.pread(descriptor, min(_BLOCK_BYTES, stop - at), data_start + at))
+def _tensor_digest(descriptor: int, data_start: int, tensor: TensorInfo) -> str:
+    digest = hashlib.sha256(tensor.dtype.encode())
+    start, stop = tensor.data_offsets
+    for offset in range(start, stop, _BLOCK_BYTES):
+        size = min(_BLOCK_BYTES, stop - offset)
+        digest.update(os.pread(descriptor, size, data_start + offset))
     return digest.hexdigest()

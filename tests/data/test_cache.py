@@ -61,11 +61,11 @@ def test_workers_end_with_their_parent(save, tmp_path, number, status):
 
 
 def test_a_large_file_is_hashed_again_only_after_a_change(save, tmp_path, monkeypatch):
-    monkeypatch.setattr(cache, "_SETTLED_S", -1)
+    monkeypatch.setattr("nemo_like.storage.file_memo.SETTLED_S", -1)
     path = Path(save("a" * 2**20))
     first = cache.file_digest(path, tmp_path)
     with monkeypatch.context() as patch:
-        patch.delattr(cache, "_read_digest")
+        patch.setattr(cache, "_read_digest", None)
         assert cache.file_digest(path, tmp_path) == first
     save("b" * 2**20)
     os.utime(path, (0, 0))

@@ -12,7 +12,7 @@ from pathlib import Path
 from rich import progress
 from rich.console import Console
 
-from nemo_like.data.cache import cached, file_digest, file_state
+from nemo_like.data.cache import cached, file_digest
 from nemo_like.data.chat.row_encoder import OverlongError, RowEncoder
 from nemo_like.data.readers.files import listing
 from nemo_like.data.readers.formats import read_rows, suffix
@@ -28,6 +28,7 @@ from nemo_like.data.store.dataset import (
 )
 from nemo_like.data.store.workers import parallel_map
 from nemo_like.errors import UserError
+from nemo_like.storage.file_memo import file_state
 
 _CHUNK_ROWS = 256
 _BAD_ROWS_SHOWN = 10
