@@ -37,6 +37,16 @@ def describe(folder, *arguments):
     return folder.parent / "described"
 
 
+def test_later_descriptions_do_not_load_the_tokenizer_again(folder, tmp_path, monkeypatch):
+    source = open_model(ModelConfig(name=str(folder)), tmp_path, weights=True)
+    contents = []
+    for described in (tmp_path / "first", tmp_path / "second"):
+        write_description(described, source, [END_OF_TEXT], SETTINGS["chat_template"], END_OF_TURN)
+        contents.append({path.name: path.read_bytes() for path in described.iterdir()})
+        monkeypatch.delattr("nemo_like.models.source.load_tokenizer", raising=False)
+    assert contents[0] == contents[1]
+
+
 def test_the_sources_files_are_copied_and_not_rewritten(folder, tmp_path):
     settings = SETTINGS | {"pad_token": "<|im_end|>"}
     (folder / "tokenizer_config.json").write_text(json.dumps(settings))

@@ -15,18 +15,25 @@ from typing import Any
 from transformers import GenerationConfig, PreTrainedTokenizerBase, PreTrainedTokenizerFast
 from transformers.dynamic_module_utils import get_relative_import_files
 
+from nemo_like.models.files import (
+    CHAT_TEMPLATE,
+    CONFIG,
+    GENERATION_CONFIG,
+    TOKENIZER,
+    TOKENIZER_CONFIG,
+    as_id_list,
+    edit_json,
+    read_json,
+    write_json,
+)
 from nemo_like.models.source import ModelSource
 from nemo_like.models.tokenizer import names_wrong_class
 
-CONFIG = "config.json"
 TENSORS = "tensors.json"  # The shape and dtype of each of the source's tensors.
-GENERATION = "generation_config.json"
-TEMPLATE = "chat_template.jinja"
-TOKENIZER_CONFIG = "tokenizer_config.json"
 _NAMED_TEMPLATES = "additional_chat_templates"
 _SPECIAL_TOKENS = "special_tokens_map.json"
 _TOKENIZER_FILES = (
-    *("tokenizer.json", "tokenizer.*.json", TOKENIZER_CONFIG, _SPECIAL_TOKENS, "added_tokens.json"),
+    *(TOKENIZER, "tokenizer.*.json", TOKENIZER_CONFIG, _SPECIAL_TOKENS, "added_tokens.json"),
     *("*.model", "tokenizer.model.*", "*.tiktoken", "vocab.json", "vocab.txt", "merges.txt"),
 )
 
@@ -50,8 +57,8 @@ def write_description(
     generation = source.generation_settings()
     if generation.pop("_from_model_config", not generation):
         generation = _generation_settings_in_config(folder) | generation
-    write_json(folder / GENERATION, generation)
-    tokenizer = source.tokenizer()
+    write_json(folder / GENERATION_CONFIG, generation)
+    tokenizer = source.shared_tokenizer
     _set_stop_ids(folder, stop_ids, end_of_turn)
     if tokenizer is not None:
         for name in tokenizer.vocab_files_names.values():  # Remote code names its own files.
@@ -67,15 +74,15 @@ def write_description(
 
 def upgrade_description(folder: Path) -> None:
     """Bring a copy of a format 1 description, which transformers 5 wrote, up to date."""
-    generation = read_json(folder / GENERATION)
-    stop_ids = _as_list(generation.get("eos_token_id"))
+    generation = read_json(folder / GENERATION_CONFIG, missing_ok=True)
+    stop_ids = as_id_list(generation.get("eos_token_id"))
     if generation.keys() <= {"eos_token_id"}:  # The source had no such file.
-        write_json(folder / GENERATION, _generation_settings_in_config(folder) | generation)
-    if not (folder / "tokenizer.json").exists():
+        write_json(folder / GENERATION_CONFIG, _generation_settings_in_config(folder) | generation)
+    if not (folder / TOKENIZER).exists():
         return
 
     # These two spellings are the ones that transformers 4 does not know.
-    settings = read_json(folder / TOKENIZER_CONFIG)
+    settings = read_json(folder / TOKENIZER_CONFIG, missing_ok=True)
     if isinstance(settings.get("extra_special_tokens"), list):
         settings["additional_special_tokens"] = settings.pop("extra_special_tokens")
     write_json(folder / TOKENIZER_CONFIG, settings)
@@ -84,7 +91,7 @@ def upgrade_description(folder: Path) -> None:
 
     # An end of turn that the source did not name was appended to the stop ids.
     tokenizer = PreTrainedTokenizerFast.from_pretrained(folder)
-    named = [tokenizer.eos_token_id, *_as_list(read_json(folder / CONFIG).get("eos_token_id"))]
+    named = [tokenizer.eos_token_id, *as_id_list(read_json(folder / CONFIG).get("eos_token_id"))]
     end_of_turn = None
     if stop_ids and stop_ids[-1] not in named:
         last_token = tokenizer.convert_ids_to_tokens(stop_ids[-1])
@@ -97,10 +104,10 @@ def upgrade_description(folder: Path) -> None:
 def carried_files(folder: Path) -> list[str]:
     """The names of a model's tokenizer files, and of the code that its settings refer to."""
     paths = [path for pattern in _TOKENIZER_FILES for path in folder.glob(pattern)]
-    if not (folder / "tokenizer.json").exists():
+    if not (folder / TOKENIZER).exists():
         paths.append(folder / "tekken.json")  # If it is read, chat templates are ignored.
     for settings in (CONFIG, TOKENIZER_CONFIG):
-        classes = json.dumps(read_json(folder / settings).get("auto_map"))
+        classes = json.dumps(read_json(folder / settings, missing_ok=True).get("auto_map"))
         for module in re.findall(r'"(\w+)\.\w+"', classes):
             if (code := folder / f"{module}.py").is_file():
                 paths += [code, *map(Path, get_relative_import_files(code))]
@@ -117,10 +124,10 @@ def _generation_settings_in_config(folder: Path) -> dict[str, Any]:
 def _set_stop_ids(folder: Path, stop_ids: Sequence[int], end_of_turn: int | None) -> None:
     if end_of_turn is not None:
         stop_ids = list(dict.fromkeys([end_of_turn, *stop_ids]))  # Some readers take the first.
-        if set(_as_list(read_json(folder / CONFIG).get("eos_token_id"))) != set(stop_ids):
+        if set(as_id_list(read_json(folder / CONFIG).get("eos_token_id"))) != set(stop_ids):
             edit_json(folder / CONFIG, eos_token_id=stop_ids if stop_ids[1:] else end_of_turn)
     if stop_ids:
-        edit_json(folder / GENERATION, eos_token_id=list(stop_ids))
+        edit_json(folder / GENERATION_CONFIG, eos_token_id=list(stop_ids))
 
 
 def _edit_tokenizer(
@@ -131,8 +138,8 @@ def _edit_tokenizer(
         tokens["eos_token"] = tokenizer.convert_ids_to_tokens(end_of_turn)
     if tokenizer.pad_token is None and (pad := tokenizer.eos_token or tokens.get("eos_token")):
         tokens["pad_token"] = pad
-        if read_json(folder / GENERATION).get("pad_token_id") is None:
-            edit_json(folder / GENERATION, pad_token_id=tokenizer.convert_tokens_to_ids(pad))
+        if read_json(folder / GENERATION_CONFIG).get("pad_token_id") is None:
+            edit_json(folder / GENERATION_CONFIG, pad_token_id=tokenizer.convert_tokens_to_ids(pad))
     edit_json(folder / TOKENIZER_CONFIG, **tokens)
     if (folder / _SPECIAL_TOKENS).exists():
         edit_json(folder / _SPECIAL_TOKENS, **tokens)
@@ -158,14 +165,14 @@ def _use_generic_class(folder: Path) -> None:
 
 def _write_templates(folder: Path, templates: dict[str, str]) -> None:
     for name, template in templates.items():
-        path = folder / TEMPLATE
+        path = folder / CHAT_TEMPLATE
         if name != "default":
             path = folder / _NAMED_TEMPLATES / f"{Path(name).name}.jinja"
         path.parent.mkdir(exist_ok=True)
         path.write_text(template, encoding="utf-8")
 
     # Readers that know only the copy in the tokenizer's settings must not find an outdated one.
-    inline = read_json(folder / TOKENIZER_CONFIG).get("chat_template")
+    inline = read_json(folder / TOKENIZER_CONFIG, missing_ok=True).get("chat_template")
     if inline is None or _by_name(inline) == templates:
         return
     listed = [{"name": name, "template": template} for name, template in templates.items()]
@@ -181,25 +188,3 @@ def _by_name(templates: Templates | list[dict[str, str]]) -> dict[str, str]:
     if isinstance(templates, list):
         return {item["name"]: item["template"] for item in templates}
     return dict(templates or {})
-
-
-def _as_list(ids: int | list[int] | None) -> list[int]:
-    if ids is None:
-        return []
-    return ids if isinstance(ids, list) else [ids]
-
-
-def read_json(path: Path) -> dict[str, Any]:
-    """Empty if the file does not exist."""
-    return json.loads(path.read_bytes()) if path.exists() else {}
-
-
-def edit_json(path: Path, **changes: object) -> None:
-    """A file that already has these values keeps its bytes."""
-    content = read_json(path)
-    if content | changes != content:
-        write_json(path, content | changes)
-
-
-def write_json(path: Path, content: object) -> None:
-    path.write_text(json.dumps(content, indent=2, ensure_ascii=False) + "\n", encoding="utf-8")

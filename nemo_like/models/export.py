@@ -8,22 +8,17 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from huggingface_hub import constants, split_state_dict_into_shards_factory
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 
 from nemo_like import heartbeat
-from nemo_like.models.description import (
-    CONFIG,
-    TENSORS,
-    edit_json,
-    read_json,
-    write_json,
-)
+from nemo_like.models.description import TENSORS
 from nemo_like.models.families import EMBEDDING, Shapes
-from nemo_like.models.weight_files import INDEX, SINGLE_FILE
+from nemo_like.models.files import CONFIG, WEIGHTS_INDEX, edit_json, read_json, write_json
 
-ADAPTER_CONFIG = "adapter/adapter_config.json"
-ADAPTER_WEIGHTS = "adapter/adapter_model.safetensors"
+EXPORTED_ADAPTER_CONFIG = "adapter/adapter_config.json"
+EXPORTED_ADAPTER_WEIGHTS = "adapter/adapter_model.safetensors"
 _DTYPE_NAMES = {"bf16": "bfloat16", "fp16": "float16", "fp32": "float32"}
 _HEADER_DTYPES = {"BF16": "bfloat16", "F16": "float16", "F32": "float32"}
 
@@ -76,19 +71,26 @@ def write_weights(
     rank: int,
     ranks: int,
 ) -> None:
-    """Write this rank's share of the shards. `read` gives whole tensors by name."""
-    sizes = tensors.sizes()
-    shards = _shards(sizes, shard_gb * 1e9)
-    for file, names in list(shards.items())[rank::ranks]:
+    """Write this rank's share of the shards. `read` gives whole tensors by name.
+
+    huggingface_hub plans the shards from the sizes alone. Its `save_torch_state_dict` would need
+    the whole model in one process, where we hold one shard at a time.
+    """
+    split = split_state_dict_into_shards_factory(
+        tensors.sizes(),
+        get_storage_size=int,
+        filename_pattern=constants.SAFETENSORS_WEIGHTS_FILE_PATTERN,
+        max_shard_size=int(shard_gb * 1e9),
+    )
+    for file, names in list(split.filename_to_tensors.items())[rank::ranks]:
         shard = read({name: tensors.shapes[name] for name in names})
         for name in names:
             shard[name] = shard[name].to(getattr(torch, tensors.dtypes[name]))
         save_file(shard, folder / file, metadata={"format": "pt"})
         heartbeat.beat()
-    if rank == 0 and len(shards) > 1:
-        files = {name: file for file, names in shards.items() for name in names}
-        index = {"metadata": {"total_size": sum(sizes.values())}, "weight_map": files}
-        write_json(folder / INDEX, index)
+    if rank == 0 and split.is_sharded:
+        index = {"metadata": split.metadata, "weight_map": split.tensor_to_filename}
+        write_json(folder / WEIGHTS_INDEX, index)
 
 
 def declare_dtype(folder: Path, tensors: ExportedTensors) -> None:
@@ -111,22 +113,7 @@ def write_adapter(folder: Path, adapters: dict[str, torch.Tensor], config: dict[
     """
     names = [str(path.relative_to(folder)) for path in folder.rglob("*") if path.is_file()]
     names.remove(CONFIG)
-    copy_files(folder, names, (folder / ADAPTER_CONFIG).parent)
+    copy_files(folder, names, (folder / EXPORTED_ADAPTER_CONFIG).parent)
     tensors = {f"base_model.model.{name}": tensor for name, tensor in adapters.items()}
-    save_file(tensors, folder / ADAPTER_WEIGHTS, metadata={"format": "pt"})
-    write_json(folder / ADAPTER_CONFIG, config)
-
-
-def _shards(sizes: dict[str, int], limit: float) -> dict[str, list[str]]:
-    shards: list[list[str]] = []
-    room = 0.0
-    for name, size in sizes.items():
-        if size > room:
-            shards.append([])
-            room = limit
-        shards[-1].append(name)
-        room -= size
-    if len(shards) == 1:
-        return {SINGLE_FILE: shards[0]}
-    count = len(shards)
-    return {f"model-{n:05}-of-{count:05}.safetensors": names for n, names in enumerate(shards, 1)}
+    save_file(tensors, folder / EXPORTED_ADAPTER_WEIGHTS, metadata={"format": "pt"})
+    write_json(folder / EXPORTED_ADAPTER_CONFIG, config)

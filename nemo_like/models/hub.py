@@ -19,13 +19,13 @@ from huggingface_hub import (
 
 from nemo_like.config import ModelConfig
 from nemo_like.errors import UserError
+from nemo_like.models.files import ADAPTER_CONFIG, CONFIG, GENERATION_CONFIG, TOKENIZER
 from nemo_like.models.tokenizer import has_tokenizer
 from nemo_like.models.weight_files import has_weights
 from nemo_like.storage import locked
 
 logger = logging.getLogger(__name__)
 
-ADAPTER_CONFIG = "adapter_config.json"
 _SMALL_FILES = ["*.json", "*.jinja", "*.txt", "*.model"]
 # from_pretrained fetches fewer files than we do, and these are all that a tokenizer needs.
 _TOKENIZER_FILES = [
@@ -64,7 +64,7 @@ class HubModel:
         name = self.config.name
         try:
             # snapshot_download could resolve the revision too, but gives up at the first 429.
-            folder = self._cached_config_folder() or self._fetch("config.json").parent
+            folder = self._cached_config_folder() or self._fetch(CONFIG).parent
         except errors.RemoteEntryNotFoundError:
             return self._fetch(ADAPTER_CONFIG).parent  # The caller explains what that is.
         patterns = list(_SMALL_FILES)
@@ -83,7 +83,7 @@ class HubModel:
 
     def _cached_config_folder(self) -> Path | None:
         name, revision = self.config.name, self.config.revision
-        path = try_to_load_from_cache(name, "config.json", self.cache, revision)
+        path = try_to_load_from_cache(name, CONFIG, self.cache, revision)
         return Path(path).parent if isinstance(path, str) else None
 
     def _cached_with_tokenizer(self) -> Path | None:
@@ -99,12 +99,12 @@ class HubModel:
         folder = self._cached_config_folder()
         if folder is None or (self.weights and not has_weights(folder)):
             return None
-        needed = ["config.json"]
+        needed = [CONFIG]
         if self.weights or has_tokenizer(folder):
-            needed.append("generation_config.json")
+            needed.append(GENERATION_CONFIG)
         if has_tokenizer(folder):
             needed += _TOKENIZER_FILES
-            if not (folder / "tokenizer.json").exists():
+            if not (folder / TOKENIZER).exists():
                 needed += _VOCABULARY_FILES
         try:
             snapshot_download(

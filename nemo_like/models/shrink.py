@@ -1,11 +1,11 @@
 """A model with the same kind of layers and head counts, but small, and with random weights."""
 
-import json
 from pathlib import Path
 
 from transformers import AutoConfig
 
 from nemo_like.models.families import describe
+from nemo_like.models.files import CONFIG, read_json, write_json
 from nemo_like.models.source import ModelSource
 from nemo_like.models.tiny import write_random_weights
 
@@ -13,7 +13,7 @@ VOCAB = 509  # A prime, so that every TP size pads it.
 
 
 def write_shrunk(source: ModelSource, layers: int, tp: int, folder: Path) -> None:
-    config = json.loads((source.folder / "config.json").read_text(encoding="utf-8"))
+    config = read_json(source.folder / CONFIG)
     for key in ("layer_types", "per_layer_config", "bos_token_id", "pad_token_id", "auto_map"):
         config.pop(key, None)
     config.update(
@@ -27,5 +27,5 @@ def write_shrunk(source: ModelSource, layers: int, tp: int, folder: Path) -> Non
     )
     if source.architecture.experts:
         config["moe_intermediate_size"] = 16
-    (folder / "config.json").write_text(json.dumps(config))
+    write_json(folder / CONFIG, config)
     write_random_weights(describe(AutoConfig.from_pretrained(folder)).tensor_shapes(), folder)

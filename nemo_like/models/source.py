@@ -1,6 +1,7 @@
 """The model that a run starts from: a local folder, fetched from the hub if need be."""
 
 from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -9,11 +10,12 @@ from transformers import AutoConfig, PreTrainedConfig, PreTrainedTokenizerBase
 from nemo_like.config import ModelConfig
 from nemo_like.errors import UserError
 from nemo_like.models.families import FAMILIES, Architecture, describe, require_supported
+from nemo_like.models.files import ADAPTER_CONFIG, CONFIG, GENERATION_CONFIG, as_id_list, read_json
 from nemo_like.models.fingerprint import PREFIX, first_rows_fingerprint, whole_fingerprint
-from nemo_like.models.hub import ADAPTER_CONFIG, HubModel
+from nemo_like.models.hub import HubModel
 from nemo_like.models.tiny import tiny_model
 from nemo_like.models.tokenizer import has_tokenizer, load_tokenizer
-from nemo_like.models.weight_files import WeightFiles, has_own_head, read_json
+from nemo_like.models.weight_files import WeightFiles, has_own_head
 
 
 @dataclass(frozen=True)
@@ -27,7 +29,10 @@ class ModelSource:
     cache_dir: Path | None = None
 
     def tokenizer(self) -> PreTrainedTokenizerBase | None:
-        """None for a folder without one, which can still train on token ids."""
+        """Load a tokenizer, which the caller may change.
+
+        It is None for a folder without one, which can still train on token ids.
+        """
         if not has_tokenizer(self.folder):
             return None
         try:
@@ -38,22 +43,24 @@ class ModelSource:
                 "are whole. If it needs code of its own, set model.trust_remote_code=true."
             ) from None
 
+    @cached_property
+    def shared_tokenizer(self) -> PreTrainedTokenizerBase | None:
+        """Like `tokenizer`, but loaded once, as every checkpoint needs it. Do not change it."""
+        return self.tokenizer()
+
     @property
     def locator(self) -> str:
         """A name that finds this model from any working directory."""
         return str(self.folder) if Path(self.name).expanduser().exists() else self.name
 
     def generation_settings(self) -> dict[str, Any]:
-        path = self.folder / "generation_config.json"
-        return read_json(path) if path.exists() else {}
+        return read_json(self.folder / GENERATION_CONFIG, missing_ok=True)
 
     def eos_ids(self) -> list[int]:
-        """Every id that the model's own files name as an end."""
-        ids: list[int] = []
-        for value in (self.generation_settings().get("eos_token_id"), self.hf_config.eos_token_id):
-            if value is not None:
-                ids += value if isinstance(value, list) else [value]
-        return list(dict.fromkeys(ids))
+        """Every token id that the model's own files name as the end of a text."""
+        in_generation_config = as_id_list(self.generation_settings().get("eos_token_id"))
+        in_config = as_id_list(self.hf_config.eos_token_id)
+        return list(dict.fromkeys(in_generation_config + in_config))
 
     def weights(self) -> WeightFiles:
         return WeightFiles(self.folder, self.architecture)
@@ -99,13 +106,13 @@ def open_model(
 def _local_folder(name: str, cache_dir: Path) -> Path | None:
     """None for a hub name."""
     folder = Path(name).expanduser().absolute()
-    if (folder / "config.json").exists() or (folder / ADAPTER_CONFIG).exists():
+    if (folder / CONFIG).exists() or (folder / ADAPTER_CONFIG).exists():
         return folder
     if name == "tiny":
         return tiny_model(cache_dir)
     if folder.exists() or name.startswith((".", "/", "~")) or name.count("/") > 1:
         raise UserError(
-            f"model.name={name}: there is no {folder / 'config.json'}. "
+            f"model.name={name}: there is no {folder / CONFIG}. "
             "Give a Hugging Face model folder, or a hub name such as org/model."
         )
     return None
@@ -124,7 +131,7 @@ def _refuse_adapter(name: str, folder: Path) -> None:
 
 
 def _read_config(name: str, folder: Path) -> PreTrainedConfig:
-    declared = read_json(folder / "config.json")
+    declared = read_json(folder / CONFIG)
     require_supported("model_type", declared.get("model_type"), tuple(FAMILIES))
     for architecture in declared.get("architectures") or []:
         if not architecture.endswith("ForCausalLM"):

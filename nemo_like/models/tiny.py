@@ -9,6 +9,7 @@ from transformers import LlamaConfig, PreTrainedTokenizerFast
 
 from nemo_like.errors import UserError
 from nemo_like.models.families import describe
+from nemo_like.models.files import WEIGHTS
 from nemo_like.storage import build_once
 
 _CHAT_TEMPLATE = (
@@ -42,7 +43,7 @@ def write_random_weights(shapes: dict[str, tuple[int, ...]], folder: Path) -> No
         spread = shape[1] ** -0.5 / 2 if len(shape) == 2 else 0.1
         centre = 1.0 if name.endswith("norm.weight") else 0.0
         tensors[name] = rng.normal(centre, spread, shape).astype(np.float32)
-    save_file(tensors, folder / "model.safetensors", metadata={"format": "pt"})
+    save_file(tensors, folder / WEIGHTS, metadata={"format": "pt"})
 
 
 def tiny_model(cache_dir: Path) -> Path:

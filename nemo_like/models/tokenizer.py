@@ -16,6 +16,8 @@ from transformers import (
     PreTrainedTokenizerFast,
 )
 
+from nemo_like.models.files import TOKENIZER, TOKENIZER_CONFIG, read_json
+
 # The clean-up would remove the space from decoded text such as "x , y".
 _OPTIONS: dict[str, Any] = {"clean_up_tokenization_spaces": False}
 _SAMPLE_WORDS = 500
@@ -28,7 +30,7 @@ def has_tokenizer(folder: Path) -> bool:
 def load_tokenizer(folder: Path, trust_remote_code: bool) -> PreTrainedTokenizerBase:
     if trust_remote_code and "auto_map" in _settings(folder):
         return AutoTokenizer.from_pretrained(folder, trust_remote_code=True, **_OPTIONS)
-    if (folder / "tokenizer.json").exists():
+    if (folder / TOKENIZER).exists():
         return _from_tokenizer_json(folder)
     tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=False, **_OPTIONS)
     departs_on_purpose = _settings(folder).get("add_prefix_space") is False
@@ -68,14 +70,13 @@ def _from_tokenizer_json(folder: Path) -> PreTrainedTokenizerBase:
 
 def names_wrong_class(folder: Path) -> bool:
     """Whether a byte-level tokenizer is declared as Llama's, which marks spaces in another way."""
-    path = folder / "tokenizer.json"
+    path = folder / TOKENIZER
     declared = _settings(folder).get("tokenizer_class")
     if declared not in ("LlamaTokenizer", "LlamaTokenizerFast") or not path.exists():
         return False
-    pipeline = json.loads(path.read_bytes())
+    pipeline = read_json(path)
     return '"ByteLevel"' in json.dumps([pipeline.get("pre_tokenizer"), pipeline.get("decoder")])
 
 
 def _settings(folder: Path) -> dict[str, Any]:
-    path = folder / "tokenizer_config.json"
-    return json.loads(path.read_bytes()) if path.exists() else {}
+    return read_json(folder / TOKENIZER_CONFIG, missing_ok=True)

@@ -1,6 +1,5 @@
 """Reading slices of a model's safetensors files."""
 
-import json
 from pathlib import Path
 from typing import Any
 
@@ -10,27 +9,16 @@ from safetensors import SafetensorError, safe_open
 
 from nemo_like.errors import UserError
 from nemo_like.models.families import EMBEDDING, LM_HEAD, Architecture
+from nemo_like.models.files import WEIGHTS, WEIGHTS_INDEX, read_json
 
-INDEX = "model.safetensors.index.json"
-SINGLE_FILE = "model.safetensors"
 _DTYPES = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
 _COMPARED_ROWS = 1024
 
 
-def read_json(path: Path) -> dict[str, Any]:
-    try:
-        content = json.loads(path.read_text(encoding="utf-8"))
-    except (OSError, ValueError) as error:
-        raise UserError(f"model.name: cannot read {path}: {error}") from None
-    if not isinstance(content, dict):
-        raise UserError(f"model.name: {path} must hold a JSON object.")
-    return content
-
-
 def _paths(folder: Path) -> list[Path]:
-    if (folder / SINGLE_FILE).exists() or not (folder / INDEX).exists():
-        return [folder / SINGLE_FILE]
-    names = read_json(folder / INDEX).get("weight_map", {}).values()
+    if (folder / WEIGHTS).exists() or not (folder / WEIGHTS_INDEX).exists():
+        return [folder / WEIGHTS]
+    names = read_json(folder / WEIGHTS_INDEX).get("weight_map", {}).values()
     return [folder / name for name in sorted(set(names))]
 
 

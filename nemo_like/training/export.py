@@ -15,9 +15,9 @@ from nemo_like.data.chat.template_defaults import with_defaults
 from nemo_like.engine.state.checkpoint import read_weights
 from nemo_like.errors import RunError, UserError
 from nemo_like.models.adapters import adapter_shapes, merged, peft_adapter, trained_tokens
-from nemo_like.models.description import CONFIG, TEMPLATE, TENSORS, upgrade_description
+from nemo_like.models.description import TENSORS, upgrade_description
 from nemo_like.models.export import (
-    ADAPTER_CONFIG,
+    EXPORTED_ADAPTER_CONFIG,
     ExportedTensors,
     copy_files,
     declare_dtype,
@@ -25,6 +25,7 @@ from nemo_like.models.export import (
     write_weights,
 )
 from nemo_like.models.families import Shapes
+from nemo_like.models.files import CHAT_TEMPLATE, CONFIG
 from nemo_like.models.source import ModelSource
 from nemo_like.models.weight_files import WeightFiles
 from nemo_like.runtime.checkpoints import Checkpoints, find_damage, identity, read_manifest
@@ -109,7 +110,7 @@ def _export(checkpoint: Path, folder: Path, config: Config, again: bool) -> None
     check_writable(folder)
     details = {"step": state.step, "checkpoint": identity(checkpoint)}
     check = partial(check_contents, folder, state.run_id, checkpoint)
-    staging = updating(folder, state.run_id, details, (CONFIG, ADAPTER_CONFIG), check)
+    staging = updating(folder, state.run_id, details, (CONFIG, EXPORTED_ADAPTER_CONFIG), check)
     with publishing(folder, staging) as staging_dir:
         # Asked under the lock, as another process may just have made this same export.
         is_current = own_rank() == 0 and not again and is_export_of(checkpoint, folder, config)
@@ -161,7 +162,7 @@ def _copy_description(checkpoint: Path, folder: Path) -> None:
     copy_files(checkpoint / DESCRIPTION, names, folder)
     if manifest.format == 1:
         upgrade_description(folder)
-        _add_template_defaults(folder / TEMPLATE, read_state(checkpoint))
+        _add_template_defaults(folder / CHAT_TEMPLATE, read_state(checkpoint))
 
 
 def _add_template_defaults(path: Path, state: RunState) -> None:

@@ -8,16 +8,23 @@ from pathlib import Path
 
 from nemo_like.collectives import from_all_ranks, own_rank
 from nemo_like.errors import UserError
-from nemo_like.models.description import CONFIG, GENERATION, TEMPLATE, carried_files
-from nemo_like.models.export import ADAPTER_CONFIG, ADAPTER_WEIGHTS
+from nemo_like.models.description import carried_files
+from nemo_like.models.export import EXPORTED_ADAPTER_CONFIG, EXPORTED_ADAPTER_WEIGHTS
+from nemo_like.models.files import (
+    ADAPTER_CONFIG,
+    CHAT_TEMPLATE,
+    CONFIG,
+    GENERATION_CONFIG,
+    WEIGHTS,
+    WEIGHTS_INDEX,
+)
 from nemo_like.models.source import ModelSource
-from nemo_like.models.weight_files import INDEX, SINGLE_FILE
 from nemo_like.runtime.checkpoints import identity, read_manifest
 from nemo_like.runtime.run_state import read_state
 from nemo_like.storage.shared_folder import is_copy, read_record, refuse_others_files
 
 # transformers would load any of these in place of ours, whether or not we write one too.
-_MODEL_FILES = (CONFIG, GENERATION, SINGLE_FILE, INDEX, "adapter_config.json")
+_MODEL_FILES = (CONFIG, GENERATION_CONFIG, WEIGHTS, WEIGHTS_INDEX, ADAPTER_CONFIG)
 
 
 def check_destination(
@@ -135,8 +142,8 @@ def _write_probe(folder: Path) -> Path:
 def _names_needed(folder: Path, source: ModelSource | None) -> list[str]:
     names = [*_MODEL_FILES, *(path.name for path in folder.glob("model-*-of-*.safetensors"))]
     if (folder / "adapter").is_dir():
-        names += [ADAPTER_CONFIG, ADAPTER_WEIGHTS]
+        names += [EXPORTED_ADAPTER_CONFIG, EXPORTED_ADAPTER_WEIGHTS]
     if source is not None and (carried := carried_files(source.folder)):
-        names.append(TEMPLATE)
+        names.append(CHAT_TEMPLATE)
         names += [name for name in carried if not is_copy(folder / name, source.folder / name)]
     return names
