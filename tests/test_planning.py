@@ -6,7 +6,9 @@ import pickle
 import random
 import subprocess
 import sys
+from contextlib import closing
 from dataclasses import replace
+from functools import partial
 from itertools import pairwise
 
 import psutil
@@ -16,8 +18,9 @@ from hypothesis import strategies as st
 
 from nemo_like.planning import partitions
 from nemo_like.planning.cost import CostModel
+from nemo_like.planning.helper_process import HelperProcess
 from nemo_like.planning.packing import Packing
-from nemo_like.planning.pipeline import Pipeline
+from nemo_like.planning.pipeline import SimulatedPipeline
 from nemo_like.planning.planner import Planner
 from tests.harness import ROOT, is_gone, wait_until
 
@@ -26,11 +29,11 @@ LLAMA_LAYER = CostModel(53248, 1, 0, 128 * 53248)
 LENGTHS = st.lists(st.integers(1, 96), max_size=40)
 PIPELINES = st.sampled_from(
     [
-        Pipeline(),
-        Pipeline((3, 2)),
-        Pipeline((1,) * 4),
-        Pipeline((2, 1) * 2, 2),
-        Pipeline((1,) * 9, 3),
+        SimulatedPipeline(),
+        SimulatedPipeline((3, 2)),
+        SimulatedPipeline((1,) * 4),
+        SimulatedPipeline((2, 1) * 2, 2),
+        SimulatedPipeline((1,) * 9, 3),
     ]
 )
 PLANNERS = st.builds(
@@ -60,9 +63,13 @@ def ratio(planner, lengths):
 
 @settings(derandomize=True, deadline=None, max_examples=300)
 @given(PLANNERS, LENGTHS, st.booleans(), st.booleans())
-@example(Planner("balanced", Packing(96), COST, 3, Pipeline((1,) * 4, 2)), [], False, False)
+@example(
+    Planner("balanced", Packing(96), COST, 3, SimulatedPipeline((1,) * 4, 2)), [], False, False
+)
 @example(Planner("balanced", Packing(96), COST, 3, lockstep=True), [], False, False)
-@example(Planner("balanced", Packing(2000), COST, 4, Pipeline((1, 1))), SKEWED, False, False)
+@example(
+    Planner("balanced", Packing(2000), COST, 4, SimulatedPipeline((1, 1))), SKEWED, False, False
+)
 def test_every_sample_runs_once_within_the_constraints(planner, lengths, quick, own_costs):
     targets = [length // 2 for length in lengths]
     costs = [150.0 * length for length in lengths] if own_costs else None
@@ -101,7 +108,7 @@ def test_an_outlier_gets_a_rank_of_its_own(padded):
     ("count", "dp", "pp", "bound"), [(128, 8, 1, 1.02), (256, 4, 4, 1.2), (512, 4, 8, 1.3)]
 )
 def test_long_tailed_steps_come_close_to_the_ideal(count, dp, pp, bound):
-    planner = Planner("balanced", Packing(16384), LLAMA_LAYER, dp, Pipeline((1,) * pp))
+    planner = Planner("balanced", Packing(16384), LLAMA_LAYER, dp, SimulatedPipeline((1,) * pp))
     lengths = long_tailed(count)
     assert (
         ratio(planner, lengths) < bound < ratio(replace(planner, partition="round_robin"), lengths)
@@ -111,7 +118,7 @@ def test_long_tailed_steps_come_close_to_the_ideal(count, dp, pp, bound):
 @pytest.mark.parametrize("change", [{"lockstep": True}, {"packing": Packing(16384, padded=True)}])
 def test_balanced_also_gains_in_lockstep_and_with_padding(change):
     planner = replace(
-        Planner("balanced", Packing(16384), LLAMA_LAYER, 4, Pipeline((1, 1))), **change
+        Planner("balanced", Packing(16384), LLAMA_LAYER, 4, SimulatedPipeline((1, 1))), **change
     )
     lengths = long_tailed(128)
     assert ratio(planner, lengths) < 0.95 * ratio(
@@ -125,7 +132,7 @@ def test_given_costs_replace_the_model():
 
 
 def test_metrics_of_a_plan_worked_by_hand():
-    planner = Planner("balanced", Packing(8, 4), CostModel(1, 0, 0), 2, Pipeline((1, 1)))
+    planner = Planner("balanced", Packing(8, 4), CostModel(1, 0, 0), 2, SimulatedPipeline((1, 1)))
     # A stage takes 2 forward and 4 backward for 4 slots: the ranks end at 18 and at 12.
     assert planner.metrics([[[0], [1]], [[2]]], [4, 4, 2], [0] * 3) == pytest.approx(
         {
@@ -140,7 +147,7 @@ def test_metrics_of_a_plan_worked_by_hand():
 
 @pytest.mark.parametrize(("pp", "vpp"), [(1, 1), (2, 1), (4, 1), (2, 2), (4, 3)])
 def test_even_microbatches_leave_the_textbook_bubble(pp, vpp):
-    pipeline, count = Pipeline((1,) * pp * vpp, vpp), 3 * pp
+    pipeline, count = SimulatedPipeline((1,) * pp * vpp, vpp), 3 * pp
     time = pipeline.time([pipeline.durations(pp, 0)] * count)
     assert time == pytest.approx(3 * (count + (pp - 1) / vpp))
 
@@ -173,15 +180,25 @@ def test_longest_first_and_its_fallbacks():
 
 def helpers(parent):
     children = (child for child in psutil.Process(parent).children() if not is_gone(child))
-    return [child for child in children if "planning.ahead" in " ".join(child.cmdline())]
+    return [child for child in children if "planning.helper_process" in " ".join(child.cmdline())]
 
 
 @pytest.fixture
 def planner():
-    planner = Planner("balanced", Packing(16384), LLAMA_LAYER, 2, Pipeline((1, 1)))
+    planner = Planner("balanced", Packing(16384), LLAMA_LAYER, 2, SimulatedPipeline((1, 1)))
     yield planner
     planner.close()
     assert not helpers(os.getpid())
+
+
+def test_the_helper_can_plan_without_site_packages(planner):
+    """A run whose helper cannot start only logs a warning and gets slower."""
+    step = long_tailed(20)
+    with closing(HelperProcess()) as helper:
+        helper.submit("plan", partial(planner.plan, step, step))
+        plan = helper.take("plan")
+    assert plan is not None, "Does nemo_like or its planning import a library? See stderr."
+    assert plan == planner.plan(step, step)
 
 
 def test_prepared_plans_are_the_same_and_come_from_the_helper(planner, monkeypatch):
@@ -209,8 +226,9 @@ def test_planning_goes_on_if_the_helper_dies(planner):
 
 def test_a_busy_helper_ends_with_its_killed_parent():
     script = (
-        "import functools, time; from nemo_like.planning.ahead import Ahead; ahead = Ahead(); "
-        "ahead.submit(0, functools.partial(time.sleep, 3600)); print(flush=True); input()"
+        "import functools, time; from nemo_like.planning.helper_process import HelperProcess; "
+        "helper = HelperProcess(); "
+        "helper.submit(0, functools.partial(time.sleep, 3600)); print(flush=True); input()"
     )
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
     with subprocess.Popen([sys.executable, "-c", script], cwd=ROOT, **pipes) as parent:

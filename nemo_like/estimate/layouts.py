@@ -17,7 +17,7 @@ from nemo_like.models.families import Architecture
 from nemo_like.models.layout import check_expert_layout, check_layout, split_layers, tp_sizes
 from nemo_like.planning.pipeline import forget_schedules
 from nemo_like.planning.planner import Planner
-from nemo_like.planning.workload import Step
+from nemo_like.planning.workload import BatchLengths
 
 # Sending a byte takes as long as this many FLOPs: 400 TFLOP/s against 200 GB/s and 40 GB/s.
 _IN_NODE, _BETWEEN_NODES, _NODE_GPUS = 2_000, 10_000, 8
@@ -121,7 +121,7 @@ def _candidates(model: Architecture, gpus: int) -> Iterator[ParallelConfig]:
             yield ParallelConfig(tp=tp, pp=pp, cp=cp, dp=gpus // (tp * pp * cp), ep=ep)
 
 
-def _sending(config: Config, model: Architecture, step: Step) -> float:
+def _sending(config: Config, model: Architecture, step: BatchLengths) -> float:
     """One rank's communication in a step, in FLOPs of the same duration. None is overlapped."""
     parallel, size = config.parallel, 4 if config.precision == "fp32" else 2
     tp, pp, cp, dp, ep = parallel.tp, parallel.pp, parallel.cp, parallel.dp or 1, parallel.ep

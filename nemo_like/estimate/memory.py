@@ -14,7 +14,7 @@ from nemo_like.models.adapters import adapter_shapes
 from nemo_like.models.families import Architecture
 from nemo_like.planning.decoding import Rollout, fit_cache, tokens_per_lane
 from nemo_like.planning.planner import Planner
-from nemo_like.planning.workload import Plan, Step
+from nemo_like.planning.workload import BatchLengths, Plan
 
 GB = 2**30
 _PROCESS_BYTES = 0.45 * GB  # Python and the libraries, as measured on Linux.
@@ -39,7 +39,7 @@ class StageMemory:
 class Update(NamedTuple):
     """The work of one optimizer step."""
 
-    items: Step  # Samples, or bundles of samples that share their prompt.
+    items: BatchLengths  # Samples, or bundles of samples that share their prompt.
     plan: Plan
     sample_lengths: Sequence[int]
 
@@ -184,7 +184,7 @@ def _peak_tokens(planner: Planner, update: Update) -> tuple[list[int], int, int]
     peaks, most_tokens, most_targets = [0] * pipeline.pp, 0, 0
     for rank in update.plan:
         tokens = list(map(work.tokens, rank))
-        peaks = list(map(max, peaks, pipeline.most_alive(tokens)))
+        peaks = list(map(max, peaks, pipeline.peak_activations(tokens)))
         most_tokens = max(most_tokens, *tokens)
         for members in rank:
             most_targets = max(most_targets, sum(update.items.targets[index] for index in members))

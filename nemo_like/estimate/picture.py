@@ -25,7 +25,7 @@ def draw_timelines(path: Path, title: str, work: Workload, plans: Mapping[str, P
     figure = Figure(figsize=(11, 0.9 + height * len(plans)), layout="constrained")
     panels = figure.subplots(len(plans), sharex=True, squeeze=False)[:, 0]
     for axes, (name, plan) in zip(panels, plans.items(), strict=True):
-        timelines = [work.pipeline.timeline(rank) for rank in work.paced(plan)]
+        timelines = [work.pipeline.timeline(rank) for rank in work.durations_by_rank(plan)]
         end = max(timeline[-1].end for timeline in timelines)
         by_time = sorted(range(dp), key=lambda rank: -timelines[rank][-1].end)
         ranks = sorted(by_time[: shown - 1] + by_time[-1:])

@@ -8,7 +8,7 @@ from nemo_like.models.families import Architecture
 from nemo_like.models.layout import split_layers
 from nemo_like.planning.cost import CostModel
 from nemo_like.planning.packing import Packing, round_up
-from nemo_like.planning.pipeline import Pipeline
+from nemo_like.planning.pipeline import SimulatedPipeline
 from nemo_like.planning.planner import Planner
 
 _USUAL_TOKENS = 2048
@@ -67,7 +67,7 @@ def make_planner(config: Config, architecture: Architecture, longest: int) -> Pl
         packing,
         replace(cost, floor=partition.floor_tokens * cost.per_token),
         parallel.dp or 1,
-        Pipeline(tuple(split_layers(parallel, architecture, 1.0)), parallel.vpp),
+        SimulatedPipeline(tuple(split_layers(parallel, architecture, 1.0)), parallel.vpp),
         lockstep=parallel.ep > 1,
         budget=partition.budget,
     )

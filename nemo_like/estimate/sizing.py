@@ -19,7 +19,7 @@ from nemo_like.interfaces import VALIDATION_ROWS
 from nemo_like.models.families import Architecture
 from nemo_like.planning.decoding import Rollout
 from nemo_like.planning.packing import numbered, round_up
-from nemo_like.planning.workload import Step
+from nemo_like.planning.workload import BatchLengths
 
 # On one CP rank. This many tokens hide the launches of a small model; more only take memory.
 _AMPLE_TOKENS = 16384
@@ -129,7 +129,7 @@ def _peak_gb(config: Config, model: Architecture, demand: Demand) -> float:
     config = copy.deepcopy(config)
     planner = make_planner(config, model, demand.longest)
     lengths, microbatches = numbered(largest_microbatches(config, demand))
-    update = Update(Step(lengths, lengths), [microbatches], lengths)
+    update = Update(BatchLengths(lengths, lengths), [microbatches], lengths)
     stages = estimate_memory(config, model, planner, [update], demand.rollouts)
     return max(stage.total for stage in stages)
 

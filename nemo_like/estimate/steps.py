@@ -11,14 +11,14 @@ from nemo_like.data.store.order import BatchOrder, Lookahead
 from nemo_like.errors import UserError
 from nemo_like.estimate.sizing import Demand
 from nemo_like.models.source import ModelSource
-from nemo_like.planning.workload import Step
+from nemo_like.planning.workload import BatchLengths
 from nemo_like.training.job import load_corpus
 
 
 @dataclass(frozen=True)
 class Steps:
-    planned: list[Step]
-    heaviest: Step  # It holds the longest row, even if no planned step does.
+    planned: list[BatchLengths]
+    heaviest: BatchLengths  # It holds the longest row, even if no planned step does.
     in_run: int
     demand: Demand
     target_share: float
@@ -59,9 +59,9 @@ def load_steps(config: Config, source: ModelSource) -> Steps:
     if len(drawn) < in_run:
         heaviest[lengths[heaviest].argmax()] = lengths.argmax()
 
-    def as_step(rows: NDArray) -> Step:
+    def as_step(rows: NDArray) -> BatchLengths:
         samples = np.repeat(rows, copies)
-        return Step(lengths[samples].tolist(), targets[samples].tolist())
+        return BatchLengths(lengths[samples].tolist(), targets[samples].tolist())
 
     share = float(targets.sum() / lengths.sum())
     return Steps(list(map(as_step, drawn)), as_step(heaviest), in_run, demand, share)

@@ -7,13 +7,15 @@ from nemo_like.estimate.memory import Update
 from nemo_like.estimate.planner_setup import keeps_groups_together
 from nemo_like.planning.bundles import Bundle, Bundler
 from nemo_like.planning.planner import Planner
-from nemo_like.planning.workload import Step
+from nemo_like.planning.workload import BatchLengths
 
 _MANY_SAMPLES, _FEWEST_RANKS = 512, 2
 _LENGTHS_TRIED = 4
 
 
-def on_fewer_ranks(config: Config, planner: Planner, step: Step) -> tuple[Planner, Step]:
+def on_fewer_ranks(
+    config: Config, planner: Planner, step: BatchLengths
+) -> tuple[Planner, BatchLengths]:
     """A large step's stand-in: some of its DP ranks, with their share of rows of every length."""
     group = config.algorithm.group_size if isinstance(config.algorithm, GrpoConfig) else 1
     ranks = max(_FEWEST_RANKS, planner.dp * _MANY_SAMPLES // len(step.lengths))
@@ -25,10 +27,10 @@ def on_fewer_ranks(config: Config, planner: Planner, step: Step) -> tuple[Planne
         first = rows[number * len(rows) // count]
         lengths += step.lengths[first : first + group]
         targets += step.targets[first : first + group]
-    return replace(planner, dp=ranks), Step(lengths, targets)
+    return replace(planner, dp=ranks), BatchLengths(lengths, targets)
 
 
-def grpo_updates(config: Config, planner: Planner, step: Step) -> list[Update]:
+def grpo_updates(config: Config, planner: Planner, step: BatchLengths) -> list[Update]:
     """The step's heaviest minibatch, with its prompts shared as they are in training.
 
     Shorter completions are tried too, because they may fill a microbatch more tightly.
@@ -47,7 +49,9 @@ def grpo_updates(config: Config, planner: Planner, step: Step) -> list[Update]:
         if keeps_groups_together(config):
             groups = [tuple(range(first, first + size)) for first in range(0, count, size)]
             bundles = bundler.bundle(groups, planner.dp, planner.pipeline.pp)
-        items = Step(list(map(bundler.tokens, bundles)), [new_tokens * len(b) for b in bundles])
+        items = BatchLengths(
+            list(map(bundler.tokens, bundles)), [new_tokens * len(b) for b in bundles]
+        )
         plan = planner.plan(*items, list(map(bundler.cost, bundles)), quick=True)
         updates.append(Update(items, plan, lengths))
     return updates

@@ -1,4 +1,8 @@
-"""What a sample costs to train on, in forward FLOPs."""
+"""What a sample costs to train on, in FLOPs of the forward pass.
+
+Token counts are not enough to balance ranks, because attention grows with the square of a sample's
+length and the LM head runs only on targets. The planner's simulated times are in this unit too.
+"""
 
 from dataclasses import dataclass
 
@@ -9,9 +13,9 @@ class CostModel:
     per_squared_token: float  # Causal attention.
     per_target: float  # The LM head.
     per_microbatch: float = 0.0  # Launching kernels and reading the weights.
-    floor: float = 0.0  # A GPU cannot finish the layers before the host has launched them.
+    # The least that a microbatch's layers cost: a GPU cannot finish before the host launches them.
+    floor: float = 0.0
 
     def sample(self, length: int, targets: int) -> float:
-        return (
-            self.per_token + self.per_squared_token * length
-        ) * length + self.per_target * targets
+        layers = (self.per_token + self.per_squared_token * length) * length
+        return layers + self.per_target * targets

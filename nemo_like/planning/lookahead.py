@@ -1,30 +1,48 @@
-"""Moving outliers between the steps of a window."""
+"""Regroups the samples of a few consecutive steps (a window) so that the longest share a step.
 
+However well a step is balanced, it lasts at least as long as its longest sample. With the outliers
+together, one step of the window pays for them instead of all.
+"""
+
+import math
 from collections.abc import Sequence
 
-_OUTLIER_SHARE = 10  # One sample in this many.
+_SAMPLES_PER_OUTLIER = 10  # The longest tenth of the samples count as outliers.
 
 
 def regroup(steps: Sequence[Sequence[int]]) -> list[list[int]]:
-    """From each step's lengths to each step's samples, numbered through the window.
+    """Takes each step's lengths, and returns each step's samples as indices into the whole window.
 
-    The longest tenth is sorted into steps of like length, so that one step pays for the longest
-    samples instead of all. Other samples move only to keep each step at its size.
+    The outliers are sorted into steps of similar length. Other samples stay in their step, unless
+    they must move to keep every step at its size.
     """
-    lengths = [length for step in steps for length in step]
-    homes = [number for number, step in enumerate(steps) for _ in step]
-    descending = sorted(range(len(lengths)), key=lambda index: -lengths[index])
-    groups: list[list[int]] = [[] for _ in steps]
-    taken = 0
-    # A step's own longest sample sets its turn, so the long step has no fixed place in a window.
-    for number in sorted(range(len(steps)), key=lambda number: -max(steps[number], default=0)):
-        quota = -(-len(steps[number]) // _OUTLIER_SHARE)
-        groups[number] = descending[taken : taken + quota]
-        taken += quota
-    displaced: list[int] = []
-    for index in sorted(descending[taken:]):
-        home = homes[index]
-        (groups[home] if len(groups[home]) < len(steps[home]) else displaced).append(index)
-    for group, step in zip(groups, steps, strict=True):
-        group += [displaced.pop() for _ in range(len(step) - len(group))]
-    return [sorted(group) for group in groups]
+    lengths: list[int] = []
+    original_step: list[int] = []
+    for number, step in enumerate(steps):
+        lengths += step
+        original_step += [number] * len(step)
+    longest_first = sorted(range(len(lengths)), key=lengths.__getitem__, reverse=True)
+
+    # The step that had the longest sample gets the longest outliers. The slow step therefore has no
+    # fixed position in the window.
+    longest_in_step = [max(step, default=0) for step in steps]
+    new_steps: list[list[int]] = [[] for _ in steps]
+    outliers = 0
+    for number in sorted(range(len(steps)), key=longest_in_step.__getitem__, reverse=True):
+        quota = math.ceil(len(steps[number]) / _SAMPLES_PER_OUTLIER)
+        new_steps[number] = longest_first[outliers : outliers + quota]
+        outliers += quota
+
+    displaced = []
+    for index in sorted(longest_first[outliers:]):
+        number = original_step[index]
+        if len(new_steps[number]) < len(steps[number]):
+            new_steps[number].append(index)
+        else:
+            displaced.append(index)
+
+    for new_step, step in zip(new_steps, steps, strict=True):
+        while len(new_step) < len(step):
+            new_step.append(displaced.pop())
+        new_step.sort()
+    return new_steps

@@ -1,14 +1,24 @@
-"""A simulation of megatron's 1F1B schedules, plain and interleaved, without communication."""
+"""Simulates megatron's 1F1B pipeline schedules, plain and interleaved, ignoring communication.
 
+With microbatches of unequal size, the pipeline's bubble depends on their order and has no simple
+formula. So the planner compares plans by simulating them.
+
+A pass is one microbatch's forward or backward through one stage. It starts when its device has
+finished the pass before it and its input has arrived. Which passes those two are depends only on
+the number of microbatches, so `_dependency_graph` works that out once, and a simulation is then a
+single loop over the passes.
+"""
+
+from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
-from itertools import accumulate
 from typing import NamedTuple
 
-BACKWARD = 2  # In forward passes.
+BACKWARD_COST = 2  # A backward pass takes as long as this many forward passes.
 
-# One microbatch's time in each forward pass, stage by stage, and then in each backward pass.
+# How long each pass of one microbatch takes. An index into this list is called a column. With S
+# stages, column s is the forward pass of stage s, and column S + s is its backward pass.
 Durations = list[float]
 
 
@@ -21,14 +31,21 @@ class Pass(NamedTuple):
     end: float
 
 
-def interleave_group(count: int, pp: int) -> int:
-    """Interleaving runs microbatches in groups, and no group may be shorter than the pipeline."""
-    return next((group for group in range(pp, count) if not 0 < count % group < pp), count)
+def interleave_group(microbatch_count: int, pp: int) -> int:
+    """How many microbatches the interleaved schedule runs through one virtual stage at a time.
+
+    This is the smallest size for which no group, not even the last, has fewer than `pp`.
+    """
+    for size in range(pp, microbatch_count):
+        remainder = microbatch_count % size
+        if remainder == 0 or remainder >= pp:
+            return size
+    return microbatch_count
 
 
 @dataclass(frozen=True)
-class Pipeline:
-    stage_layers: tuple[int, ...] = (1,)
+class SimulatedPipeline:
+    stage_layers: tuple[int, ...] = (1,)  # The number of layers in each virtual stage.
     vpp: int = 1
 
     @cached_property
@@ -37,96 +54,138 @@ class Pipeline:
 
     @cached_property
     def min_microbatches(self) -> int:
+        """The interleaved schedule needs one whole group."""
         return self.pp if self.vpp > 1 else 1
 
     @cached_property
-    def _shares(self) -> list[float]:
-        shares = [layers / sum(self.stage_layers) for layers in self.stage_layers]
-        return shares + [BACKWARD * share for share in shares]
+    def _column_weights(self) -> list[float]:
+        """Each pass's time, as a fraction of the forward cost of all the layers."""
+        forward = [layers / sum(self.stage_layers) for layers in self.stage_layers]
+        backward = [BACKWARD_COST * weight for weight in forward]
+        return forward + backward
 
-    def durations(self, layers: float, head: float) -> Durations:
-        """From a microbatch's forward cost in all the layers, and in the LM head."""
-        result = [layers * share for share in self._shares]
-        result[len(self.stage_layers) - 1] += head
-        result[-1] += BACKWARD * head
-        return result
+    def durations(self, layers_cost: float, head_cost: float) -> Durations:
+        """Divides a microbatch's forward cost among its passes. The last stage has the LM head."""
+        durations = [layers_cost * weight for weight in self._column_weights]
+        durations[len(self.stage_layers) - 1] += head_cost
+        durations[-1] += BACKWARD_COST * head_cost
+        return durations
 
     def time(self, microbatches: Sequence[Durations]) -> float:
+        """From the start of the first pass to the end of the last."""
         if self.pp == 1:
             return sum(map(sum, microbatches))
-        return self._ends(microbatches)[-1]
+        return self._end_times(microbatches)[-1]
 
     def timeline(self, microbatches: Sequence[Durations]) -> list[Pass]:
-        """Each device's passes are in running order."""
-        passes, ends = [], self._ends(microbatches)[1:]
-        graph = _graph(len(microbatches), self.pp, self.vpp)
-        for (_, _, microbatch, column), end in zip(graph, ends, strict=True):
+        """Every pass with its times. Each device's passes are in running order."""
+        graph = _dependency_graph(len(microbatches), self.pp, self.vpp)
+        end_times = self._end_times(microbatches)[1:]
+        passes = []
+        for (_, _, microbatch, column), end in zip(graph, end_times, strict=True):
             backward, stage = divmod(column, len(self.stage_layers))
             start = end - microbatches[microbatch][column]
             passes.append(Pass(stage % self.pp, stage, microbatch, bool(backward), start, end))
         return passes
 
-    def most_alive(self, tokens: Sequence[int]) -> list[int]:
-        """Each device's peak of tokens x layers whose activations await their backward pass."""
-        changes = [*self.stage_layers, *(-layers for layers in self.stage_layers)]
+    def peak_activations(self, microbatch_tokens: Sequence[int]) -> list[int]:
+        """The most activations, in tokens x layers, that each device holds for backward passes."""
+        stages = len(self.stage_layers)
         peaks = []
         for device in range(self.pp):
-            order = _device_order(len(tokens), self.pp, self.vpp, device)
-            peaks.append(
-                max(accumulate(tokens[index] * changes[column] for index, column in order))
-            )
+            held = peak = 0
+            for microbatch, column in _pass_order(
+                len(microbatch_tokens), self.pp, self.vpp, device
+            ):
+                activations = microbatch_tokens[microbatch] * self.stage_layers[column % stages]
+                if column < stages:
+                    held += activations
+                    peak = max(peak, held)
+                else:
+                    held -= activations
+            peaks.append(peak)
         return peaks
 
-    def _ends(self, microbatches: Sequence[Durations]) -> list[float]:
+    def _end_times(self, microbatches: Sequence[Durations]) -> list[float]:
+        """When each pass ends, by its number in the graph. Number 0 is the start of the step."""
+        graph = _dependency_graph(len(microbatches), self.pp, self.vpp)
         ends = [0.0]
-        # The search spends its time here. A call of max() would double it.
-        for previous, source, microbatch, column in _graph(len(microbatches), self.pp, self.vpp):
-            free, ready = ends[previous], ends[source]
-            ends.append((free if free > ready else ready) + microbatches[microbatch][column])
+        # The search spends most of its time in this loop. Calling max() would double that time.
+        for previous, source, microbatch, column in graph:
+            device_free = ends[previous]
+            input_ready = ends[source]
+            duration = microbatches[microbatch][column]
+            if device_free > input_ready:
+                ends.append(device_free + duration)
+            else:
+                ends.append(input_ready + duration)
         return ends
 
 
-def _device_order(count: int, pp: int, vpp: int, device: int) -> list[tuple[int, int]]:
-    """A device's passes, as (microbatch, column of its Durations)."""
-    group = interleave_group(count, pp) if vpp > 1 else count
-    table = [
-        (microbatch, chunk)
-        for first in range(0, count, group)
-        for chunk in range(vpp)
-        for microbatch in range(first, min(first + group, count))
-    ]
-    forward = [(microbatch, chunk * pp + device) for microbatch, chunk in table]
-    backward = [(microbatch, (2 * vpp - 1 - chunk) * pp + device) for microbatch, chunk in table]
-    later = pp - 1 - device
-    warmup = 2 * later + (vpp - 1) * group if vpp > 1 else later
-    steady = [item for pair in zip(forward[warmup:], backward, strict=False) for item in pair]
-    return forward[:warmup] + steady + backward[len(steady) // 2 :]
+def _pass_order(microbatch_count: int, pp: int, vpp: int, device: int) -> list[tuple[int, int]]:
+    """One device's passes in the order in which megatron runs them, as (microbatch, column)."""
+    later_devices = pp - 1 - device
+    if vpp > 1:
+        group = interleave_group(microbatch_count, pp)
+        warmup = 2 * later_devices + (vpp - 1) * group
+    else:
+        group = microbatch_count
+        warmup = later_devices
 
+    # Each group goes forward through this device's stages from first to last, and backward from
+    # last to first.
+    stages = pp * vpp
+    device_stages = range(device, stages, pp)
+    forward = []
+    backward = []
+    for first in range(0, microbatch_count, group):
+        microbatches = range(first, min(first + group, microbatch_count))
+        for stage in device_stages:
+            forward += [(microbatch, stage) for microbatch in microbatches]
+        for stage in reversed(device_stages):
+            backward += [(microbatch, stages + stage) for microbatch in microbatches]
 
-def forget_schedules() -> None:
-    """Free the graphs of the pipelines simulated so far, which are large for deep ones."""
-    _graph.cache_clear()
+    # The warm-up has only forward passes. Then one forward and one backward pass alternate, which
+    # gives 1F1B its name. The remaining backward passes come last.
+    order = forward[:warmup]
+    steady_forward = forward[warmup:]
+    for pair in zip(steady_forward, backward, strict=False):
+        order += pair
+    return order + backward[len(steady_forward) :]
 
 
 @lru_cache(maxsize=256)
-def _graph(count: int, pp: int, vpp: int) -> list[tuple[int, int, int, int]]:
-    """Every pass, after the two it waits for: its device's previous one, and its input's source.
+def _dependency_graph(microbatch_count: int, pp: int, vpp: int) -> list[tuple[int, int, int, int]]:
+    """Every pass as (previous, source, microbatch, column), listed after the passes it waits for.
 
-    An entry holds those two numbers, the microbatch and the column. Passes count from 1.
+    `previous` is the pass before it on its device, and `source` is the pass that makes its input.
+    Passes are numbered from 1 in the order of this list, and 0 means that there is none. Entries
+    are plain tuples because Python unpacks those faster than named ones.
     """
     stages = pp * vpp
+    # A microbatch goes forward through all the stages, and then backward in the opposite order.
     route = [*range(stages), *reversed(range(stages, 2 * stages))]
     source_column = dict(zip(route[1:], route, strict=False))
-    waiting = [_device_order(count, pp, vpp, device)[::-1] for device in range(pp)]
-    numbers: dict[tuple[int, int], int] = {}
-    latest, graph = [0] * pp, []
-    while any(waiting):
-        for device, queue in enumerate(waiting):
+
+    queues = [deque(_pass_order(microbatch_count, pp, vpp, device)) for device in range(pp)]
+    pass_numbers: dict[tuple[int, int], int] = {}
+    latest_on_device = [0] * pp
+    graph = []
+    while any(queues):
+        for device, queue in enumerate(queues):
             if not queue:
                 continue
-            microbatch, column = queue[-1]
-            source = numbers.get((microbatch, source_column[column])) if column else 0
-            if source is not None:
-                graph.append((latest[device], source, microbatch, column))
-                latest[device] = numbers[queue.pop()] = len(graph)
+            microbatch, column = queue[0]
+            source: int | None = 0
+            if column > 0:
+                source = pass_numbers.get((microbatch, source_column[column]))
+            if source is None:
+                continue  # Another device has yet to make the input.
+            graph.append((latest_on_device[device], source, microbatch, column))
+            latest_on_device[device] = pass_numbers[queue.popleft()] = len(graph)
     return graph
+
+
+def forget_schedules() -> None:
+    """Frees the cached dependency graphs, which are large for deep pipelines."""
+    _dependency_graph.cache_clear()

@@ -21,7 +21,7 @@ from nemo_like.estimate.steps import Steps, load_steps
 from nemo_like.estimate.updates import grpo_updates
 from nemo_like.planning.partitions import BY_COUNT
 from nemo_like.planning.planner import Planner
-from nemo_like.planning.workload import Plan, Step
+from nemo_like.planning.workload import BatchLengths, Plan
 from nemo_like.runtime.hardware import choose_precision
 from nemo_like.runtime.run_dir import enter_run_dir
 from nemo_like.runtime.world import find_world
@@ -114,7 +114,9 @@ def _for_the_target(config: Config) -> Config:
     return config
 
 
-def _summarise(planner: Planner, steps: Sequence[Step], plans: Sequence[Plan]) -> dict[str, Any]:
+def _summarise(
+    planner: Planner, steps: Sequence[BatchLengths], plans: Sequence[Plan]
+) -> dict[str, Any]:
     """Means over the steps. Times are summed first, so that a long step counts for more."""
     rows, longest, ideals = [], [], []
     for step, plan in zip(steps, plans, strict=True):

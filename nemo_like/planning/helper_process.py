@@ -1,4 +1,8 @@
-"""Computing in a helper process. A thread would take the GIL from the one that trains."""
+"""Runs functions in a helper process, so that the next step is planned while this one trains.
+
+The search is pure Python, so in a thread it would take the GIL from the thread that launches
+kernels. The helper only saves time: if it fails, the caller computes the same result itself.
+"""
 
 import logging
 import os
@@ -17,61 +21,65 @@ from nemo_like.lifeline import Lifeline, exit_with_parent
 
 logger = logging.getLogger(__name__)
 
-# A bare interpreter starts in milliseconds. multiprocessing would import the main module and torch.
-_START = (
+# With -I -S the interpreter has no site-packages, and starts in milliseconds. multiprocessing would
+# import the main module, and torch with it.
+_HELPER_SCRIPT = (
     f"import sys; sys.path.append(sys.argv[1]); from {__name__} import serve; "
     "serve(int(sys.argv[2]))"
 )
 
 
-class Ahead:
-    """Results come back in the order of asking. If the helper fails, there are no more."""
+class HelperProcess:
+    """Starts with the first request, and answers in order. After a failure it ignores requests."""
 
     def __init__(self) -> None:
-        self._helper: subprocess.Popen[bytes] | None = None
-        self._keys: deque[object] = deque()
+        self._process: subprocess.Popen[bytes] | None = None
+        self._pending_keys: deque[object] = deque()
         self._failed = False
 
-    def __reduce__(self) -> tuple[type["Ahead"], tuple[()]]:
-        return Ahead, ()  # A copy starts a helper of its own.
+    def __reduce__(self) -> tuple[type["HelperProcess"], tuple[()]]:
+        return HelperProcess, ()  # A copy starts a helper of its own.
 
     def submit(self, key: object, function: Callable[[], object]) -> None:
+        """Sends a picklable function to the helper. `take(key)` returns its result."""
         if self._failed:
             return
         try:
-            self._helper = self._helper or self._start_helper()
-            assert self._helper.stdin
-            pickle.dump(function, self._helper.stdin)
-            self._helper.stdin.flush()
-            self._keys.append(key)
+            self._process = self._process or self._start()
+            assert self._process.stdin
+            pickle.dump(function, self._process.stdin)
+            self._process.stdin.flush()
+            self._pending_keys.append(key)
         except OSError:
             self._give_up()
 
     def take(self, key: object) -> Any:
-        """Waits for the result, and drops earlier ones. None if it was not asked for."""
+        """Waits for a result, and drops earlier ones. Returns None if no result will come."""
         try:
-            while key in self._keys:
-                assert self._helper and self._helper.stdout
-                result = pickle.load(self._helper.stdout)
-                if self._keys.popleft() == key:
+            while key in self._pending_keys:
+                assert self._process and self._process.stdout
+                result = pickle.load(self._process.stdout)
+                if self._pending_keys.popleft() == key:
                     return result
         except (OSError, EOFError, pickle.UnpicklingError):
             self._give_up()
         return None
 
     def close(self) -> None:
-        helper, self._helper = self._helper, None
-        self._keys.clear()
-        if helper:
+        process = self._process
+        self._process = None
+        self._pending_keys.clear()
+        if process:
             self._lifeline.cut()
-            with suppress(OSError), helper:
-                helper.kill()
+            with suppress(OSError), process:
+                process.kill()
 
-    def _start_helper(self) -> "subprocess.Popen[bytes]":
+    def _start(self) -> "subprocess.Popen[bytes]":
         self._lifeline = Lifeline()
         child_end = self._lifeline.child_end.fileno()
+        import_root = Path(__file__).parents[2]
         return subprocess.Popen(
-            [sys.executable, "-I", "-S", "-c", _START, Path(__file__).parents[2], str(child_end)],
+            [sys.executable, "-I", "-S", "-c", _HELPER_SCRIPT, import_root, str(child_end)],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             pass_fds=[child_end],
@@ -85,6 +93,7 @@ class Ahead:
 
 
 def serve(lifeline: int) -> None:
+    """The helper's main function: reads functions from stdin, and writes results to stdout."""
     exit_with_parent(lifeline)
     requests: queue.SimpleQueue[Callable[[], object] | None] = queue.SimpleQueue()
 
