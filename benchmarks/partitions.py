@@ -1,4 +1,4 @@
-"""The figures of docs/planning.md.
+"""Measures the figures of docs/planning.md, which hold the planner's estimates against real runs.
 
 python benchmarks/partitions.py search   how long a plan takes
 python benchmarks/partitions.py steps    real DP=2 and PP=2 runs of each partition
@@ -13,6 +13,7 @@ import os
 import sys
 import tempfile
 import time
+from collections import defaultdict
 from functools import partial
 from pathlib import Path
 from statistics import fmean
@@ -33,13 +34,18 @@ from nemo_like.tasks import train
 from nemo_like.training.job import prepare_job
 from nemo_like.training.ranks import make_algorithm, make_policy, on_all_ranks
 
-SEEDS, STEPS, BATCH, WARMUP, VOCAB = 3, 36, 16, 4, 256
+SEEDS = 3
+STEPS = 36
+WARMUP = 4  # The first steps of a run are left out of its means.
+BATCH = 16
+VOCAB = 256
+LONG_ROW = 300  # Rows with more tokens than this come from a second Markov chain.
 VARIANTS = ["round_robin", "longest_first", "balanced", "balanced partition.lookahead=4"]
 
 
-def compose(text):
+def compose(overrides):
     with hydra.initialize_config_dir(str(cli.CONF), version_base="1.3"):
-        return cli.typed(hydra.compose("config", text.split()))
+        return cli.typed(hydra.compose("config", overrides.split()))
 
 
 def long_tailed(rng, count, median, cap):
@@ -57,18 +63,29 @@ def llama(hidden, layers, vocab, head_dim=64):
     )
 
 
+def markov_row(rng, successors, length):
+    """Token ids, each chosen at random from the four that may follow the one before it."""
+    ids = [int(rng.integers(VOCAB))]
+    for choice in rng.integers(0, 4, length - 1):
+        ids.append(int(successors[ids[-1], choice]))
+    return ids
+
+
 def make_inputs(folder, model):
-    """Rows from two Markov chains. Long rows have their own, so that regrouping can do harm."""
+    """Writes a model and its data, and returns the overrides that train on them.
+
+    Long rows have a distribution of their own. Otherwise lookahead could not harm the loss, and
+    finding that it does not would mean nothing.
+    """
     torch.manual_seed(0)
     AutoModelForCausalLM.from_config(model).save_pretrained(folder / "model")
     rng = np.random.default_rng(0)
-    successors = rng.integers(0, VOCAB, (2, VOCAB, 4))
+    short_chain, long_chain = rng.integers(0, VOCAB, (2, VOCAB, 4))
     for name, count in {"train": STEPS * BATCH, "validation": 64}.items():
         with (folder / f"{name}.jsonl").open("w") as file:
-            for length in long_tailed(rng, count, 96, 1024):
-                ids = [int(rng.integers(VOCAB))]
-                for choice in rng.integers(0, 4, length - 1):
-                    ids.append(int(successors[int(length > 300), ids[-1], choice]))
+            for length in long_tailed(rng, count, median=96, cap=1024):
+                chain = long_chain if length > LONG_ROW else short_chain
+                ids = markov_row(rng, chain, length)
                 print(json.dumps({"input_ids": ids, "labels": ids}), file=file)
     return (
         f"model.name={folder}/model data.train={folder}/train.jsonl cache_dir={folder}/cache "
@@ -76,8 +93,8 @@ def make_inputs(folder, model):
     )
 
 
-def apart(function, *arguments):
-    """In a silent child, which shares our imports."""
+def run_in_child(function, *arguments):
+    """Each run needs a fresh process. Forking saves it the imports, and its stdout is dropped."""
 
     def quietly():
         os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
@@ -91,64 +108,81 @@ def apart(function, *arguments):
 
 
 def search(folder, overrides):
-    model = describe(llama(4096, 32, 128256, 128))
+    model = describe(llama(hidden=4096, layers=32, vocab=128256, head_dim=128))
     print("| Samples | DP | PP | Algorithm | Slowest of 3 plans, s |")
     cases = [(128, 8, 1), (256, 4, 4), (512, 4, 8), (8192, 128, 4)]
     for algorithm in ("sft", "grpo"):
         for count, dp, pp in cases:
             text = f"algorithm={algorithm} parallel.dp={dp} parallel.pp={pp} {overrides}"
-            planner, seconds = make_planner(compose(text), model, 16384), []
+            planner = make_planner(compose(text), model, 16384)
+            seconds = []
             for seed in range(3):
-                lengths = long_tailed(np.random.default_rng(seed), count, 1500, 16384)
+                lengths = long_tailed(np.random.default_rng(seed), count, median=1500, cap=16384)
                 started = time.perf_counter()
                 planner.plan(lengths, lengths)
                 seconds.append(time.perf_counter() - started)
             print(f"| {count} | {dp} | {pp} | {algorithm} | {max(seconds):.3f} |", flush=True)
 
 
-def one_run(text):
-    config = compose(text)
+def measure_run(overrides):
+    """Trains once, and returns each metric's mean with the simulated time of the same steps."""
+    config = compose(overrides)
     job = prepare_job(config)
     planned = load_steps(job.config, job.source).planned[WARMUP:]
-    apart(train.run, config)
+    run_in_child(train.run, config)
     lines = Path(config.run_dir, "metrics.jsonl").read_text().splitlines()
     rows = [row for row in map(json.loads, lines) if row["step"] > WARMUP]
-    result = {name: fmean(row[name] for row in rows) for name in rows[0]}
+    result = {}
+    for name in rows[0]:
+        result[name] = fmean(row[name] for row in rows)
     result["val/loss"] = rows[-1]["val/loss"]
-    result["predicted"] = sum(
-        job.planner.workload(*step).step_time(job.planner.plan(*step)) for step in planned
-    )
+    result["predicted"] = 0.0
+    for step in planned:
+        result["predicted"] += job.planner.workload(*step).step_time(job.planner.plan(*step))
     for name in ("max_seq_in_batch", "compute_s"):
-        ranks = [[row[f"{name}/dp_rank_{rank}"] for rank in range(job.planner.dp)] for row in rows]
-        result[f"{name}/gap"] = fmean(max(values) - min(values) for values in ranks)
+        result[f"{name}/gap"] = fmean(gap_between_ranks(row, name, job.planner.dp) for row in rows)
     return result
 
 
+def gap_between_ranks(row, name, dp):
+    values = [row[f"{name}/dp_rank_{rank}"] for rank in range(dp)]
+    return max(values) - min(values)
+
+
+def print_results(results, baselines):
+    """Both arguments have one result for each seed. The baselines are round_robin's."""
+    for name in results[0]:
+        if name.startswith(("max_seq", "compute_s", "time/")):
+            print(f"  {name}: {fmean(result[name] for result in results):.4f}")
+    for name in ("time/step_s", "predicted"):
+        ratios = []
+        for result, baseline in zip(results, baselines, strict=True):
+            ratios.append(result[name] / baseline[name])
+        print(f"  {name} over round_robin: {fmean(ratios):.3f}, {np.round(ratios, 3)}")
+    losses = " ".join(f"{result['val/loss']:.3f}" for result in results)
+    print(f"  val/loss: {losses}", flush=True)
+
+
 def steps(folder, overrides):
-    base = make_inputs(folder, llama(128, 4, VOCAB))
+    base = make_inputs(folder, llama(hidden=128, layers=4, vocab=VOCAB))
     base += f" data.validation={folder}/validation.jsonl optim.lr=1e-2 optim.schedule=linear"
     for dp, pp in [(2, 1), (1, 2)]:
-        runs = {variant: [] for variant in VARIANTS}
-        for seed in range(SEEDS):  # In turns, so that a slow spell of the machine hits all alike.
+        runs = defaultdict(list)
+        # The variants take turns, so that a slow spell of the machine hits all alike.
+        for seed in range(SEEDS):
             for number, variant in enumerate(VARIANTS):
                 text = f"{base} parallel.dp={dp} parallel.pp={pp} partition={variant} seed={seed}"
                 run_dir = folder / f"run-{dp}-{seed}-{number}"
-                runs[variant].append(one_run(f"{text} run_dir={run_dir} {overrides}"))
+                runs[variant].append(measure_run(f"{text} run_dir={run_dir} {overrides}"))
         for variant, results in runs.items():
             print(f"DP={dp} PP={pp} {variant}")
-            for name in results[0]:
-                if name.startswith(("max_seq", "compute_s", "time/")):
-                    print(f"  {name}: {fmean(result[name] for result in results):.4f}")
-            for name in ("time/step_s", "predicted"):
-                pairs = zip(results, runs["round_robin"], strict=True)
-                ratios = [result[name] / baseline[name] for result, baseline in pairs]
-                print(f"  {name} over round_robin: {fmean(ratios):.3f}, {np.round(ratios, 3)}")
-            print("  val/loss:", *(f"{result['val/loss']:.3f}" for result in results), flush=True)
+            print_results(results, runs["round_robin"])
 
 
 def measure_rank(job, folder, device):
     def private():  # Ranks keep the memory that they free, so this is also the peak so far.
-        return (usage := psutil.Process().memory_info()).rss - usage.shared
+        usage = psutil.Process().memory_info()
+        return usage.rss - usage.shared
 
     before, policy, algorithm = private(), make_policy(job, device), make_algorithm(job, WARMUP)
     for step in range(job.config.trainer.max_steps):
@@ -160,7 +194,8 @@ def measure_rank(job, folder, device):
 
 
 def memory(folder, overrides):
-    base = make_inputs(folder, llama(512, 8, 8192)) + " trainer.max_steps=2 parallel.dp=1"
+    base = make_inputs(folder, llama(hidden=512, layers=8, vocab=8192))
+    base += " trainer.max_steps=2 parallel.dp=1"
     print("| Run | Stage | Estimate, GB | Measured, GB |")
     for layout in ["", "trainer.recompute=true", "parallel.dp=2", "parallel.tp=2", "parallel.pp=2"]:
         job = prepare_job(compose(f"{base} {layout} {overrides}"))
@@ -168,13 +203,11 @@ def memory(folder, overrides):
         updates = [Update(step, job.planner.plan(*step), step.lengths) for step in planned]
         stages = estimate_memory(job.config, job.source.architecture, job.planner, updates)
         peaks = Path(tempfile.mkdtemp(dir=folder))
-        apart(on_all_ranks, job, partial(measure_rank, job, peaks))
+        run_in_child(on_all_ranks, job, partial(measure_rank, job, peaks))
         for number, stage in enumerate(stages):
             peak = max(float(path.read_text()) for path in peaks.glob(f"peak-{number}-*"))
-            print(
-                f"| {layout} | {number} | {stage.total - stage.process:.2f} | {peak:.2f} |",
-                flush=True,
-            )
+            estimate = stage.total - stage.process
+            print(f"| {layout} | {number} | {estimate:.2f} | {peak:.2f} |", flush=True)
 
 
 if __name__ == "__main__":
