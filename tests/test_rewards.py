@@ -193,7 +193,7 @@ def test_after_a_prefill_the_answer_is_what_the_model_adds():
 
 
 def test_a_digest_follows_a_reward_and_its_helpers_without_running_them(tmp_path, monkeypatch):
-    from nemo_like.rewards import code_digests
+    from nemo_like.rewards.digests import code_digests
 
     monkeypatch.chdir(tmp_path)
     (tmp_path / "judges").mkdir()

@@ -1,9 +1,12 @@
 """The built-in rewards, to call or to wrap: `math(completions=[text], answer=[value])`.
 
+built_in.py defines them. They strip a reply's reasoning (reasoning.py), find its final answer
+(answers.py) and compare that, for `math` through equivalence.py. calling.py and trainer_state.py
+call any reward function, a user's too, inside a worker process.
+
 Reward workers import this package, so it must stay quick to import.
 """
 
 from nemo_like.rewards.built_in import exact_match, last_word, math
-from nemo_like.rewards.digests import code_digests
 
-__all__ = ["code_digests", "exact_match", "last_word", "math"]
+__all__ = ["exact_match", "last_word", "math"]

@@ -1,4 +1,7 @@
-"""The reward of `task=verify`, in a file that a reward's worker process can import quickly."""
+"""The reward of `task=verify`.
+
+It has a file of its own so that a reward's worker process can import it without torch.
+"""
 
 import zlib
 from collections.abc import Sequence

@@ -1,4 +1,7 @@
-"""The rewards that have a name. All have TRL's signature, and none executes a completion."""
+"""The rewards that `algorithm.rewards` can give by name.
+
+All have TRL's signature, so they are called like a user's own. None of them executes a completion.
+"""
 
 import re
 from collections.abc import Callable, Sequence
@@ -8,7 +11,7 @@ from nemo_like.rewards.answers import (
     accepted_answers,
     conclusion,
     final_answer,
-    is_spelled,
+    is_same_answer,
     marked_answer,
 )
 
@@ -19,7 +22,7 @@ def exact_match(completions: Sequence[Any], answer: Sequence[Any], **_: Any) -> 
     """1 if the reply's final answer, or all that follows its reasoning, is the row's answer."""
 
     def matches(text: str, expected: str) -> bool:
-        return is_spelled(final_answer(text), expected)
+        return is_same_answer(final_answer(text), expected)
 
     return _against_answers(matches, completions, answer)
 
@@ -29,7 +32,7 @@ def last_word(completions: Sequence[Any], answer: Sequence[Any], **_: Any) -> Sc
 
     def matches(text: str, expected: str) -> bool:
         words = (marked_answer(text) or text).removesuffix(".").split()
-        return bool(words) and is_spelled(words[-1], expected)
+        return bool(words) and is_same_answer(words[-1], expected)
 
     return _against_answers(matches, completions, answer)
 
@@ -42,8 +45,12 @@ def math(completions: Sequence[Any], answer: Sequence[Any], **_: Any) -> Scores:
 
 
 def matches_format(completions: Sequence[Any], *, pattern: str, **_: Any) -> Scores:
-    texts = (_text(completion).strip() for completion in completions)
-    return [float(re.fullmatch(pattern, text, re.DOTALL) is not None) for text in texts]
+    """1 if the whole reply, reasoning included, matches the regular expression."""
+    scores: Scores = []
+    for completion in completions:
+        match = re.fullmatch(pattern, _text(completion).strip(), re.DOTALL)
+        scores.append(float(match is not None))
+    return scores
 
 
 BUILT_IN: dict[str, Callable[..., Scores]] = {
@@ -55,18 +62,23 @@ BUILT_IN: dict[str, Callable[..., Scores]] = {
 
 
 def _text(completion: str | list[dict[str, str]]) -> str:
-    return completion if isinstance(completion, str) else completion[-1]["content"] or ""
+    if isinstance(completion, str):
+        return completion
+    return completion[-1]["content"] or ""
 
 
 def _against_answers(
     matches: Callable[[str, str], bool], completions: Sequence[Any], answers: Sequence[Any]
 ) -> Scores:
-    """A row without an answer gives None."""
+    """1 where a reply matches any of its row's answers, else 0. A row without one gives None."""
     if isinstance(completions, str) or isinstance(answers, str):
         raise TypeError("Give lists, as in math(completions=[text], answer=[value]).")
     scores: Scores = []
     for completion, answer in zip(completions, answers, strict=True):
-        text, accepted = conclusion(_text(completion)), accepted_answers(answer)
-        is_right = any(matches(text, expected) for expected in accepted)
-        scores.append(float(is_right) if accepted else None)
+        text = conclusion(_text(completion))
+        accepted = accepted_answers(answer)
+        if accepted:
+            scores.append(float(any(matches(text, expected) for expected in accepted)))
+        else:
+            scores.append(None)
     return scores

@@ -1,6 +1,7 @@
-"""What runs in a reward's worker: importing the function, calling it, and checking its scores.
+"""What runs in a reward's worker process: importing the function, calling it, checking its scores.
 
-Only plain values go back to the rank, which must never need the user's modules.
+rollout/rewards.py is the other side. Only plain values go back to the rank, which must never need
+the user's modules.
 """
 
 import importlib
@@ -19,6 +20,8 @@ _functions: dict[str, Callable[..., Any]] = {}
 
 @dataclass(frozen=True)
 class Signature:
+    """The keywords that a reward function takes, so that the rank sends only those."""
+
     names: list[str]
     required: list[str]
     takes_any: bool  # It has **kwargs.
@@ -27,7 +30,7 @@ class Signature:
 
 @dataclass
 class Scored:
-    """What one call gave."""
+    """What one call of a reward function gave."""
 
     scores: list[float] = field(default_factory=list)  # NaN where there is none.
     refused: str | None = None  # What it returned, if that was no scores.
@@ -38,31 +41,46 @@ class Scored:
 
 def load(source: str, names: Sequence[str]) -> dict[str, Signature]:
     """Import these functions, or without a `source` the built-in ones. Skip any that is missing."""
-    module = import_source(source) if source else None
+    module = None
+    if source:
+        module = import_source(source)
     signatures = {}
     for name in names:
         function = getattr(module, name, None) if module else built_in.BUILT_IN.get(name)
         if callable(function):
-            _functions[name], signatures[name] = function, _signature(function)
+            _functions[name] = function
+            signatures[name] = _signature(function)
         if function is built_in.math:  # Now, so that it does not count against a call's time.
             importlib.import_module("nemo_like.rewards.equivalence")
     return signatures
 
 
 def _signature(function: Callable[..., Any]) -> Signature:
-    parameters = inspect.signature(function).parameters.values()
-    named = [one for one in parameters if one.kind not in (one.VAR_POSITIONAL, one.VAR_KEYWORD)]
-    ours = [name for name, one in built_in.BUILT_IN.items() if one is function]
-    return Signature(
-        names=[one.name for one in named],
-        required=[one.name for one in named if one.default is one.empty],
-        takes_any=any(one.kind == one.VAR_KEYWORD for one in parameters),
-        built_in=ours[0] if ours else None,
-    )
+    names = []
+    required = []
+    takes_any = False
+    for parameter in inspect.signature(function).parameters.values():
+        if parameter.kind == parameter.VAR_KEYWORD:
+            takes_any = True
+        elif parameter.kind != parameter.VAR_POSITIONAL:
+            names.append(parameter.name)
+            if parameter.default is parameter.empty:
+                required.append(parameter.name)
+    return Signature(names, required, takes_any, _built_in_name(function))
+
+
+def _built_in_name(function: Callable[..., Any]) -> str | None:
+    for name, candidate in built_in.BUILT_IN.items():
+        if candidate is function:
+            return name
+    return None
 
 
 def call(name: str, arguments: dict[str, Any], size: int | None) -> Scored | Awaitable[Scored]:
-    """`size` is the number of scores that are due, or None for one score without a list."""
+    """Call a function that `load` has found.
+
+    `size` is the number of scores that are due, or None for one score without a list.
+    """
     scored = Scored()
 
     def log_extra(column: Any, values: Any) -> None:
@@ -82,21 +100,24 @@ def call(name: str, arguments: dict[str, Any], size: int | None) -> Scored | Awa
     async def finish_later(returned: Awaitable[Any]) -> Scored:
         return finish(await returned)
 
-    # These cannot be sent, so the rank only says whether the function takes them.
+    # Callbacks cannot be pickled, so the rank sends only the keywords of those that are wanted.
     for keyword, value in {"log_extra": log_extra, "log_metric": log_metric}.items():
         if keyword in arguments:
             arguments[keyword] = value
     if "trainer_state" in arguments:
         arguments["trainer_state"] = trainer_state(arguments["trainer_state"])
     returned = _functions[name](**arguments)
-    return finish_later(returned) if inspect.isawaitable(returned) else finish(returned)
+    if inspect.isawaitable(returned):
+        return finish_later(returned)
+    return finish(returned)
 
 
 def _read_scores(returned: Any, size: int, scored: Scored) -> bool:
     """Fill in `scored`. False if `returned` is not a score for each completion."""
+    if not isinstance(returned, Iterable) or getattr(returned, "ndim", 1) == 0:
+        return False
     # Iterating over these would give keys, characters or an arbitrary order.
-    is_list = isinstance(returned, Iterable) and getattr(returned, "ndim", 1) > 0
-    if not is_list or isinstance(returned, Mapping | Set | str | bytes | bytearray):
+    if isinstance(returned, Mapping | Set | str | bytes | bytearray):
         return False
     values = list(returned)
     if len(values) != size:
@@ -106,18 +127,28 @@ def _read_scores(returned: Any, size: int, scored: Scored) -> bool:
             for key in value.keys() - {"score"}:
                 scored.details.setdefault(str(key), [None] * size)[index] = _plain(value[key])
             value = value["score"]
-        try:
-            score = math.nan if value is None else float(value)
-        except (TypeError, ValueError, OverflowError):
-            score = None
-        if score is None or isinstance(value, str | bytes):
+        score = _as_score(value)
+        if score is None:
             return False
-        scored.scores.append(score if math.isfinite(score) else math.nan)
+        scored.scores.append(score)
     return True
 
 
+def _as_score(value: Any) -> float | None:
+    """NaN for None or an infinite number, and None for what is not a number at all."""
+    if value is None:
+        return math.nan
+    if isinstance(value, str | bytes):  # float() would read "1".
+        return None
+    try:
+        score = float(value)
+    except (TypeError, ValueError, OverflowError):
+        return None
+    return score if math.isfinite(score) else math.nan
+
+
 def _plain(value: Any) -> Any:
-    """As JSON would hold it."""
+    """The value in the types that JSON can hold."""
     if hasattr(value, "tolist"):  # From numpy, pandas or torch.
         value = value.tolist()
     if isinstance(value, float) and not math.isfinite(value):
@@ -125,7 +156,7 @@ def _plain(value: Any) -> Any:
     if value is None or type(value) in (bool, int, float, str):
         return value
     if isinstance(value, Mapping):
-        return {str(key): _plain(one) for key, one in value.items()}
+        return {str(key): _plain(item) for key, item in value.items()}
     if isinstance(value, Iterable) and not isinstance(value, str | bytes):
-        return [_plain(one) for one in value]
+        return [_plain(item) for item in value]
     return str(value)

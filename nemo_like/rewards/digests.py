@@ -1,4 +1,7 @@
-"""Telling whether a reward's code has changed between two jobs of a run."""
+"""Telling whether a reward's code has changed between two jobs of a run.
+
+Checkpoints store these hashes, so that a resumed run can say that its rewards are not the same.
+"""
 
 from collections.abc import Iterable
 

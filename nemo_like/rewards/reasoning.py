@@ -1,4 +1,7 @@
-"""Telling a reply's reasoning from what comes after it."""
+"""Telling a reply's reasoning from what comes after it.
+
+Rewards judge only what follows, or a model would be paid for a guess that it made along the way.
+"""
 
 import re
 
@@ -21,17 +24,17 @@ _CLOSER = "|".join(map(re.escape, _DELIMITERS.values()))
 
 
 def after_reasoning(reply: str) -> str | None:
-    """None if the reasoning never ends."""
+    """The text after the last closing tag, or None if the reasoning never ends."""
     rest = re.split(_CLOSER, reply)[-1]
     return None if re.search(_OPENER, rest) else rest
 
 
 def marks_reasoning(token: str) -> bool:
     """Whether a special token opens or closes reasoning, alone or with others."""
-    return any(token in tag for tags in _DELIMITERS.items() for tag in tags)
+    return any(token in opener or token in closer for opener, closer in _DELIMITERS.items())
 
 
 def opened_reasoning(prompt: str) -> str:
     """The opening tag with which `prompt` ends, with the space after it; or nothing."""
-    found = re.search(rf"(?:{_OPENER})\s*\Z", prompt)
-    return found[0] if found else ""
+    match = re.search(rf"(?:{_OPENER})\s*\Z", prompt)
+    return match[0] if match else ""

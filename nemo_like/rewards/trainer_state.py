@@ -1,4 +1,7 @@
-"""TRL's `trainer_state`, for a worker. transformers' own class would import torch into each."""
+"""The `trainer_state` argument that TRL gives to reward functions.
+
+This is a stand-in for transformers' own class, which would import torch into every worker.
+"""
 
 import dataclasses
 import json

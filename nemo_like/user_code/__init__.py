@@ -1,5 +1,7 @@
 """Running users' code in worker processes, where it can neither hang, end nor outlive the job.
 
 A rank holds a `Worker` (worker.py). That starts a keeper process (keeper.py), which forks the
-process that imports and calls the code (serving.py). Nothing here knows what the code is for.
+process that imports and calls the code (serving.py). They talk in messages.py's classes. sources.py
+finds the code, and seeding.py makes its random numbers repeatable. Nothing here knows what the code
+is for.
 """

@@ -23,6 +23,7 @@ _MOST_SWEEPS = 100
 
 
 def main(lifeline: int, calls_fd: int, status_fd: int) -> None:
+    """Fork the worker, wait for its end or the rank's, and send the rank its exit status."""
     calls = Connection(calls_fd)
     status_pipe = Connection(status_fd, readable=False)
     os.set_inheritable(calls_fd, False)
@@ -59,8 +60,9 @@ def _reset_signals() -> None:
 def _wait_for_end(worker_pid: int, lifeline: int) -> int | None:
     """The worker's exit status. None if the rank has died, or wants the worker killed."""
     while not is_cut(lifeline, _POLL_S):
-        if (status := _reap().get(worker_pid)) is not None:
-            return status
+        ended = _reap()
+        if worker_pid in ended:
+            return ended[worker_pid]
     return None
 
 
@@ -68,8 +70,11 @@ def _reap() -> dict[int, int]:
     """The exit status of each child that has ended."""
     ended = {}
     with suppress(ChildProcessError):
-        while (child := os.waitpid(-1, os.WNOHANG))[0]:
-            ended[child[0]] = os.waitstatus_to_exitcode(child[1])
+        while True:
+            pid, wait_status = os.waitpid(-1, os.WNOHANG)
+            if pid == 0:  # The rest are still running.
+                break
+            ended[pid] = os.waitstatus_to_exitcode(wait_status)
     return ended
 
 

@@ -1,4 +1,8 @@
-"""What a rank and its worker say to each other."""
+"""What a rank and its worker say to each other.
+
+The rank sends a `CallBatch`. The worker reports the start and the end of each call, so that the
+rank can time each one and knows which was running if the worker dies.
+"""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -15,18 +19,20 @@ class Call:
 
 
 @dataclass(frozen=True)
-class Batch:
+class CallBatch:
+    """Calls to make, each within `limit_s` seconds."""
+
     calls: dict[int, Call]  # By their numbers.
     limit_s: float
 
 
 @dataclass(frozen=True)
-class Started:
+class CallStarted:
     number: int | None  # None when the worker begins to await all the async calls together.
 
 
 @dataclass(frozen=True)
-class Finished:
+class CallFinished:
     number: int
     result: Any
 

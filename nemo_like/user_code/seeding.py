@@ -1,4 +1,8 @@
-"""Seeding random, numpy and torch for users' code, without importing what it does not use."""
+"""Seeding random, numpy and torch before each call of a user's code.
+
+A reward that draws random numbers then gives the same scores in every layout and after a resume.
+numpy and torch are seeded only once the code imports them, as importing them takes seconds.
+"""
 
 import random
 import sys
@@ -10,7 +14,7 @@ _SEED_FUNCTIONS = {"numpy.random": "seed", "torch": "manual_seed"}
 
 
 class Seeder:
-    """It is also an import hook, for a library that is first imported in the middle of a call."""
+    """Seeds the libraries. As an import hook, it also seeds one that a call imports midway."""
 
     def __init__(self) -> None:
         self._seed = 0
@@ -26,7 +30,9 @@ class Seeder:
     def find_spec(
         self, name: str, path: Sequence[str] | None, target: ModuleType | None = None
     ) -> ModuleSpec | None:
-        spec = PathFinder.find_spec(name, path) if name in _SEED_FUNCTIONS else None
+        if name not in _SEED_FUNCTIONS:
+            return None
+        spec = PathFinder.find_spec(name, path)
         if spec is None or spec.loader is None:
             return None
         execute = spec.loader.exec_module

@@ -1,4 +1,7 @@
-"""Finding the code that a user names as `path/file.py` or as `package.module`."""
+"""Finding the code that a user names as `path/file.py` or as `package.module`.
+
+A worker imports it. A rank only hashes it, without running it, to notice a change at a resume.
+"""
 
 import ast
 import hashlib
@@ -32,28 +35,47 @@ def import_source(source: str) -> ModuleType:
 
 def source_digest(source: str) -> str | None:
     """A hash of the file and of the neighbours that it imports. None of them is run."""
-    first = Path(source).expanduser() if source.endswith(".py") else _module_file(source)
-    if first is None or not first.is_file():
+    if source.endswith(".py"):
+        main_file: Path | None = Path(source).expanduser()
+    else:
+        main_file = _module_file(source)
+    if main_file is None or not main_file.is_file():
         return None
-    first = first.absolute()
-    # Imports are looked up beside a file, and in the folder that holds a module's top package.
-    depth = 0 if source.endswith(".py") else source.count(".") + (first.name == "__init__.py")
-    root = first.parents[depth]
-    is_library = str(root) in sysconfig.get_paths().values()
-    digest, files = hashlib.sha256(), [first]
+    main_file = main_file.absolute()
+    import_root = _import_root(source, main_file)
+    digest = hashlib.sha256()
+    files = [main_file]
     for file in files:  # The list grows as imports are found.
         try:
             code = file.read_bytes()
             digest.update(code)
-            imported = list(_imported_files(ast.parse(code), file, None if is_library else root))
+            imported = list(_imported_files(ast.parse(code), file, import_root))
         except (OSError, SyntaxError, ValueError):  # Importing it will say what is wrong.
             continue
-        files += [other for other in dict.fromkeys(imported) if other not in files]
+        for imported_file in imported:
+            if imported_file not in files:
+                files.append(imported_file)
     return digest.hexdigest()[:12]
 
 
+def _import_root(source: str, main_file: Path) -> Path | None:
+    """The folder in which the user's absolute imports are found.
+
+    It is None for an installed library, whose neighbours are all the other libraries.
+    """
+    root = main_file.parent
+    if not source.endswith(".py"):  # Go up to the folder that holds the module's top package.
+        depth = source.count(".")
+        if main_file.name == "__init__.py":
+            depth += 1
+        root = main_file.parents[depth]
+    if str(root) in sysconfig.get_paths().values():
+        return None
+    return root
+
+
 def _module_file(name: str) -> Path | None:
-    """`importlib.util.find_spec` would run the packages above a dotted name."""
+    """Find a module's file. For a dotted name, `find_spec` alone would run the packages above."""
     top, *rest = name.split(".")
     try:
         spec = importlib.util.find_spec(top) or PathFinder.find_spec(top, [str(Path.cwd())])
@@ -77,20 +99,25 @@ def _file_of(module: Path) -> Path | None:
 
 
 def _imported_files(tree: ast.AST, file: Path, root: Path | None) -> Iterator[Path]:
-    """Without a `root`, only relative imports are followed."""
+    """The files that the code in `file` imports. Without a `root`, only relative imports count."""
     for node in ast.walk(tree):
-        if not isinstance(node, ast.Import | ast.ImportFrom):
-            continue
-        folder, names = root, [alias.name for alias in node.names]
-        if isinstance(node, ast.ImportFrom):
-            names = [f"{node.module or ''}.{name}".lstrip(".") for name in names]
+        if isinstance(node, ast.Import):
+            for alias in node.names:
+                yield from _files_along(root, alias.name)
+        elif isinstance(node, ast.ImportFrom):
+            folder = root
             if 0 < node.level <= len(file.parents):
                 folder = file.parents[node.level - 1]
-        if folder is None:
-            continue
-        for name in names:
-            module = folder
-            for part in name.split("."):
-                module /= part
-                if found := _file_of(module):
-                    yield found
+            for alias in node.names:
+                yield from _files_along(folder, f"{node.module or ''}.{alias.name}".lstrip("."))
+
+
+def _files_along(folder: Path | None, dotted_name: str) -> Iterator[Path]:
+    """Importing a.b.c runs the files of a, a.b and a.b.c. These are the ones below `folder`."""
+    if folder is None:
+        return
+    module = folder
+    for part in dotted_name.split("."):
+        module /= part
+        if file := _file_of(module):
+            yield file

@@ -1,4 +1,8 @@
-"""The rank's side: send calls to a worker process, and replace it when it hangs or dies."""
+"""The rank's side: send calls to a worker process, and replace it when it hangs or dies.
+
+A process pool such as loky's would not do. It cannot time out one call and keep the others, and
+it leaves the processes that users' code has started running when the rank is killed.
+"""
 
 import os
 import signal
@@ -9,15 +13,16 @@ import sys
 import time
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
+from itertools import islice
 from multiprocessing.connection import Connection, Pipe
 from typing import Any
 from weakref import WeakSet
 
 from nemo_like import heartbeat
 from nemo_like.lifeline import Lifeline
-from nemo_like.user_code.messages import TIMED_OUT, Batch, Call, Failure, Started
+from nemo_like.user_code.messages import TIMED_OUT, Call, CallBatch, CallStarted, Failure
 
-_WAVE = 64  # The most async calls that run at the same time.
+_WAVE_SIZE = 64  # Calls are sent in waves of this many, whose async calls run together.
 _MOST_LOSSES = 3  # Workers lost in a row. After these the rest of a wave is given up.
 _POLL_S = 0.1
 _GRACE_S = 2.0  # For an idle worker to exit, and for a busy one to report an async time-out.
@@ -38,33 +43,38 @@ def close_workers() -> None:
         worker.close()
 
 
-class _Lost(Exception):
+class _WorkerLost(Exception):
     """The worker process had to be given up."""
 
     def __init__(self, failure: Failure, by_stop_signal: bool = False) -> None:
-        self.failure, self.by_stop_signal = failure, by_stop_signal
+        self.failure = failure
+        self.by_stop_signal = by_stop_signal
 
 
 class Worker:
-    """Every process that it starts makes the `setup` call first, which imports the user's code."""
+    """Makes calls in another process, each with a time limit.
+
+    Every process that it starts makes the `setup` call first, which imports the user's code.
+    """
 
     def __init__(self, setup: Call, setup_limit_s: float) -> None:
-        self._setup, self._setup_limit_s = setup, setup_limit_s
-        self._process: _Process | None = None
+        self._setup = setup
+        self._setup_limit_s = setup_limit_s
+        self._process: _WorkerProcess | None = None
         _workers.add(self)
 
     def start(self) -> Any:
-        """Returns what `setup` returned, or a Failure."""
+        """Start a new process. Returns what `setup` returned, or a Failure."""
         self.close()
         result = None
-        for _ in range(2):
-            self._process = _Process()
+        for _ in range(2):  # A stop signal for the whole job may hit the first attempt.
+            self._process = _WorkerProcess()
             try:
-                self._process.send(Batch({0: self._setup}, self._setup_limit_s))
-                self._process.receive(self._setup_limit_s)
+                self._process.send(CallBatch({0: self._setup}, self._setup_limit_s))
+                self._process.receive(self._setup_limit_s)  # This is its CallStarted.
                 result = self._process.receive(self._setup_limit_s).result
                 break
-            except _Lost as lost:
+            except _WorkerLost as lost:
                 result = lost.failure
                 if not lost.by_stop_signal:
                     break
@@ -78,8 +88,8 @@ class Worker:
         Raises heartbeat.Interrupted, on this rank alone, if the run should stop.
         """
         results: dict[int, Any] = {}
-        for start in range(0, len(calls), _WAVE):
-            wave = dict(enumerate(calls[start : start + _WAVE], start))
+        for start in range(0, len(calls), _WAVE_SIZE):
+            wave = dict(enumerate(calls[start : start + _WAVE_SIZE], start))
             self._run_wave(wave, limit_s, results)
         return [results[number] for number in range(len(calls))]
 
@@ -89,8 +99,10 @@ class Worker:
             self._process = None
 
     def _run_wave(self, waiting: dict[int, Call], limit_s: float, results: dict[int, Any]) -> None:
-        """Calls move from `waiting` to `results`."""
-        losses, together, may_repeat = 0, len(waiting), True
+        """Move each call from `waiting` to `results`, through as many processes as that takes."""
+        losses_in_a_row = 0
+        calls_at_once = len(waiting)
+        may_repeat = True
         while waiting:
             if self._process is None or self._process.has_ended():
                 started = self.start()
@@ -100,34 +112,36 @@ class Worker:
                     return
             process = self._process
             assert process is not None
-            batch = Batch(dict(list(waiting.items())[:together]), limit_s)
+            batch = CallBatch(dict(islice(waiting.items(), calls_at_once)), limit_s)
             try:
                 for number, result in process.run(batch):
-                    results[number], losses = result, 0
+                    results[number] = result
                     del waiting[number]
-            except _Lost as lost:
-                if lost.by_stop_signal and may_repeat:  # It was meant for the job.
+                    losses_in_a_row = 0
+            except _WorkerLost as lost:
+                if lost.by_stop_signal and may_repeat:  # It was meant for the job, not the call.
                     may_repeat = False
                 elif len(process.suspects) > 1:
-                    together = 1  # Any of the async calls may be at fault, so try each alone.
+                    calls_at_once = 1  # Any of the async calls may be at fault, so try each alone.
                 else:
-                    losses += 1
-                    for number in list(waiting) if losses == _MOST_LOSSES else process.suspects:
+                    losses_in_a_row += 1
+                    failed = list(waiting) if losses_in_a_row == _MOST_LOSSES else process.suspects
+                    for number in failed:
                         results[number] = lost.failure
                         del waiting[number]
 
 
-class _Process:
+class _WorkerProcess:
     """One worker process and its keeper. Methods that raise have ended both."""
 
     def __init__(self) -> None:
-        own_end, calls_end = socket.socketpair()
+        rank_end, calls_end = socket.socketpair()
         # A frozen worker must not hold the rank in the middle of a message.
         for option in (socket.SO_SNDTIMEO, socket.SO_RCVTIMEO):
-            own_end.setsockopt(socket.SOL_SOCKET, option, struct.pack("ll", _FROZEN_S, 0))
-        own_end.setblocking(True)
+            rank_end.setsockopt(socket.SOL_SOCKET, option, struct.pack("ll", _FROZEN_S, 0))
+        rank_end.setblocking(True)
         calls_end.setblocking(True)
-        self._calls = Connection(own_end.detach())
+        self._calls = Connection(rank_end.detach())
         self._lifeline = Lifeline()
         self._status_pipe, status_end = Pipe(duplex=False)
         with calls_end, status_end:
@@ -147,27 +161,30 @@ class _Process:
         """Between batches, there is nothing to read unless the worker has gone."""
         return self._calls.closed or self._calls.poll()
 
-    def run(self, batch: Batch) -> Iterable[tuple[int, Any]]:
+    def run(self, batch: CallBatch) -> Iterable[tuple[int, Any]]:
         """Each call's number and result, as soon as it finishes."""
         unfinished = list(batch.calls)
         self.suspects = unfinished[:1]
         self.send(batch)
-        limit_s = between_calls_s = batch.limit_s + _GRACE_S
-        awaiting = False
+        between_calls_s = batch.limit_s + _GRACE_S
+        limit_s = between_calls_s
+        is_awaiting = False  # The async calls run together, after all the others.
         while unfinished:
             message = self.receive(limit_s)
             heartbeat.beat()
-            if isinstance(message, Started) and message.number is not None:
-                self.suspects, limit_s = [message.number], batch.limit_s
+            if isinstance(message, CallStarted) and message.number is not None:
+                self.suspects = [message.number]
+                limit_s = batch.limit_s
                 continue
-            if isinstance(message, Started):
-                awaiting = True
+            if isinstance(message, CallStarted):
+                is_awaiting = True
             else:
                 unfinished.remove(message.number)
                 yield message.number, message.result
-            self.suspects, limit_s = unfinished[: None if awaiting else 1], between_calls_s
+            self.suspects = list(unfinished) if is_awaiting else unfinished[:1]
+            limit_s = between_calls_s
 
-    def send(self, batch: Batch) -> None:
+    def send(self, batch: CallBatch) -> None:
         try:
             self._calls.send(batch)
         except OSError:
@@ -186,7 +203,7 @@ class _Process:
                     raise self._death() from None
             if time.monotonic() > deadline:
                 self._kill()
-                raise _Lost(TIMED_OUT)
+                raise _WorkerLost(TIMED_OUT)
 
     def close(self) -> None:
         """The worker exits as a script does, so the user's files and executors are closed."""
@@ -197,16 +214,16 @@ class _Process:
         self._status_pipe.poll(_GRACE_S)
         self._kill()
 
-    def _death(self) -> _Lost:
+    def _death(self) -> _WorkerLost:
         self._status_pipe.poll(_GRACE_S)
         status = self._kill()
         if status >= 0:
-            return _Lost(Failure(f"its process exited with status {status}"))
+            return _WorkerLost(Failure(f"its process exited with status {status}"))
         reason = f"its process was ended by signal {-status} ({signal.strsignal(-status)})"
-        return _Lost(Failure(reason), by_stop_signal=-status in heartbeat.STOP_SIGNALS)
+        return _WorkerLost(Failure(reason), by_stop_signal=-status in heartbeat.STOP_SIGNALS)
 
     def _kill(self) -> int:
-        """Returns the worker's exit status, or minus the signal that ended it."""
+        """End both. Returns the worker's exit status, or minus the signal that ended it."""
         status = None
         self._lifeline.cut()  # The keeper then kills the worker and all that it started.
         with suppress(EOFError, OSError):
