@@ -28,7 +28,7 @@ from nemo_like import cli
 from nemo_like.estimate.memory import GB, Update, estimate_memory
 from nemo_like.estimate.planner_setup import make_planner
 from nemo_like.estimate.steps import load_steps
-from nemo_like.models.families import describe
+from nemo_like.models.families import read_architecture
 from nemo_like.runtime import console
 from nemo_like.tasks import train
 from nemo_like.training.job import prepare_job
@@ -108,7 +108,7 @@ def run_in_child(function, *arguments):
 
 
 def search(folder, overrides):
-    model = describe(llama(hidden=4096, layers=32, vocab=128256, head_dim=128))
+    model = read_architecture(llama(hidden=4096, layers=32, vocab=128256, head_dim=128))
     print("| Samples | DP | PP | Algorithm | Slowest of 3 plans, s |")
     cases = [(128, 8, 1), (256, 4, 4), (512, 4, 8), (8192, 128, 4)]
     for algorithm in ("sft", "grpo"):

@@ -11,7 +11,7 @@ import torch
 from safetensors.torch import save_file
 from transformers import AutoConfig
 
-from nemo_like.models.families import describe
+from nemo_like.models.families import read_architecture
 from nemo_like.models.tiny import byte_tokenizer
 
 QWEN3_0_6B = {
@@ -66,7 +66,7 @@ def write_model(shape: dict[str, Any], folder: Path) -> Path:
     config.save_pretrained(folder)
     tokenizer.save_pretrained(folder)
 
-    tensors = list(describe(config).tensor_shapes().items())
+    tensors = list(read_architecture(config).tensor_shapes().items())
     files = {}
     for start in range(0, len(tensors), _TENSORS_IN_A_FILE):
         files[f"model-{start:05}.safetensors"] = dict(tensors[start : start + _TENSORS_IN_A_FILE])

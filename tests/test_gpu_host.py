@@ -212,5 +212,5 @@ def test_targets_are_judged_against_the_fastest_run_of_trl(script):
 def test_random_models_have_the_sizes_of_the_released_ones(script, name, billions):
     models = script("random_models")
     config = models.AutoConfig.for_model(**getattr(models, name))
-    weights = sum(map(math.prod, models.describe(config).tensor_shapes().values()))
+    weights = sum(map(math.prod, models.read_architecture(config).tensor_shapes().values()))
     assert round(weights / 1e9, 3) == billions

@@ -1,4 +1,6 @@
-"""LoRA adapters in PEFT's terms: their tensors, first values, merging and files.
+"""LoRA adapters in PEFT's terms: their tensors, initial values, merging and files.
+
+We follow PEFT's names and shapes, so that PEFT can load what we train.
 
 Beside the low-rank factors, an adapter holds whole rows of the embedding and the LM head for
 `lora.tokens`. A base model's rows for the end of a turn are untrained, and no change to the layers
@@ -18,8 +20,8 @@ from nemo_like.models.families import EMBEDDING, LM_HEAD, Architecture, Shapes
 from nemo_like.models.source import ModelSource
 
 _MODULES = {
-    "attention": [f"self_attn.{name}_proj" for name in "qkvo"],
-    "mlp": [f"mlp.{name}_proj" for name in ("gate", "up", "down")],
+    "attention": ["self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj", "self_attn.o_proj"],
+    "mlp": ["mlp.gate_proj", "mlp.up_proj", "mlp.down_proj"],
 }
 # PEFT's names for each table's trained rows. Despite the name, they replace the table's own.
 TOKEN_ROWS = {
@@ -29,7 +31,7 @@ TOKEN_ROWS = {
 
 
 def trained_tokens(lora: LoraConfig) -> list[int]:
-    """In the order of the trained rows."""
+    """The ids in `lora.tokens`, in the order in which their trained rows are stored."""
     return sorted(set(lora.tokens or []))
 
 
@@ -43,18 +45,32 @@ def token_lr_factor(model: Architecture) -> float:
 
 
 def adapter_shapes(model: Architecture, lora: LoraConfig) -> Shapes:
-    """Empty without LoRA. Experts get no adapters."""
-    layer, shapes = model.layer_shapes(), {}
-    modules = [name for target in lora.targets for name in _MODULES[target]] if lora.rank else []
+    """Every tensor of the adapters. There are none without LoRA, and none for experts."""
+    if not lora.rank:
+        return {}
+    layer_shapes = _layer_adapter_shapes(model, lora)
+    shapes: Shapes = {}
     for index in range(model.layers):
-        for module in modules:
-            if shape := layer.get(f"{module}.weight"):
-                shapes[f"model.layers.{index}.{module}.lora_A.weight"] = (lora.rank, shape[1])
-                shapes[f"model.layers.{index}.{module}.lora_B.weight"] = (shape[0], lora.rank)
-    if shapes and (tokens := trained_tokens(lora)):
-        for table in [EMBEDDING] if model.tied else [EMBEDDING, LM_HEAD]:
-            shapes[TOKEN_ROWS[table]] = (len(tokens), model.hidden)
-    return dict(shapes)
+        for name, shape in layer_shapes.items():
+            shapes[f"model.layers.{index}.{name}"] = shape
+    tokens = trained_tokens(lora)
+    if shapes and tokens:
+        shapes[TOKEN_ROWS[EMBEDDING]] = (len(tokens), model.hidden)
+        if not model.tied:
+            shapes[TOKEN_ROWS[LM_HEAD]] = (len(tokens), model.hidden)
+    return shapes
+
+
+def _layer_adapter_shapes(model: Architecture, lora: LoraConfig) -> Shapes:
+    weight_shapes = model.layer_shapes()
+    shapes: Shapes = {}
+    for target in lora.targets:
+        for module in _MODULES[target]:
+            if f"{module}.weight" in weight_shapes:
+                outputs, inputs = weight_shapes[f"{module}.weight"]
+                shapes[f"{module}.lora_A.weight"] = (lora.rank, inputs)
+                shapes[f"{module}.lora_B.weight"] = (outputs, lora.rank)
+    return shapes
 
 
 @dataclass(frozen=True)
@@ -77,7 +93,9 @@ class InitialAdapters:
 
 
 def initial_adapters(source: ModelSource, lora: LoraConfig, seed: int) -> InitialAdapters:
-    shapes, token_rows = adapter_shapes(source.architecture, lora), {}
+    """Adapters that change nothing yet. The trained rows start as the source's own."""
+    shapes = adapter_shapes(source.architecture, lora)
+    token_rows = {}
     for table, name in TOKEN_ROWS.items():
         if name in shapes:
             files = source.weights()
@@ -86,29 +104,38 @@ def initial_adapters(source: ModelSource, lora: LoraConfig, seed: int) -> Initia
     return InitialAdapters(shapes, seed, token_rows)
 
 
-def merged(
+def merge_adapter(
     name: str, weight: Tensor, adapters: dict[str, Tensor], scale: float, tokens: Sequence[int] = ()
 ) -> Tensor:
     """One whole tensor of the base model, with its adapter. `tokens` are the `trained_tokens`."""
     if name in TOKEN_ROWS and TOKEN_ROWS[name] in adapters:
         return weight.float().index_copy(0, torch.tensor(tokens), adapters[TOKEN_ROWS[name]])
-    a, b = (adapters.get(name.replace(".weight", f".lora_{x}.weight")) for x in "AB")
-    return weight if a is None or b is None else torch.addmm(weight.float(), b, a, alpha=scale)
+    lora_a = adapters.get(name.replace(".weight", ".lora_A.weight"))
+    lora_b = adapters.get(name.replace(".weight", ".lora_B.weight"))
+    if lora_a is None or lora_b is None:
+        return weight
+    return torch.addmm(weight.float(), lora_b, lora_a, alpha=scale)
 
 
 def peft_config(shapes: Shapes, lora: LoraConfig, base_model: str) -> dict[str, Any]:
+    """The content of adapter_config.json."""
     config: dict[str, Any] = {
         "peft_type": "LORA",
         "task_type": "CAUSAL_LM",
         "base_model_name_or_path": base_model,
         "r": lora.rank,
         "lora_alpha": lora.scale * lora.rank,
-        "target_modules": sorted({name.split(".")[-3] for name in shapes if ".lora_A." in name}),
+        "target_modules": sorted({_module_name(name) for name in shapes if ".lora_A." in name}),
     }
-    tables = [name.split(".")[-3] for name in TOKEN_ROWS.values() if name in shapes]
+    tables = [_module_name(name) for name in TOKEN_ROWS.values() if name in shapes]
     if tables:  # PEFT gives a tied head the embedding's rows by itself.
         config["trainable_token_indices"] = {table: trained_tokens(lora) for table in tables}
     return config
+
+
+def _module_name(tensor_name: str) -> str:
+    """For example, q_proj for model.layers.0.self_attn.q_proj.lora_A.weight."""
+    return tensor_name.split(".")[-3]
 
 
 def peft_adapter(

@@ -33,8 +33,17 @@ TENSORS = "tensors.json"  # The shape and dtype of each of the source's tensors.
 _NAMED_TEMPLATES = "additional_chat_templates"
 _SPECIAL_TOKENS = "special_tokens_map.json"
 _TOKENIZER_FILES = (
-    *(TOKENIZER, "tokenizer.*.json", TOKENIZER_CONFIG, _SPECIAL_TOKENS, "added_tokens.json"),
-    *("*.model", "tokenizer.model.*", "*.tiktoken", "vocab.json", "vocab.txt", "merges.txt"),
+    TOKENIZER,
+    TOKENIZER_CONFIG,
+    _SPECIAL_TOKENS,
+    "tokenizer.*.json",
+    "added_tokens.json",
+    "*.model",
+    "tokenizer.model.*",
+    "*.tiktoken",
+    "vocab.json",
+    "vocab.txt",
+    "merges.txt",
 )
 
 Templates = str | dict[str, str] | None  # One chat template, or several by name.
@@ -47,28 +56,40 @@ def write_description(
     chat_template: Templates,
     end_of_turn: int | None = None,
 ) -> None:
-    """`end_of_turn` is the token with which the model has learnt to end a reply, if any."""
+    """Write the description into a new folder.
+
+    `end_of_turn` is the token with which the model has learnt to end a reply, if any.
+    """
     folder.mkdir()
     for name in carried_files(source.folder):
         shutil.copyfile(source.folder / name, folder / name)
     shutil.copyfile(source.folder / CONFIG, folder / CONFIG)
     if source.hf_config.tie_word_embeddings and not source.architecture.tied:
         edit_json(folder / CONFIG, tie_word_embeddings=False)  # The source has a head of its own.
-    generation = source.generation_settings()
-    if generation.pop("_from_model_config", not generation):
-        generation = _generation_settings_in_config(folder) | generation
-    write_json(folder / GENERATION_CONFIG, generation)
-    tokenizer = source.shared_tokenizer
+    _write_generation_config(folder, source.generation_settings())
     _set_stop_ids(folder, stop_ids, end_of_turn)
+
+    tokenizer = source.shared_tokenizer
     if tokenizer is not None:
         for name in tokenizer.vocab_files_names.values():  # Remote code names its own files.
             if (source.folder / name).is_file() and not (folder / name).exists():
                 shutil.copyfile(source.folder / name, folder / Path(name).name)
         _edit_tokenizer(folder, tokenizer, chat_template or tokenizer.chat_template, end_of_turn)
+    _write_tensor_list(folder, source)
 
-    files, tensors = source.weights(), {}
+
+def _write_generation_config(folder: Path, settings: dict[str, Any]) -> None:
+    is_derived_from_config = settings.pop("_from_model_config", not settings)
+    if is_derived_from_config:
+        settings = _generation_settings_in_config(folder) | settings
+    write_json(folder / GENERATION_CONFIG, settings)
+
+
+def _write_tensor_list(folder: Path, source: ModelSource) -> None:
+    weights = source.weights()
+    tensors = {}
     for name, shape in source.architecture.tensor_shapes().items():
-        tensors[name] = {"shape": shape, "dtype": str(files.dtype(name)).removeprefix("torch.")}
+        tensors[name] = {"shape": shape, "dtype": str(weights.dtype(name)).removeprefix("torch.")}
     write_json(folder / TENSORS, tensors)
 
 
@@ -89,23 +110,36 @@ def upgrade_description(folder: Path) -> None:
     if settings.get("tokenizer_class") == "TokenizersBackend":
         _use_generic_class(folder)
 
-    # An end of turn that the source did not name was appended to the stop ids.
     tokenizer = PreTrainedTokenizerFast.from_pretrained(folder)
-    named = [tokenizer.eos_token_id, *as_id_list(read_json(folder / CONFIG).get("eos_token_id"))]
-    end_of_turn = None
-    if stop_ids and stop_ids[-1] not in named:
-        last_token = tokenizer.convert_ids_to_tokens(stop_ids[-1])
-        if last_token and last_token in str(tokenizer.chat_template):
-            end_of_turn = stop_ids[-1]
+    end_of_turn = _appended_end_of_turn(folder, tokenizer, stop_ids)
     _set_stop_ids(folder, stop_ids, end_of_turn)
     _edit_tokenizer(folder, tokenizer, tokenizer.chat_template, end_of_turn)
 
 
+def _appended_end_of_turn(
+    folder: Path, tokenizer: PreTrainedTokenizerBase, stop_ids: list[int]
+) -> int | None:
+    """Format 1 appended the end of a turn to the stop ids, if the source did not name it."""
+    if not stop_ids or stop_ids[-1] in [tokenizer.eos_token_id, *_eos_ids_in_config(folder)]:
+        return None
+    last_token = tokenizer.convert_ids_to_tokens(stop_ids[-1])
+    if last_token and str(last_token) in str(tokenizer.chat_template):
+        return stop_ids[-1]
+    return None
+
+
+def _eos_ids_in_config(folder: Path) -> list[int]:
+    return as_id_list(read_json(folder / CONFIG).get("eos_token_id"))
+
+
 def carried_files(folder: Path) -> list[str]:
     """The names of a model's tokenizer files, and of the code that its settings refer to."""
-    paths = [path for pattern in _TOKENIZER_FILES for path in folder.glob(pattern)]
+    paths: list[Path] = []
+    for pattern in _TOKENIZER_FILES:
+        paths += folder.glob(pattern)
     if not (folder / TOKENIZER).exists():
-        paths.append(folder / "tekken.json")  # If it is read, chat templates are ignored.
+        # Only as a last resort, because a tokenizer that reads this file ignores chat templates.
+        paths.append(folder / "tekken.json")
     for settings in (CONFIG, TOKENIZER_CONFIG):
         classes = json.dumps(read_json(folder / settings, missing_ok=True).get("auto_map"))
         for module in re.findall(r'"(\w+)\.\w+"', classes):
@@ -115,7 +149,7 @@ def carried_files(folder: Path) -> list[str]:
 
 
 def _generation_settings_in_config(folder: Path) -> dict[str, Any]:
-    """transformers reads them only while a model has no generation_config.json."""
+    """transformers reads these only from a model without the generation_config.json that we add."""
     keys = GenerationConfig().to_dict().keys() - {"transformers_version", "_from_model_config"}
     config = read_json(folder / CONFIG)
     return {key: value for key, value in config.items() if key in keys and value is not None}
@@ -124,8 +158,8 @@ def _generation_settings_in_config(folder: Path) -> dict[str, Any]:
 def _set_stop_ids(folder: Path, stop_ids: Sequence[int], end_of_turn: int | None) -> None:
     if end_of_turn is not None:
         stop_ids = list(dict.fromkeys([end_of_turn, *stop_ids]))  # Some readers take the first.
-        if set(as_id_list(read_json(folder / CONFIG).get("eos_token_id"))) != set(stop_ids):
-            edit_json(folder / CONFIG, eos_token_id=stop_ids if stop_ids[1:] else end_of_turn)
+        if set(_eos_ids_in_config(folder)) != set(stop_ids):
+            edit_json(folder / CONFIG, eos_token_id=stop_ids if len(stop_ids) > 1 else end_of_turn)
     if stop_ids:
         edit_json(folder / GENERATION_CONFIG, eos_token_id=list(stop_ids))
 
@@ -133,10 +167,12 @@ def _set_stop_ids(folder: Path, stop_ids: Sequence[int], end_of_turn: int | None
 def _edit_tokenizer(
     folder: Path, tokenizer: PreTrainedTokenizerBase, templates: Templates, end_of_turn: int | None
 ) -> None:
+    """Make the tokenizer's end token, padding and chat templates those of the trained model."""
     tokens = {}
     if end_of_turn is not None and end_of_turn != tokenizer.eos_token_id:
         tokens["eos_token"] = tokenizer.convert_ids_to_tokens(end_of_turn)
-    if tokenizer.pad_token is None and (pad := tokenizer.eos_token or tokens.get("eos_token")):
+    pad = tokenizer.eos_token or tokens.get("eos_token")
+    if tokenizer.pad_token is None and pad:
         tokens["pad_token"] = pad
         if read_json(folder / GENERATION_CONFIG).get("pad_token_id") is None:
             edit_json(folder / GENERATION_CONFIG, pad_token_id=tokenizer.convert_tokens_to_ids(pad))
@@ -156,6 +192,7 @@ def _edit_tokenizer(
 
 
 def _use_generic_class(folder: Path) -> None:
+    """Name the class that follows tokenizer.json exactly, in transformers 4 and 5 alike."""
     edit_json(
         folder / TOKENIZER_CONFIG,
         tokenizer_class="PreTrainedTokenizerFast",
@@ -175,11 +212,11 @@ def _write_templates(folder: Path, templates: dict[str, str]) -> None:
     inline = read_json(folder / TOKENIZER_CONFIG, missing_ok=True).get("chat_template")
     if inline is None or _by_name(inline) == templates:
         return
-    listed = [{"name": name, "template": template} for name, template in templates.items()]
-    is_single = list(templates) == ["default"]
-    edit_json(
-        folder / TOKENIZER_CONFIG, chat_template=templates["default"] if is_single else listed
-    )
+    if list(templates) == ["default"]:
+        edit_json(folder / TOKENIZER_CONFIG, chat_template=templates["default"])
+    else:
+        listed = [{"name": name, "template": template} for name, template in templates.items()]
+        edit_json(folder / TOKENIZER_CONFIG, chat_template=listed)
 
 
 def _by_name(templates: Templates | list[dict[str, str]]) -> dict[str, str]:

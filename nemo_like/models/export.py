@@ -1,4 +1,8 @@
-"""Writing a Hugging Face model folder, a safetensors shard at a time."""
+"""Writing a trained model's weights into a Hugging Face folder.
+
+A model may be larger than any host's memory, so the ranks share the safetensors shards out, and
+each holds one at a time.
+"""
 
 import math
 import shutil
@@ -25,6 +29,8 @@ _HEADER_DTYPES = {"BF16": "bfloat16", "F16": "float16", "F32": "float32"}
 
 @dataclass(frozen=True)
 class ExportedTensors:
+    """The shape and the dtype that each tensor has in an export."""
+
     shapes: Shapes
     dtypes: dict[str, str]  # By torch's names.
 
@@ -38,13 +44,18 @@ class ExportedTensors:
         tensors = read_json(description / TENSORS)
         if dtype == "auto":
             source_is_bf16 = tensors[EMBEDDING]["dtype"] == "bfloat16"
-            has_fp16 = any(item["dtype"] == "float16" for item in tensors.values())
-            dtype = "source" if validated_in_bf16 and source_is_bf16 and not has_fp16 else "fp32"
-        shapes = {name: tuple(item["shape"]) for name, item in tensors.items()}
-        dtypes = {name: _DTYPE_NAMES.get(dtype, item["dtype"]) for name, item in tensors.items()}
+            has_fp16 = any(tensor["dtype"] == "float16" for tensor in tensors.values())
+            keeps_source = validated_in_bf16 and source_is_bf16 and not has_fp16
+            dtype = "source" if keeps_source else "fp32"
+        shapes = {}
+        dtypes = {}
+        for name, tensor in tensors.items():
+            shapes[name] = tuple(tensor["shape"])
+            dtypes[name] = _DTYPE_NAMES.get(dtype, tensor["dtype"])  # "source" keeps its own.
         return cls(shapes, dtypes)
 
     def sizes(self) -> dict[str, int]:
+        """In bytes."""
         sizes = {}
         for name, shape in self.shapes.items():
             sizes[name] = math.prod(shape) * getattr(torch, self.dtypes[name]).itemsize
@@ -52,15 +63,15 @@ class ExportedTensors:
 
     def are_in(self, paths: list[Path]) -> bool:
         """Whether these safetensors files are whole, and hold the tensors in these dtypes."""
-        found = {}
+        stored_dtypes = {}
         for path in paths:
             try:
                 file = safe_open(path, framework="pt")
             except (OSError, SafetensorError):
                 return False
             for name in file.keys():  # noqa: SIM118
-                found[name] = _HEADER_DTYPES.get(file.get_slice(name).get_dtype())
-        return found == self.dtypes
+                stored_dtypes[name] = _HEADER_DTYPES.get(file.get_slice(name).get_dtype())
+        return stored_dtypes == self.dtypes
 
 
 def write_weights(
@@ -94,7 +105,7 @@ def write_weights(
 
 
 def declare_dtype(folder: Path, tensors: ExportedTensors) -> None:
-    """The source's spelling of the key stays, for the readers that it suited."""
+    """Set the dtype in config.json. The key keeps the source's spelling, for older readers."""
     config = read_json(folder / CONFIG)
     keys = [key for key in ("torch_dtype", "dtype") if key in config] or ["dtype"]
     edit_json(folder / CONFIG, **dict.fromkeys(keys, tensors.dtypes[EMBEDDING]))

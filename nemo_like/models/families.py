@@ -1,4 +1,8 @@
-"""Which architectures are supported, and the sizes and tensors that a config implies."""
+"""Which architectures are supported, and the sizes and tensors that a config implies.
+
+The engine builds its own layers, so a setting that it ignored would silently train another model.
+Every config is therefore checked here, and reduced to the plain numbers of an `Architecture`.
+"""
 
 from dataclasses import dataclass
 
@@ -40,6 +44,8 @@ Shapes = dict[str, tuple[int, ...]]
 
 @dataclass(frozen=True)
 class Architecture:
+    """The sizes and options of a model, in the same words for every family."""
+
     layers: int
     hidden: int
     ffn: int  # Of the dense MLP, or of one expert.
@@ -47,29 +53,34 @@ class Architecture:
     kv_heads: int
     head_dim: int
     vocab: int
-    context: int
+    context: int  # The most tokens in a sequence.
     norm_eps: float
-    tied: bool
+    tied: bool  # The LM head shares the embedding's weight.
     qkv_bias: bool = False
     qk_norm: bool = False
     experts: int = 0
     experts_per_token: int = 1
-    normalises_routing: bool = False
+    normalises_routing: bool = False  # The weights of a token's experts add up to 1.
 
     def layer_shapes(self) -> Shapes:
-        queries, keys = self.heads * self.head_dim, self.kv_heads * self.head_dim
+        """The tensors of one layer, by their names within it."""
+        query_rows = self.heads * self.head_dim
+        kv_rows = self.kv_heads * self.head_dim
         shapes: Shapes = {"input_layernorm.weight": (self.hidden,)}
-        for name, rows in {"q": queries, "k": keys, "v": keys}.items():
+        for name, rows in {"q": query_rows, "k": kv_rows, "v": kv_rows}.items():
             shapes[f"self_attn.{name}_proj.weight"] = (rows, self.hidden)
             if self.qkv_bias:
                 shapes[f"self_attn.{name}_proj.bias"] = (rows,)
         if self.qk_norm:
-            shapes |= {f"self_attn.{name}_norm.weight": (self.head_dim,) for name in "qk"}
-        shapes["self_attn.o_proj.weight"] = (self.hidden, queries)
+            shapes["self_attn.q_norm.weight"] = (self.head_dim,)
+            shapes["self_attn.k_norm.weight"] = (self.head_dim,)
+        shapes["self_attn.o_proj.weight"] = (self.hidden, query_rows)
         shapes["post_attention_layernorm.weight"] = (self.hidden,)
+        mlps = ["mlp"]
         if self.experts:
             shapes["mlp.gate.weight"] = (self.experts, self.hidden)
-        for mlp in [f"mlp.experts.{index}" for index in range(self.experts)] or ["mlp"]:
+            mlps = [f"mlp.experts.{index}" for index in range(self.experts)]
+        for mlp in mlps:
             shapes[f"{mlp}.gate_proj.weight"] = (self.ffn, self.hidden)
             shapes[f"{mlp}.up_proj.weight"] = (self.ffn, self.hidden)
             shapes[f"{mlp}.down_proj.weight"] = (self.hidden, self.ffn)
@@ -80,7 +91,8 @@ class Architecture:
         layer = self.layer_shapes()
         shapes: Shapes = {EMBEDDING: (self.vocab, self.hidden)}
         for index in range(self.layers):
-            shapes |= {f"model.layers.{index}.{name}": shape for name, shape in layer.items()}
+            for name, shape in layer.items():
+                shapes[f"model.layers.{index}.{name}"] = shape
         shapes["model.norm.weight"] = (self.hidden,)
         if not self.tied:
             shapes[LM_HEAD] = (self.vocab, self.hidden)
@@ -107,13 +119,14 @@ def _check_settings(config: PreTrainedConfig) -> None:
     rope = config.rope_parameters  # transformers folds rope_theta and rope_scaling into this.
     require_supported("rope_type", rope.get("rope_type", rope), ROPE_TYPES)
     require_supported("partial_rotary_factor", rope.get("partial_rotary_factor", 1), (1,))
-    traits, settings = FAMILIES[config.model_type], dict(_SUPPORTED)
     for kind in getattr(config, "layer_types", None) or []:
         if kind != "full_attention":
             raise UserError(
                 f"model.name: config.json has {kind} among its layer_types (with sliding_window="
                 f"{getattr(config, 'sliding_window', None)}). Only full_attention is supported."
             )
+    traits = FAMILIES[config.model_type]
+    settings = dict(_SUPPORTED)
     if "layer_types" in traits:
         del settings["sliding_window"]  # No layer uses it.
     if "qkv_bias" in traits:
@@ -122,15 +135,16 @@ def _check_settings(config: PreTrainedConfig) -> None:
         require_supported(setting, getattr(config, setting, supported[0]), supported)
 
 
-def describe(config: PreTrainedConfig) -> Architecture:
+def read_architecture(config: PreTrainedConfig) -> Architecture:
     """Read a config, refusing whatever the engine could only approximate."""
     _check_settings(config)
-    traits, heads = FAMILIES[config.model_type], config.num_attention_heads
-    sparse = "experts" in traits
+    traits = FAMILIES[config.model_type]
+    heads = config.num_attention_heads
+    has_experts = "experts" in traits
     return Architecture(
         layers=config.num_hidden_layers,
         hidden=config.hidden_size,
-        ffn=config.moe_intermediate_size if sparse else config.intermediate_size,
+        ffn=config.moe_intermediate_size if has_experts else config.intermediate_size,
         heads=heads,
         kv_heads=config.num_key_value_heads,
         head_dim=getattr(config, "head_dim", None) or config.hidden_size // heads,
@@ -140,7 +154,7 @@ def describe(config: PreTrainedConfig) -> Architecture:
         tied=config.tie_word_embeddings,
         qkv_bias="qkv_bias" in traits,
         qk_norm="qk_norm" in traits,
-        experts=config.num_experts if sparse else 0,
-        experts_per_token=config.num_experts_per_tok if sparse else 1,
-        normalises_routing=sparse and config.norm_topk_prob,
+        experts=config.num_experts if has_experts else 0,
+        experts_per_token=config.num_experts_per_tok if has_experts else 1,
+        normalises_routing=has_experts and config.norm_topk_prob,
     )

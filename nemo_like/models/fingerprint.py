@@ -23,8 +23,14 @@ from nemo_like.storage.file_memo import remembered
 PREFIX = "whole:"  # The fingerprints in checkpoints of format 1 have none.
 _BLOCK_BYTES = 2**22
 _ROPE_NUMBERS = (
-    *("rope_theta", "factor", "original_max_position_embeddings", "attention_factor"),
-    *("low_freq_factor", "high_freq_factor", "beta_fast", "beta_slow"),
+    "rope_theta",
+    "factor",
+    "original_max_position_embeddings",
+    "attention_factor",
+    "low_freq_factor",
+    "high_freq_factor",
+    "beta_fast",
+    "beta_slow",
 )
 
 

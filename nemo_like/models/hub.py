@@ -27,31 +27,39 @@ from nemo_like.storage import locked
 logger = logging.getLogger(__name__)
 
 _SMALL_FILES = ["*.json", "*.jinja", "*.txt", "*.model"]
-# from_pretrained fetches fewer files than we do, and these are all that a tokenizer needs.
+# A cache that from_pretrained filled has fewer files than we fetch. A tokenizer needs only these.
 _TOKENIZER_FILES = [
-    *("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"),
-    *("chat_template.jinja", "additional_chat_templates/*"),
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "added_tokens.json",
+    "chat_template.jinja",
+    "additional_chat_templates/*",
 ]
 _VOCABULARY_FILES = ["tokenizer.model", "vocab.json", "merges.txt"]  # Without a tokenizer.json.
 
 
 @dataclass(frozen=True)
 class HubModel:
+    """The model that `config` names on the hub, with or without its `weights`."""
+
     config: ModelConfig
     weights: bool
     cache: Path | None
 
     def snapshot(self) -> Path:
-        """The folder, whose name is the commit."""
+        """The model's folder in the cache, downloaded if need be. Its name is the commit."""
         try:
             return self._cached_with_tokenizer() or self._download_in_turn()
         except errors.HFValidationError as error:
-            raise self._refusal(error) from None
+            raise self._user_error(error) from None
         except Exception as error:  # Network failures come from several HTTP libraries.
             if folder := self._cached():  # It can still be planned for, or train on token ids.
-                logger.info("Using only the cached files of %s: %s", self.config.name, _why(error))
+                logger.info(
+                    "Using only the cached files of %s: %s", self.config.name, _short_reason(error)
+                )
                 return folder
-            raise self._refusal(error) from None
+            raise self._user_error(error) from None
 
     def _download_in_turn(self) -> Path:
         """Of the ranks that share a cache, one asks the hub and the others find its files."""
@@ -73,17 +81,18 @@ class HubModel:
         if self.config.trust_remote_code:
             patterns.append("*.py")
         snapshot_download(name, revision=folder.name, allow_patterns=patterns, cache_dir=self.cache)
-        # If the hub did not list the files, snapshot_download has only returned. This raises.
+        # If the hub did not list the files, snapshot_download returns quietly, but this raises.
         get_cached_repo_tree(name, revision=folder.name, cache_dir=self.cache)
         return folder
 
     def _fetch(self, file: str) -> Path:
-        name, revision = self.config.name, self.config.revision
-        return Path(hf_hub_download(name, file, revision=revision, cache_dir=self.cache))
+        config = self.config
+        return Path(
+            hf_hub_download(config.name, file, revision=config.revision, cache_dir=self.cache)
+        )
 
     def _cached_config_folder(self) -> Path | None:
-        name, revision = self.config.name, self.config.revision
-        path = try_to_load_from_cache(name, CONFIG, self.cache, revision)
+        path = try_to_load_from_cache(self.config.name, CONFIG, self.cache, self.config.revision)
         return Path(path).parent if isinstance(path, str) else None
 
     def _cached_with_tokenizer(self) -> Path | None:
@@ -118,7 +127,7 @@ class HubModel:
             return None
         return folder
 
-    def _refusal(self, error: Exception) -> UserError:
+    def _user_error(self, error: Exception) -> UserError:
         name = self.config.name
         if isinstance(error, errors.GatedRepoError):
             cure = f"is gated. Accept its terms at huggingface.co/{name}, then run `hf auth login`."
@@ -135,13 +144,13 @@ class HubModel:
             at = f" at model.revision={self.config.revision}" if self.config.revision else ""
             cure = (
                 f"is not in the Hugging Face cache{at} and could not be downloaded "
-                f"({_why(error)}). Check the name. For a node without a network, first run "
-                "task=prepare on one that has it, or give a local folder."
+                f"({_short_reason(error)}). Check the name. For a node without a network, first "
+                "run task=prepare on one that has it, or give a local folder."
             )
         return UserError(f"model.name={name} {cure}")
 
 
-def _why(error: Exception) -> str:
+def _short_reason(error: Exception) -> str:
     if isinstance(error, errors.CachedRepoTreeNotFoundError):
         return "the hub did not list its files"
     return str(error.__cause__ or error).strip().partition("\n")[0]

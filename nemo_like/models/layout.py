@@ -1,4 +1,7 @@
-"""Whether a parallel layout suits a model, and which layers each stage then holds."""
+"""Whether a parallel layout suits a model, and which layers each pipeline stage then holds.
+
+These checks need only the model's sizes, so a bad layout is refused before any rank starts.
+"""
 
 from nemo_like.config import ParallelConfig
 from nemo_like.errors import UserError
@@ -6,15 +9,18 @@ from nemo_like.models.families import Architecture
 
 
 def tp_sizes(model: Architecture) -> list[int]:
-    """Above the KV-head count, ranks share a KV head. TP does not split experts."""
+    """The values of parallel.tp that this model can be split by."""
+    return [tp for tp in range(1, model.heads + 1) if _splits_evenly(model, tp)]
+
+
+def _splits_evenly(model: Architecture, tp: int) -> bool:
     qkv_rows = (model.heads + 2 * model.kv_heads) * model.head_dim
-    return [
-        tp
-        for tp in range(1, model.heads + 1)
-        if model.heads % tp == qkv_rows % tp == 0
-        and (model.kv_heads % tp == 0 or tp % model.kv_heads == 0)
-        and (model.experts or model.ffn % tp == 0)
-    ]
+    if model.heads % tp or qkv_rows % tp:
+        return False
+    # With more ranks than KV heads, several ranks share each KV head.
+    if model.kv_heads % tp and tp % model.kv_heads:
+        return False
+    return model.experts > 0 or model.ffn % tp == 0  # TP does not split experts.
 
 
 def check_layout(parallel: ParallelConfig, model: Architecture) -> None:
@@ -38,10 +44,8 @@ def check_layout(parallel: ParallelConfig, model: Architecture) -> None:
             f"layers. Use a value from 1 to {model.layers // parallel.pp}."
         )
     counts = parallel.stage_layers
-    if counts is not None and (len(counts), sum(counts), min(counts or [0]) > 0) != (
-        stages,
-        model.layers,
-        True,
+    if counts is not None and (
+        len(counts) != stages or sum(counts) != model.layers or min(counts) < 1
     ):
         raise UserError(
             f"parallel.stage_layers={counts} needs {stages} positive counts that add up to "
@@ -54,14 +58,14 @@ def check_layout(parallel: ParallelConfig, model: Architecture) -> None:
 
 
 def check_expert_layout(parallel: ParallelConfig, model: Architecture) -> None:
-    """Call once DP is known."""
+    """This is apart from `check_layout`, because it needs parallel.dp, which is known later."""
     ranks = parallel.tp * parallel.cp * (parallel.dp or 1)
-    working = [ep for ep in range(1, ranks + 1) if ranks % ep == model.experts % ep == 0]
-    if parallel.ep not in working:
+    ep_sizes = [ep for ep in range(1, ranks + 1) if ranks % ep == 0 and model.experts % ep == 0]
+    if parallel.ep not in ep_sizes:
         raise UserError(
             f"parallel.ep={parallel.ep} must divide the {model.experts} experts, and the {ranks} "
             f"rank(s) of tp x cp x dp. Raise parallel.dp, or use one of: "
-            f"{', '.join(map(str, working))}."
+            f"{', '.join(map(str, ep_sizes))}."
         )
 
 
@@ -72,9 +76,12 @@ def split_layers(parallel: ParallelConfig, model: Architecture, target_share: fl
     """
     if parallel.stage_layers:
         return parallel.stage_layers
-    counts = [1] * (parallel.pp * parallel.vpp)
-    extra = [0.0] * len(counts)
-    extra[-1] = target_share * model.hidden * model.vocab / model.layer_weights_per_token
-    for _ in range(model.layers - len(counts)):
-        counts[min(range(len(counts)), key=lambda stage: counts[stage] + extra[stage])] += 1
+    stages = parallel.pp * parallel.vpp
+    counts = [1] * stages
+    head_cost = [0.0] * stages  # In layers.
+    head_cost[-1] = target_share * model.hidden * model.vocab / model.layer_weights_per_token
+    for _ in range(model.layers - stages):
+        costs = [count + head for count, head in zip(counts, head_cost, strict=True)]
+        fastest_stage = costs.index(min(costs))
+        counts[fastest_stage] += 1
     return counts

@@ -1,10 +1,13 @@
-"""A model with the same kind of layers and head counts, but small, and with random weights."""
+"""A small random model with the same kind of layers and head counts as the user's.
+
+`task=verify` checks a parallel layout on it, because the real model may not fit on a laptop.
+"""
 
 from pathlib import Path
 
 from transformers import AutoConfig
 
-from nemo_like.models.families import describe
+from nemo_like.models.families import read_architecture
 from nemo_like.models.files import CONFIG, read_json, write_json
 from nemo_like.models.source import ModelSource
 from nemo_like.models.tiny import write_random_weights
@@ -28,4 +31,6 @@ def write_shrunk(source: ModelSource, layers: int, tp: int, folder: Path) -> Non
     if source.architecture.experts:
         config["moe_intermediate_size"] = 16
     write_json(folder / CONFIG, config)
-    write_random_weights(describe(AutoConfig.from_pretrained(folder)).tensor_shapes(), folder)
+    write_random_weights(
+        read_architecture(AutoConfig.from_pretrained(folder)).tensor_shapes(), folder
+    )

@@ -1,4 +1,7 @@
-"""The model that a run starts from: a local folder, fetched from the hub if need be."""
+"""The model that a run starts from: a local folder, fetched from the hub if need be.
+
+Everything that can be wrong with a model is found when it is opened, before any weights load.
+"""
 
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -9,7 +12,7 @@ from transformers import AutoConfig, PreTrainedConfig, PreTrainedTokenizerBase
 
 from nemo_like.config import ModelConfig
 from nemo_like.errors import UserError
-from nemo_like.models.families import FAMILIES, Architecture, describe, require_supported
+from nemo_like.models.families import FAMILIES, Architecture, read_architecture, require_supported
 from nemo_like.models.files import ADAPTER_CONFIG, CONFIG, GENERATION_CONFIG, as_id_list, read_json
 from nemo_like.models.fingerprint import PREFIX, first_rows_fingerprint, whole_fingerprint
 from nemo_like.models.hub import HubModel
@@ -20,7 +23,9 @@ from nemo_like.models.weight_files import WeightFiles, has_own_head
 
 @dataclass(frozen=True)
 class ModelSource:
-    name: str
+    """A model folder that `open_model` has checked."""
+
+    name: str  # As model.name gives it.
     folder: Path
     hf_config: PreTrainedConfig
     architecture: Architecture
@@ -82,7 +87,8 @@ def open_model(
     config: ModelConfig, cache_dir: Path, *, weights: bool, hub_cache: Path | None = None
 ) -> ModelSource:
     """Find and check the model. Its weights are downloaded and checked only if `weights` is set."""
-    folder, commit = _local_folder(config.name, cache_dir), None
+    folder = _local_folder(config.name, cache_dir)
+    commit = None
     if folder is None:
         folder = HubModel(config, weights, hub_cache).snapshot()
         commit = folder.name
@@ -93,11 +99,11 @@ def open_model(
         )
     _refuse_adapter(config.name, folder)
     hf_config = _read_config(config.name, folder)
-    architecture = describe(hf_config)
+    architecture = read_architecture(hf_config)
     if weights:
         if architecture.tied and has_own_head(folder):  # transformers then unties them too.
             architecture = replace(architecture, tied=False)
-        WeightFiles(folder, architecture)
+        WeightFiles(folder, architecture)  # Opening the files checks them.
     return ModelSource(
         config.name, folder, hf_config, architecture, config.trust_remote_code, commit, cache_dir
     )
@@ -119,7 +125,7 @@ def _local_folder(name: str, cache_dir: Path) -> Path | None:
 
 
 def _refuse_adapter(name: str, folder: Path) -> None:
-    """Also beside whole weights, where transformers would apply the adapter and we would not."""
+    """This holds beside whole weights too: transformers would apply the adapter, and we do not."""
     if not (folder / ADAPTER_CONFIG).exists():
         return
     base = read_json(folder / ADAPTER_CONFIG).get("base_model_name_or_path") or "its base model"

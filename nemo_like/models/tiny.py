@@ -1,4 +1,7 @@
-"""`model=tiny`: a random Llama with a byte tokenizer, made on the spot for trying layouts."""
+"""`model=tiny`: a random Llama with a byte tokenizer, made on the spot.
+
+It lets a user try a layout or a data file in seconds, without a download.
+"""
 
 from pathlib import Path
 
@@ -8,7 +11,7 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import LlamaConfig, PreTrainedTokenizerFast
 
 from nemo_like.errors import UserError
-from nemo_like.models.families import describe
+from nemo_like.models.families import read_architecture
 from nemo_like.models.files import WEIGHTS
 from nemo_like.storage import build_once
 
@@ -36,7 +39,7 @@ def byte_tokenizer() -> PreTrainedTokenizerFast:
 
 
 def write_random_weights(shapes: dict[str, tuple[int, ...]], folder: Path) -> None:
-    """Norms and biases are disturbed too, so that a misplaced one changes the result."""
+    """Norms and biases are random too, so that a misplaced one changes the result."""
     rng = np.random.default_rng(0)
     tensors = {}
     for name, shape in shapes.items():
@@ -47,6 +50,7 @@ def write_random_weights(shapes: dict[str, tuple[int, ...]], folder: Path) -> No
 
 
 def tiny_model(cache_dir: Path) -> Path:
+    """The model's folder, which is written on first use."""
     folder = cache_dir / "tiny-model-1"
     try:
         build_once(folder, _write_tiny_model)
@@ -76,4 +80,4 @@ def _write_tiny_model(folder: Path) -> None:
     )
     config.save_pretrained(folder)
     tokenizer.save_pretrained(folder)
-    write_random_weights(describe(config).tensor_shapes(), folder)
+    write_random_weights(read_architecture(config).tensor_shapes(), folder)

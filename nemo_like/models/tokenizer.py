@@ -33,8 +33,8 @@ def load_tokenizer(folder: Path, trust_remote_code: bool) -> PreTrainedTokenizer
     if (folder / TOKENIZER).exists():
         return _from_tokenizer_json(folder)
     tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=False, **_OPTIONS)
-    departs_on_purpose = _settings(folder).get("add_prefix_space") is False
-    if (folder / "tokenizer.model").exists() and not departs_on_purpose:
+    differs_on_purpose = _settings(folder).get("add_prefix_space") is False
+    if (folder / "tokenizer.model").exists() and not differs_on_purpose:
         return _equal_to_sentencepiece(tokenizer, folder)
     return tokenizer
 
@@ -42,20 +42,25 @@ def load_tokenizer(folder: Path, trust_remote_code: bool) -> PreTrainedTokenizer
 def _equal_to_sentencepiece(
     tokenizer: PreTrainedTokenizerBase, folder: Path
 ) -> PreTrainedTokenizerBase:
-    """Each class converts only some kinds of tokenizer.model rightly, and the rest wrongly."""
-    own = SentencePieceProcessor(str(folder / "tokenizer.model"))
-    pieces = [own.decode([token]) for token in range(len(own))]
+    """`tokenizer`, or that of another class if it disagrees with SentencePiece on a sample text.
+
+    Each of transformers' classes converts only some kinds of tokenizer.model correctly.
+    """
+    reference = SentencePieceProcessor(str(folder / "tokenizer.model"))
+    pieces = [reference.decode([token]) for token in range(len(reference))]
     words = [piece for piece in pieces if piece.isascii() and piece.isalpha()]
     sample = " ".join(words[:_SAMPLE_WORDS])
-    other_classes: list[Any] = [LlamaTokenizer, PreTrainedTokenizerFast]
-    while tokenizer.encode(sample, add_special_tokens=False) != own.encode(sample):
-        if not other_classes:
-            raise ValueError(
-                "this version of transformers converts tokenizer.model to other ids than "
-                "SentencePiece gives. Upgrade transformers, or add the model's tokenizer.json."
-            )
-        tokenizer = other_classes.pop(0).from_pretrained(folder, **_OPTIONS)
-    return tokenizer
+    expected_ids = reference.encode(sample)
+    if tokenizer.encode(sample, add_special_tokens=False) == expected_ids:
+        return tokenizer
+    for other_class in (LlamaTokenizer, PreTrainedTokenizerFast):
+        tokenizer = other_class.from_pretrained(folder, **_OPTIONS)
+        if tokenizer.encode(sample, add_special_tokens=False) == expected_ids:
+            return tokenizer
+    raise ValueError(
+        "this version of transformers converts tokenizer.model to other ids than "
+        "SentencePiece gives. Upgrade transformers, or add the model's tokenizer.json."
+    )
 
 
 def _from_tokenizer_json(folder: Path) -> PreTrainedTokenizerBase:

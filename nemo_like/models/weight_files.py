@@ -1,4 +1,7 @@
-"""Reading slices of a model's safetensors files."""
+"""Reading slices of a model's safetensors files.
+
+Each rank reads only the part of a tensor that it holds, so no process needs room for the model.
+"""
 
 from pathlib import Path
 from typing import Any
@@ -13,9 +16,10 @@ from nemo_like.models.files import WEIGHTS, WEIGHTS_INDEX, read_json
 
 _DTYPES = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
 _COMPARED_ROWS = 1024
+_SHOWN_PROBLEMS = 5
 
 
-def _paths(folder: Path) -> list[Path]:
+def _weight_paths(folder: Path) -> list[Path]:
     if (folder / WEIGHTS).exists() or not (folder / WEIGHTS_INDEX).exists():
         return [folder / WEIGHTS]
     names = read_json(folder / WEIGHTS_INDEX).get("weight_map", {}).values()
@@ -32,22 +36,24 @@ def _open_slices(paths: list[Path]) -> dict[str, Any]:
                 f"model.name: cannot read {path} ({error}). Weights must be whole safetensors "
                 "files: download them again, or convert them with save_pretrained."
             ) from None
-        slices |= {name: file.get_slice(name) for name in file.keys()}  # noqa: SIM118
+        for name in file.keys():  # noqa: SIM118
+            slices[name] = file.get_slice(name)
     return slices
 
 
 def has_weights(folder: Path) -> bool:
-    return all(path.exists() for path in _paths(folder))
+    return all(path.exists() for path in _weight_paths(folder))
 
 
 def has_own_head(folder: Path) -> bool:
     """Whether the files hold both an embedding and an LM head, with different values."""
-    slices = _open_slices(_paths(folder))
+    slices = _open_slices(_weight_paths(folder))
     if EMBEDDING not in slices or LM_HEAD not in slices:
         return False
     embedding, head = slices[EMBEDDING], slices[LM_HEAD]
     shape = head.get_shape()
-    if shape != embedding.get_shape() or {head.get_dtype(), embedding.get_dtype()} - _DTYPES.keys():
+    dtypes_are_supported = head.get_dtype() in _DTYPES and embedding.get_dtype() in _DTYPES
+    if shape != embedding.get_shape() or not dtypes_are_supported:
         return True  # WeightFiles says what is wrong with them.
     for start in range(0, shape[0], _COMPARED_ROWS):
         rows = slice(start, min(start + _COMPARED_ROWS, shape[0]))
@@ -57,7 +63,7 @@ def has_own_head(folder: Path) -> bool:
 
 
 def _in_numpy(tensor: torch.Tensor) -> np.ndarray:
-    """A launcher that has started torch's threads cannot fork ranks."""
+    """Comparing in torch would start its threads, after which the launcher cannot fork ranks."""
     if tensor.dtype != torch.bfloat16:
         return tensor.numpy()
     upper_halves = tensor.view(torch.int16).numpy().astype(np.int32)  # numpy has no bf16.
@@ -68,13 +74,14 @@ class WeightFiles:
     """Opening reads only the headers, and checks them against the architecture."""
 
     def __init__(self, folder: Path, architecture: Architecture) -> None:
-        self.paths = _paths(folder)
+        self.paths = _weight_paths(folder)
         self._slices = _open_slices(self.paths)
         self._stored_names: dict[str, str] = {}
         if architecture.tied and LM_HEAD in self._slices:
             head = self._slices.pop(LM_HEAD)
             if EMBEDDING not in self._slices:  # A tied matrix may be stored under either name.
-                self._slices[EMBEDDING], self._stored_names[EMBEDDING] = head, LM_HEAD
+                self._slices[EMBEDDING] = head
+                self._stored_names[EMBEDDING] = LM_HEAD
         self._check(folder, architecture)
 
     def read(self, name: str, region: tuple[slice, ...] = (slice(None),)) -> torch.Tensor:
@@ -84,15 +91,17 @@ class WeightFiles:
         return _DTYPES[self._slices[name].get_dtype()]
 
     def stored_name(self, name: str) -> str:
+        """The name that this tensor has in the files."""
         return self._stored_names.get(name, name)
 
     def _check(self, folder: Path, architecture: Architecture) -> None:
         expected = architecture.tensor_shapes()
         # Older exports store the rotary table, which the config determines.
-        found = {name for name in self._slices if not name.endswith("rotary_emb.inv_freq")}
-        problems = [f"{name} is missing" for name in expected if name not in found]
-        for name in sorted(found):
-            shape, dtype = tuple(self._slices[name].get_shape()), self._slices[name].get_dtype()
+        stored = {name for name in self._slices if not name.endswith("rotary_emb.inv_freq")}
+        problems = [f"{name} is missing" for name in expected if name not in stored]
+        for name in sorted(stored):
+            shape = tuple(self._slices[name].get_shape())
+            dtype = self._slices[name].get_dtype()
             if name not in expected:
                 problems.append(f"{name} has no place in the model")
             elif shape != expected[name]:
@@ -100,8 +109,9 @@ class WeightFiles:
             elif dtype not in _DTYPES:
                 problems.append(f"{name} is {dtype}, not one of {', '.join(_DTYPES)}")
         if problems:
-            more = f"; and {len(problems) - 5} more" if len(problems) > 5 else ""
+            if len(problems) > _SHOWN_PROBLEMS:
+                problems[_SHOWN_PROBLEMS:] = [f"and {len(problems) - _SHOWN_PROBLEMS} more"]
             raise UserError(
                 f"model.name: the weights in {folder} do not match its config.json: "
-                f"{'; '.join(problems[:5])}{more}. Use the config that was saved with them."
+                f"{'; '.join(problems)}. Use the config that was saved with them."
             )

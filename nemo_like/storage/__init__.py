@@ -2,6 +2,9 @@
 
 It appears whole or not at all, whenever the writer is killed and whoever else is writing.
 The disk's failures are raised as `OSError`, for the caller to explain.
+
+publish.py writes files and folders that are all ours, and shared_folder.py writes into a folder
+that holds others' files too. Both rest on locks.py. file_memo.py remembers the hashes of files.
 """
 
 from nemo_like.storage.locks import hold, locked

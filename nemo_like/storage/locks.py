@@ -26,7 +26,10 @@ _held_for_life: list[filelock.BaseFileLock] = []
 
 @contextmanager
 def locked(path: Path, wait_s: float | None = None) -> Iterator[None]:
-    """Raises `TimeoutError` if a live process still has the lock after `wait_s` seconds."""
+    """Hold the lock for the block.
+
+    Raises `TimeoutError` if a live process still has it after `wait_s` seconds.
+    """
     lock = _acquire(path, wait_s)
     try:
         yield
@@ -52,7 +55,8 @@ def _acquire(path: Path, wait_s: float | None) -> filelock.BaseFileLock:
 
 
 def _acquire_lease(path: Path, wait_s: float | None) -> filelock.BaseFileLock:
-    started, first_renewal = time.monotonic(), _last_renewal(path)
+    started = time.monotonic()
+    first_renewal = _last_renewal(path)
 
     def should_give_up() -> bool:
         # Until the lease is renewed its holder may be dead, so the wait goes on past `wait_s`.

@@ -1,4 +1,7 @@
-"""Files and folders that are written under a hidden name, synced, and then renamed."""
+"""Files and folders that are written under a hidden name, synced, and then renamed.
+
+A rename is atomic, so neither a reader nor the next job after a crash sees half of a write.
+"""
 
 import os
 import secrets
@@ -11,7 +14,7 @@ from nemo_like.storage.locks import locked
 
 
 def replace_text(path: Path, text: str) -> None:
-    """Of several writers at once, the last one wins."""
+    """Write a text file atomically. Of several writers at once, the last one wins."""
     staging_file = path.with_name(f".{path.name}.{secrets.token_hex(4)}.draft")
     try:
         staging_file.write_text(text, encoding="utf-8")
@@ -54,14 +57,15 @@ def staged(folder: Path) -> Iterator[Path]:
 
 def remove_folder(folder: Path) -> None:
     """It is renamed first, so that no half-deleted folder is ever seen under its name."""
-    doomed = hidden_sibling(folder, "old")
-    shutil.rmtree(doomed, ignore_errors=True)
+    old_folder = hidden_sibling(folder, "old")
+    shutil.rmtree(old_folder, ignore_errors=True)
     if folder.exists():
-        shutil.rmtree(folder.rename(doomed), ignore_errors=True)
+        shutil.rmtree(folder.rename(old_folder), ignore_errors=True)
 
 
 @contextmanager
 def scratch_folder(folder: Path) -> Iterator[Path]:
+    """An empty folder that is deleted after the block."""
     shutil.rmtree(folder, ignore_errors=True)  # Left by a writer that was killed.
     folder.mkdir(parents=True)
     try:
@@ -98,6 +102,7 @@ def unused_name(path: Path) -> Path:
 
 
 def sync(path: Path) -> None:
+    """Wait until a file's content, or a folder's list of names, is on the disk."""
     descriptor = os.open(path, os.O_RDONLY)
     try:
         os.fsync(descriptor)

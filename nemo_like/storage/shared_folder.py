@@ -49,8 +49,8 @@ def read_record(folder: Path) -> Record:
     return record | {"files": names, "digests": digests}
 
 
-def own_files(folder: Path) -> set[str]:
-    """Those of the record's files that are there. A record may be a stranger's, and name others."""
+def recorded_files(folder: Path) -> set[str]:
+    """The record's files that are really in the folder. A stranger's record could name any path."""
     return {name for name in read_record(folder).get("files", []) if is_file_in(folder, name)}
 
 
@@ -69,17 +69,25 @@ def is_edited(folder: Path, name: str, record: Record) -> bool:
 
 def refuse_others_files(folder: Path, names: Iterable[str]) -> None:
     """Raise if something that we did not write stands in the place of these files or the record."""
-    ours = {RECORD, *own_files(folder)} if read_record(folder) else set()
+    ours = set()
+    if read_record(folder):
+        ours = {RECORD, *recorded_files(folder)}
     for name in sorted({RECORD, *names} - ours):
-        parents = [folder / parent for parent in Path(name).parents[:-1]]
-        in_the_way = [path for path in parents if path.is_symlink() or path.is_file()]
-        if os.path.lexists(folder / name):
-            in_the_way.append(folder / name)
-        if in_the_way:
+        if obstacle := _obstacle(folder, name):
             raise UserError(
-                f"{in_the_way[0]} was not written by an export, and is in the way of one. "
+                f"{obstacle} was not written by an export, and is in the way of one. "
                 "Move it and run again, or choose another export.dir."
             )
+
+
+def _obstacle(folder: Path, name: str) -> Path | None:
+    """A link or file where `name` needs a subfolder, or else anything that has this name."""
+    for parent in Path(name).parents[:-1]:
+        if (folder / parent).is_symlink() or (folder / parent).is_file():
+            return folder / parent
+    if os.path.lexists(folder / name):
+        return folder / name
+    return None
 
 
 def is_copy(path: Path, original: Path) -> bool:
@@ -88,11 +96,11 @@ def is_copy(path: Path, original: Path) -> bool:
 
 @contextmanager
 def updating(
-    folder: Path, owner: str, details: Record, keystones: Sequence[str], check: Callable[[], None]
+    folder: Path, owner: str, details: Record, key_files: Sequence[str], check: Callable[[], None]
 ) -> Iterator[Path]:
     """An empty folder to fill, whose files then replace those that we wrote to `folder` before.
 
-    A new `folder` appears at once. In an existing one the files move one by one, so `keystones`,
+    A new `folder` appears at once. In an existing one the files move one by one, so `key_files`,
     the files without which readers reject the rest, leave first and arrive last. `check` may raise
     to refuse the folder, at a time when no other writer can change it. If nothing is put in the
     empty folder, nothing happens.
@@ -122,39 +130,56 @@ def updating(
         if is_new:  # Someone has made the folder meanwhile.
             stack.enter_context(_locked_without_trace(folder / _LOCK))
         check()
-        names = _swap_files(staging_dir, folder, owner, keystones)
+        names = _swap_files(staging_dir, folder, owner, key_files)
         _write_record(folder, owner, details, names)
 
 
-def _swap_files(staging_dir: Path, folder: Path, owner: str, keystones: Sequence[str]) -> list[str]:
-    old_record, old_names = read_record(folder), own_files(folder)
+def _swap_files(staging_dir: Path, folder: Path, owner: str, key_files: Sequence[str]) -> list[str]:
+    """Replace our files in `folder` by those in `staging_dir`, and return the new names."""
+    old_record = read_record(folder)
+    old_names = recorded_files(folder)
     new_names = []
     for name in _files_below(staging_dir):
         # A user's own copy of one of the files serves as well, and stays theirs.
         if name in old_names or not is_copy(folder / name, staging_dir / name):
             new_names.append(name)
     refuse_others_files(folder, new_names)
-    edited = {name for name in old_names if is_edited(folder, name, old_record)}
+    edited_digests = {}
+    for name in old_names:
+        if is_edited(folder, name, old_record):
+            edited_digests[name] = old_record["digests"][name]
 
-    # After a kill, this record tells the next writer what to clear away. It claims no content.
-    digests = {name: old_record["digests"][name] for name in edited}
-    unfinished = {"run": owner, "files": sorted({*old_names, *new_names}), "digests": digests}
+    # After a kill, this record tells the next writer what to clear away. It names no checkpoint,
+    # so nobody takes the folder for a finished export.
+    all_names = sorted({*old_names, *new_names})
+    unfinished = {"run": owner, "files": all_names, "digests": edited_digests}
     replace_text(folder / RECORD, json.dumps(unfinished, indent=2))
-    for name in sorted(old_names, key=lambda name: name not in keystones):
-        path = folder / name
-        if name in edited:
-            kept = path.rename(unused_name(path.with_name(f"{path.name}.edited")))
-            logger.warning("%s was edited since it was written. It is now %s.", path, kept.name)
-        else:
-            path.unlink()
-        if path.parent != folder:
-            with suppress(OSError):  # Only an empty folder goes.
-                path.parent.rmdir()
+
+    def is_key_file(name: str) -> bool:
+        return name in key_files
+
+    for name in sorted(old_names, key=is_key_file, reverse=True):
+        _clear_away(folder, name, was_edited=name in edited_digests)
     sync(folder)
-    for name in sorted(new_names, key=lambda name: name in keystones):
-        (folder / name).parent.mkdir(parents=True, exist_ok=True)
-        sync((staging_dir / name).rename(folder / name).parent)
+    for name in sorted(new_names, key=is_key_file):
+        target = folder / name
+        target.parent.mkdir(parents=True, exist_ok=True)
+        (staging_dir / name).rename(target)
+        sync(target.parent)
     return new_names
+
+
+def _clear_away(folder: Path, name: str, was_edited: bool) -> None:
+    """Delete one of our files. If the user has edited it, keep it under another name."""
+    path = folder / name
+    if was_edited:
+        kept = path.rename(unused_name(path.with_name(f"{path.name}.edited")))
+        logger.warning("%s was edited since it was written. It is now %s.", path, kept.name)
+    else:
+        path.unlink()
+    if path.parent != folder:
+        with suppress(OSError):  # Only an empty folder goes.
+            path.parent.rmdir()
 
 
 def _write_record(folder: Path, owner: str, details: Record, names: list[str]) -> None:
@@ -166,6 +191,7 @@ def _write_record(folder: Path, owner: str, details: Record, names: list[str]) -
 
 @contextmanager
 def _locked_without_trace(path: Path) -> Iterator[None]:
+    """filelock leaves its file behind, which would be litter in a user's folder."""
     with locked(path):
         try:
             yield

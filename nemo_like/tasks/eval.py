@@ -125,7 +125,7 @@ def _scores_named_model(config: Config, state: RunState) -> bool:
 
 
 def _exported(checkpoint: Path, step: int, run_dir: Path, config: Config) -> Path:
-    if is_export_of(checkpoint, run_dir / "hf", config):
+    if is_export_of(checkpoint, run_dir / "hf", config.export):
         return run_dir / "hf"
     name = f"hf-step-{step:06}"
     if checkpoint.resolve().parent != Checkpoints(run_dir).root.resolve():
@@ -135,7 +135,7 @@ def _exported(checkpoint: Path, step: int, run_dir: Path, config: Config) -> Pat
     folder = run_dir / name
     if find_world():  # Every rank comes here. One of them writes, and the others wait for it.
         export(checkpoint, folder, config)
-    elif not is_export_of(checkpoint, folder, config):
+    elif not is_export_of(checkpoint, folder, config.export):
         # In another process: once torch has started its threads, this one could not fork ranks.
         work = partial(_export_on_rank, checkpoint, folder, config)
         run_ranks(Work(work, "cpu", config.trainer.timeout_s), 1)

@@ -1,4 +1,9 @@
-"""Turning a checkpoint into a Hugging Face model folder, which is also how training ends."""
+"""Turning a checkpoint into a Hugging Face model folder.
+
+Training ends with this too, so there is one way to write a model, and it works in any layout and
+without a GPU. This file chooses what to read; models/export.py writes the files, and
+export_folder.py decides whether a folder may take them.
+"""
 
 from collections.abc import Callable
 from contextlib import suppress
@@ -9,12 +14,12 @@ from pathlib import Path
 from torch import Tensor
 
 from nemo_like.collectives import from_all_ranks, own_rank, rank_count, wait_for_all
-from nemo_like.config import Config, LoraConfig
+from nemo_like.config import Config, ExportConfig, LoraConfig
 from nemo_like.config.fields import settings
 from nemo_like.data.chat.template_defaults import with_defaults
 from nemo_like.engine.state.checkpoint import read_weights
 from nemo_like.errors import RunError, UserError
-from nemo_like.models.adapters import adapter_shapes, merged, peft_adapter, trained_tokens
+from nemo_like.models.adapters import adapter_shapes, merge_adapter, peft_adapter, trained_tokens
 from nemo_like.models.description import TENSORS, upgrade_description
 from nemo_like.models.export import (
     EXPORTED_ADAPTER_CONFIG,
@@ -31,7 +36,7 @@ from nemo_like.models.weight_files import WeightFiles
 from nemo_like.runtime.checkpoints import Checkpoints, find_damage, identity, read_manifest
 from nemo_like.runtime.durable import publishing
 from nemo_like.runtime.run_state import RunState, read_state
-from nemo_like.storage.shared_folder import is_edited, own_files, read_record, updating
+from nemo_like.storage.shared_folder import is_edited, read_record, recorded_files, updating
 from nemo_like.training.export_folder import check_contents, check_writable
 from nemo_like.training.job import load_source
 
@@ -39,7 +44,7 @@ DESCRIPTION = "model"  # A checkpoint's folder of config and tokenizer files.
 
 
 def choose_checkpoint(config: Config) -> Path:
-    """The one that `checkpoint.load` names, checked for damage."""
+    """The checkpoint that `checkpoint.load` names, checked for damage."""
     choice = config.checkpoint.load or "latest"
     if choice in ("latest", "best") or choice.isdigit():
         if config.run_dir is None:
@@ -47,18 +52,11 @@ def choose_checkpoint(config: Config) -> Path:
         checkpoints = Checkpoints(Path(config.run_dir).expanduser())
         if not checkpoints.steps():
             raise UserError(f"run_dir={config.run_dir} has no checkpoint.")
-        if not choice.isdigit():
-            newest = checkpoints.newest()
-            assert newest is not None
-            if choice == "latest":
-                return newest
-            if not (best := read_state(newest).best):
-                raise UserError("checkpoint.load=best needs a run trained with checkpoint.best.")
-            choice = str(best["step"])
-        if int(choice) not in checkpoints.steps():
-            steps = ", ".join(map(str, checkpoints.steps()))
-            raise UserError(f"checkpoint.load: step {choice} is not kept. Use one of: {steps}.")
-        folder = checkpoints.folder(int(choice))
+        if choice == "latest":
+            return _newest(checkpoints)
+        if choice == "best":
+            choice = str(_best_step(checkpoints))
+        folder = _kept_folder(checkpoints, int(choice))
     else:
         folder = Path(choice).expanduser()
     if damage := find_damage(folder):
@@ -66,11 +64,33 @@ def choose_checkpoint(config: Config) -> Path:
     return folder
 
 
+def _newest(checkpoints: Checkpoints) -> Path:
+    newest = checkpoints.newest()
+    assert newest is not None
+    return newest
+
+
+def _best_step(checkpoints: Checkpoints) -> int:
+    best = read_state(_newest(checkpoints)).best
+    if not best:
+        raise UserError("checkpoint.load=best needs a run trained with checkpoint.best.")
+    return int(best["step"])
+
+
+def _kept_folder(checkpoints: Checkpoints, step: int) -> Path:
+    if step not in checkpoints.steps():
+        steps = ", ".join(map(str, checkpoints.steps()))
+        raise UserError(f"checkpoint.load: step {step} is not kept. Use one of: {steps}.")
+    return checkpoints.folder(step)
+
+
 def exported_step(folder: Path) -> int | None:
     """None if the folder holds no export, or one that was not finished or has lost a file."""
     record = read_record(folder)
     step = record.get("step")
-    return step if isinstance(step, int) and own_files(folder) == set(record["files"]) else None
+    if isinstance(step, int) and recorded_files(folder) == set(record["files"]):
+        return step
+    return None
 
 
 def has_weights_of(checkpoint: Path, folder: Path) -> bool:
@@ -78,22 +98,26 @@ def has_weights_of(checkpoint: Path, folder: Path) -> bool:
     record = read_record(folder)
     if record.get("checkpoint") != identity(checkpoint) or exported_step(folder) is None:
         return False
-    return not any(is_edited(folder, name, record) for name in _shards(folder))
+    return not any(is_edited(folder, name, record) for name in _shard_names(folder))
 
 
-def is_export_of(checkpoint: Path, folder: Path, config: Config) -> bool:
+def is_export_of(checkpoint: Path, folder: Path, config: ExportConfig) -> bool:
     """Like `has_weights_of`, in the dtype that is asked for."""
     if not has_weights_of(checkpoint, folder):
         return False
-    return _exported_tensors(checkpoint, config).are_in([folder / name for name in _shards(folder)])
+    shards = [folder / name for name in _shard_names(folder)]
+    return _exported_tensors(checkpoint, config).are_in(shards)
 
 
-def _shards(folder: Path) -> list[str]:
+def _shard_names(folder: Path) -> list[str]:
     return [name for name in read_record(folder)["files"] if Path(name).match("model*.safetensors")]
 
 
 def export(checkpoint: Path, folder: Path, config: Config, *, again: bool = False) -> None:
-    """All ranks call this. Unless `again` is set, a folder that is this export already stays."""
+    """Write the checkpoint's model to `folder`. All ranks call this.
+
+    If the folder already holds this same export, it is written only when `again` is set.
+    """
     try:
         _export(checkpoint, folder, config, again)
     except Exception:
@@ -113,21 +137,24 @@ def _export(checkpoint: Path, folder: Path, config: Config, again: bool) -> None
     staging = updating(folder, state.run_id, details, (CONFIG, EXPORTED_ADAPTER_CONFIG), check)
     with publishing(folder, staging) as staging_dir:
         # Asked under the lock, as another process may just have made this same export.
-        is_current = own_rank() == 0 and not again and is_export_of(checkpoint, folder, config)
+        is_current = (
+            own_rank() == 0 and not again and is_export_of(checkpoint, folder, config.export)
+        )
         if not from_all_ranks(is_current)[0]:
             _write(staging_dir, checkpoint, state, config)
 
 
 def _write(folder: Path, checkpoint: Path, state: RunState, config: Config) -> None:
     """The ranks share the shards out, and each holds one at a time."""
-    tensors = _exported_tensors(checkpoint, config)
+    tensors = _exported_tensors(checkpoint, config.export)
     if own_rank() == 0:
         _copy_description(checkpoint, folder)
         declare_dtype(folder, tensors)
 
     read: Callable[[Shapes], dict[str, Tensor]] = partial(read_weights, checkpoint)
     if state.settings["lora.rank"]:
-        lora, base = saved_lora(state), base_model(state, config)
+        lora = saved_lora(state)
+        base = base_model(state, config)
         adapters = read(adapter_shapes(base.architecture, lora))
         if own_rank() == 0:
             write_adapter(folder, *peft_adapter(base, lora, adapters))
@@ -143,22 +170,26 @@ def _read_merged(
     files: WeightFiles, adapters: dict[str, Tensor], lora: LoraConfig, shapes: Shapes
 ) -> dict[str, Tensor]:
     tokens = trained_tokens(lora)
-    return {name: merged(name, files.read(name), adapters, lora.scale, tokens) for name in shapes}
+    return {
+        name: merge_adapter(name, files.read(name), adapters, lora.scale, tokens) for name in shapes
+    }
 
 
-def _exported_tensors(checkpoint: Path, config: Config) -> ExportedTensors:
+def _exported_tensors(checkpoint: Path, config: ExportConfig) -> ExportedTensors:
     saved = read_state(checkpoint).settings
     # With LoRA the run kept the adapters apart, and never rounded their sum with the weights.
     validated_in_bf16 = saved["precision"] == "bf16" and not saved["lora.rank"]
-    return ExportedTensors.choose(checkpoint / DESCRIPTION, config.export.dtype, validated_in_bf16)
+    return ExportedTensors.choose(checkpoint / DESCRIPTION, config.dtype, validated_in_bf16)
 
 
 def _copy_description(checkpoint: Path, folder: Path) -> None:
-    """Only the files in the manifest, which are known to be whole and to lie in the checkpoint."""
+    """Copy only the manifest's files, which are known to be whole and to lie in the checkpoint."""
     manifest = read_manifest(checkpoint)
     assert manifest is not None
-    paths = [Path(name) for name in manifest.checksums if name.startswith(f"{DESCRIPTION}/")]
-    names = [str(path.relative_to(DESCRIPTION)) for path in paths if path.name != TENSORS]
+    names = []
+    for name in manifest.checksums:
+        if name.startswith(f"{DESCRIPTION}/") and Path(name).name != TENSORS:
+            names.append(str(Path(name).relative_to(DESCRIPTION)))
     copy_files(checkpoint / DESCRIPTION, names, folder)
     if manifest.format == 1:
         upgrade_description(folder)
@@ -177,11 +208,15 @@ def _add_template_defaults(path: Path, state: RunState) -> None:
 
 
 def saved_lora(state: RunState) -> LoraConfig:
+    """The LoRA settings that the checkpoint was trained with."""
     return LoraConfig(**{key: state.settings[f"lora.{key}"] for key, *_ in settings(LoraConfig())})
 
 
 def base_model(state: RunState, config: Config) -> ModelSource:
-    """A LoRA checkpoint holds only the adapters."""
+    """The model that a LoRA checkpoint's adapters belong to.
+
+    It is looked for where the run found it, and then at `model.name`.
+    """
     places = [(state.model_locator, state.model_commit), (config.model.name, config.model.revision)]
     for name, revision in places:
         with suppress(UserError):

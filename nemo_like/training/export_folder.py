@@ -1,4 +1,8 @@
-"""Whether a folder can take a run's export. Training asks before it starts, not hours later."""
+"""Whether a folder can take a run's export.
+
+An export must never replace a user's files or another run's model. Training makes these checks
+before it starts, so that a bad `export.dir` does not come to light hours later.
+"""
 
 import os
 import secrets
@@ -30,9 +34,10 @@ _MODEL_FILES = (CONFIG, GENERATION_CONFIG, WEIGHTS, WEIGHTS_INDEX, ADAPTER_CONFI
 def check_destination(
     folder: Path, run_id: str, checkpoint: Path | None = None, source: ModelSource | None = None
 ) -> None:
-    """All ranks call this, and all raise.
+    """Make both of the checks below. All ranks call this, and all raise the same error.
 
-    `checkpoint` is any that the run has already, and `source` the model whose files will be copied.
+    `checkpoint` is any checkpoint that the run already has. `source` is the model whose tokenizer
+    files will be copied.
     """
     check_writable(folder)
     problem = None
@@ -46,7 +51,8 @@ def check_destination(
 
 def check_writable(folder: Path) -> None:
     """All ranks call this. Each writes its own shards, so each must see what rank 0 writes."""
-    problem, probe = None, None
+    problem = None
+    probe = None
     if own_rank() == 0:
         try:
             probe = _write_probe(folder)
@@ -75,7 +81,7 @@ def check_contents(
         if "run" in record:
             is_ours = record["run"] == run_id and not _is_of_a_copied_run(folder, checkpoint)
         else:
-            is_ours = checkpoint is not None and _is_our_unsigned_export(folder, checkpoint)
+            is_ours = checkpoint is not None and _is_our_format_1_export(folder, checkpoint)
         if not is_ours:
             raise UserError(
                 f"{folder} holds the model of another run. Choose another export.dir, or move it."
@@ -83,8 +89,8 @@ def check_contents(
     refuse_others_files(folder, _names_needed(folder, source))
 
 
-def _raise_on_all_ranks(own_problem: str | None) -> None:
-    for problem in from_all_ranks(own_problem):
+def _raise_on_all_ranks(local_problem: str | None) -> None:
+    for problem in from_all_ranks(local_problem):
         if problem:
             raise UserError(problem)
 
@@ -93,21 +99,27 @@ def _is_of_a_copied_run(folder: Path, checkpoint: Path | None) -> bool:
     """A copy of a run directory keeps the run's id, but goes on to make checkpoints of its own."""
     if checkpoint is None:
         return False
-    record, checkpoints = read_record(folder), checkpoint.resolve().parent
-    place, step = folder.resolve().parent, record.get("step")
-    if place == checkpoints.parent or not isinstance(step, int):
+    record = read_record(folder)
+    step = record.get("step")
+    checkpoints_dir = checkpoint.resolve().parent
+    export_parent = folder.resolve().parent
+    is_in_our_run_dir = export_parent == checkpoints_dir.parent
+    if is_in_our_run_dir or not isinstance(step, int):
         return False
-    same_step = checkpoints / f"step-{step:06}"
+    same_step = checkpoints_dir / f"step-{step:06}"
     if read_manifest(same_step) is None:
-        return (place / "checkpoints").is_dir()
-    was_made_again = any(checkpoints.glob(f"damaged-{same_step.name}*"))
+        # With no checkpoint to compare, an export in another run directory belongs to that one.
+        return (export_parent / "checkpoints").is_dir()
+    was_made_again = any(checkpoints_dir.glob(f"damaged-{same_step.name}*"))
     return identity(same_step) != record.get("checkpoint") and not was_made_again
 
 
-def _is_our_unsigned_export(folder: Path, checkpoint: Path) -> bool:
+def _is_our_format_1_export(folder: Path, checkpoint: Path) -> bool:
     """An export of the first release does not name its run, but only its checkpoint."""
-    record, state = read_record(folder), read_state(checkpoint)
-    if not isinstance(step := record.get("step"), int):
+    record = read_record(folder)
+    state = read_state(checkpoint)
+    step = record.get("step")
+    if not isinstance(step, int):
         return False
     exported = checkpoint if step == state.step else checkpoint.with_name(f"step-{step:06}")
     try:
@@ -116,6 +128,7 @@ def _is_our_unsigned_export(folder: Path, checkpoint: Path) -> bool:
         was_pruned = False
     except OSError:
         was_pruned = step < state.step
+    # The checkpoint does not settle it, so go by whether this run would have exported there.
     run_dir = checkpoint.absolute().parent.parent
     if folder.resolve() in (run_dir.resolve() / "hf", run_dir.resolve() / f"hf-step-{step:06}"):
         return True
@@ -126,7 +139,10 @@ def _is_our_unsigned_export(folder: Path, checkpoint: Path) -> bool:
 
 
 def _write_probe(folder: Path) -> Path:
-    """A file in the folder, or else in the nearest parent that exists. Only trying tells."""
+    """Make an empty file in the folder, or else in its nearest parent that exists.
+
+    Permission bits alone do not tell whether a cluster's file system allows a write.
+    """
     place = Path(os.path.realpath(folder))
     while not os.path.lexists(place):
         with suppress(FileNotFoundError, NotADirectoryError):
@@ -140,6 +156,7 @@ def _write_probe(folder: Path) -> Path:
 
 
 def _names_needed(folder: Path, source: ModelSource | None) -> list[str]:
+    """The names that no file of someone else's may have in the folder."""
     names = [*_MODEL_FILES, *(path.name for path in folder.glob("model-*-of-*.safetensors"))]
     if (folder / "adapter").is_dir():
         names += [EXPORTED_ADAPTER_CONFIG, EXPORTED_ADAPTER_WEIGHTS]

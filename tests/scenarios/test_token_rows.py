@@ -96,7 +96,7 @@ def test_training_decoding_and_the_reference_equal_peft(base, tmp_path, device, 
 
 @pytest.mark.parametrize("head", ["tied", "untied", "untied against its config"])
 def test_peft_and_the_merge_give_the_same_model(tmp_path, head):
-    from nemo_like.models.adapters import adapter_shapes, merged
+    from nemo_like.models.adapters import adapter_shapes, merge_adapter
 
     folder = make("llama3" if head == "tied" else "llama2", tmp_path)
     reference.edit_config(folder, tie_word_embeddings=head != "untied")
@@ -105,7 +105,9 @@ def test_peft_and_the_merge_give_the_same_model(tmp_path, head):
     adapters = {name: torch.randn(shape) / 10 for name, shape in shapes.items()}
     model = reference.load(folder)
     for name, weight in load_file(folder / "model.safetensors").items():
-        model.get_parameter(name).data.copy_(merged(name, weight, adapters, LORA.scale, TOKENS))
+        model.get_parameter(name).data.copy_(
+            merge_adapter(name, weight, adapters, LORA.scale, TOKENS)
+        )
     assert torch.equal(model.lm_head.weight[TOKENS], adapters[list(shapes)[-1]])
     ids = torch.tensor([BATCHES[0][1]["input_ids"]])
     logits = in_peft(folder, adapters, tmp_path / "adapter")(ids).logits
