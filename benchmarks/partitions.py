@@ -45,7 +45,7 @@ VARIANTS = ["round_robin", "longest_first", "balanced", "balanced partition.look
 
 def compose(overrides):
     with hydra.initialize_config_dir(str(cli.CONF), version_base="1.3"):
-        return cli.typed(hydra.compose("config", overrides.split()))
+        return cli.jobs.to_config(hydra.compose("config", overrides.split()))
 
 
 def long_tailed(rng, count, median, cap):

@@ -19,11 +19,12 @@ defaults:
 hydra:
   output_subdir: null
   run:
-    dir: .
+    dir: .  # Any other folder is the default of run_dir.
   sweep:
     dir: ${expanduser:${either:${run_dir},${new_sweep_dir:'${now:%Y-%m-%d_%H-%M-%S}'}}}
     subdir: .  # A job's folder is named after its settings, which Hydra cannot do.
   job:
+    name: nemo-like
     chdir: false
   help:
     app_name: nemo-like

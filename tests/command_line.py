@@ -17,8 +17,8 @@ def configs_of(*arguments):
         patch.dict(os.environ),
         patch.object(sys, "excepthook"),
         patch.object(sys, "argv", ["train.py", *arguments]),
-        patch.object(cli.signals, "exit_on_stop"),
-        patch.object(cli, "import_module", lambda name: SimpleNamespace(run=configs.append)),
+        patch.object(cli.jobs.signals, "exit_on_stop"),
+        patch.object(cli.jobs, "import_module", lambda name: SimpleNamespace(run=configs.append)),
     ):
         cli.main()
     return configs

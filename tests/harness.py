@@ -111,7 +111,7 @@ def compose(*overrides):
     from nemo_like import cli
 
     with hydra.initialize_config_dir(str(cli.CONF), version_base="1.3"):
-        return cli.typed(hydra.compose("config", list(overrides)))
+        return cli.jobs.to_config(hydra.compose("config", list(overrides)))
 
 
 def cut_finely():

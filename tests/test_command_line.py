@@ -1,5 +1,6 @@
 """What the command line and users' config files mean. Nothing here starts a job."""
 
+from dataclasses import replace
 from functools import partial
 
 import pytest
@@ -196,3 +197,16 @@ def test_what_cannot_be_parsed_gets_a_hint(refusal):
 def test_escape_codes_do_not_reach_the_terminal(refusal):
     message = refusal("optim.schedule='\x1b]0;title\x07\x9b2J'")
     assert r"\x1b]0;title\x07\x9b2J" in message
+
+
+def test_hydras_run_dir_is_the_default_of_ours(run, tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path / "home"))
+    assert run().run_dir is None
+    assert run("hydra.run.dir=runs/${seed}", "seed=3").run_dir == str(tmp_path / "runs/3")
+    assert run("hydra.run.dir=~/run").run_dir == str(tmp_path / "home/run")
+    assert run("hydra.run.dir=theirs", "run_dir=ours").run_dir == "ours"
+
+
+def test_the_keys_that_the_user_set_are_no_setting(run, refusal):
+    assert replace(run("seed=1"), task="plan").given == {"seed"}
+    assert "given is not a setting" in refusal("+given=[seed]")

@@ -10,14 +10,14 @@ import re
 import time
 from collections.abc import Iterable
 from contextlib import suppress
-from dataclasses import replace
+from dataclasses import MISSING, fields, replace
 from pathlib import Path
 from typing import Any
 
 import psutil
 from omegaconf import DictConfig, OmegaConf
 
-from nemo_like.cli.loader import KEYS, origins_of
+from nemo_like.cli.origins import origins_of
 from nemo_like.config import Config
 from nemo_like.config.fields import settings
 from nemo_like.errors import UserError
@@ -25,7 +25,7 @@ from nemo_like.errors import UserError
 OUTPUTS = Path("outputs")
 
 # These say where, or for how long, one attempt runs. They tell jobs apart only when swept over.
-_OF_ONE_ATTEMPT = {
+_KEYS_OF_ONE_ATTEMPT = {
     "run_dir",
     "cache_dir",
     "trainer.stop_marker",
@@ -33,9 +33,9 @@ _OF_ONE_ATTEMPT = {
     "trainer.timeout_s",
 }
 # These say how a run is read, and not which.
-_OF_A_READER = ("task", "checkpoint.load", "export.")
+_KEYS_OF_A_READER = ("task", "checkpoint.load", "export.")
 # The value of such a resolver differs from one attempt to the next.
-_UNSTABLE = re.compile(r"\$\{(now|bundled):")
+_UNSTABLE_RESOLVER = re.compile(r"\$\{(now|bundled):")
 
 # A checkpoint of format 1 records what was derived for these, or what was then their default.
 _DERIVED = {
@@ -77,10 +77,10 @@ def launched_run_dir(config: Config, composed: DictConfig) -> str | None:
     name = launch_name()
     if name is None:
         return None
-    own = digest(config, composed)
-    if _belongs_to(OUTPUTS / name, config, [own]):
+    job_digest = digest(config, composed)
+    if _belongs_to(OUTPUTS / name, config, [job_digest]):
         return str(OUTPUTS / name)
-    return str(OUTPUTS / f"{name}-{own}")
+    return str(OUTPUTS / f"{name}-{job_digest}")
 
 
 def job_name(config: Config, composed: DictConfig) -> str:
@@ -97,12 +97,12 @@ def find_job(sweep_dir: Path, config: Config, composed: DictConfig) -> Path | No
     digests = [digest(config, composed)]
     ignored: tuple[str, ...] = ()
     if config.task in ("eval", "export"):
-        ignored = _OF_A_READER
+        ignored = _KEYS_OF_A_READER
         as_trained = replace(config, task="train", checkpoint=replace(config.checkpoint, load=None))
         digests = [digest(as_trained, composed), digest(config, composed, ignored), *digests]
     for ending in digests:
-        if found := sorted(sweep_dir.glob(f"*-{ending}")):
-            return found[0]
+        if matches := sorted(sweep_dir.glob(f"*-{ending}")):
+            return matches[0]
     for folder in sorted(sweep_dir.glob("[0-9]*")):
         if folder.name.isdigit() and _belongs_to(folder, config, digests, ignored):
             return folder
@@ -115,24 +115,44 @@ def find_job(sweep_dir: Path, config: Config, composed: DictConfig) -> Path | No
 
 
 def digest(config: Config, composed: DictConfig, ignored: tuple[str, ...] = ()) -> str:
-    """Of the settings that differ from their defaults, so that a new key changes no name."""
-    defaults = _values(Config(algorithm=type(config.algorithm)()))
+    """A hash of the settings that differ from their defaults, so that a new key changes no name.
+
+    Keys that begin with one of `ignored` are left out.
+    """
+    values = _values(config)
+    defaults = _default_values(config)
+    written = as_written(composed, values)
     swept = origins_of(composed).swept
-    written, telling = as_written(composed), {}
-    for key, value in _values(config).items():
-        if key.startswith(ignored) or (key in _OF_ONE_ATTEMPT and key not in swept):
+    changed = {"algorithm.name": config.algorithm.name}
+    for key, value in values.items():
+        if key.startswith(ignored) or (key in _KEYS_OF_ONE_ATTEMPT and key not in swept):
             continue
-        if _UNSTABLE.search(written[key]):
+        if _UNSTABLE_RESOLVER.search(written[key]):
             value = written[key]
-        if value != defaults[key] or key == "algorithm.name":
-            telling[key] = value
-    return hashlib.sha256(json.dumps(telling, sort_keys=True).encode()).hexdigest()[:10]
+        if key not in defaults or value != defaults[key]:
+            changed[key] = value
+    text = json.dumps(changed, sort_keys=True, default=str)
+    return hashlib.sha256(text.encode()).hexdigest()[:10]
 
 
-def as_written(composed: DictConfig) -> dict[str, str]:
-    """Each setting before its interpolations are resolved."""
-    tree, written = OmegaConf.to_container(composed, resolve=False), {}
-    for key in KEYS:
+def _default_values(config: Config) -> dict[str, Any]:
+    """The defaults of a job with this algorithm. A key that must be given has none."""
+    required = {}
+    for item in fields(config.algorithm):
+        if item.init and item.default is MISSING and item.default_factory is MISSING:
+            required[item.name] = getattr(config.algorithm, item.name)
+    defaults = _values(Config(algorithm=type(config.algorithm)(**required)))
+    for key in list(defaults):
+        if key.startswith("algorithm.") and key.split(".")[1] in required:
+            del defaults[key]
+    return defaults
+
+
+def as_written(composed: DictConfig, keys: Iterable[str]) -> dict[str, str]:
+    """These settings before their interpolations are resolved."""
+    tree = OmegaConf.to_container(composed, resolve=False)
+    written = {}
+    for key in keys:
         value: Any = tree
         for name in key.split("."):
             value = value.get(name) if isinstance(value, dict) else None
@@ -147,7 +167,7 @@ def _values(config: Config) -> dict[str, Any]:
 def _belongs_to(
     folder: Path, config: Config, digests: list[str], ignored: tuple[str, ...] = ()
 ) -> bool:
-    """For a folder of format 1, whose name does not say whose it is. Its checkpoints do.
+    """Whether a folder of format 1 is this job's. Its name has no digest, so its checkpoints tell.
 
     The first job that they fit leaves its digest there, as later checkpoints record other keys.
     """
@@ -155,7 +175,7 @@ def _belongs_to(
         return claims[0].name.removeprefix(".job-") in digests
     values = _values(config)
     for saved in _saved_settings(folder):
-        keys = (saved.keys() & values.keys()) - _OF_ONE_ATTEMPT
+        keys = (saved.keys() & values.keys()) - _KEYS_OF_ONE_ATTEMPT
         keys = {key for key in keys if not key.startswith(ignored)}
         if all(_agrees(key, saved[key], values[key], key in config.given) for key in keys):
             if config.task == "train":

@@ -1,70 +1,144 @@
-"""One job of a --multirun: outputs of its own, and an end to the sweep when it is stopped."""
+"""One job of a --multirun.
+
+Hydra gives all of the jobs the same settings for their outputs, so this gives each job folders of
+its own. It also sees to it that a signal ends the whole sweep, and not only the running job.
+"""
 
 import logging
 import os
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
 from hydra.core.hydra_config import HydraConfig
+from hydra.core.utils import env_override
 from omegaconf import DictConfig
 
 from nemo_like import heartbeat
-from nemo_like.cli import folders
-from nemo_like.cli.loader import origins_of
+from nemo_like.cli import jobs, objective
+from nemo_like.cli.folders import as_written, digest, find_job, job_name
+from nemo_like.cli.origins import origins_of
 from nemo_like.config import Config
+from nemo_like.errors import RunError, UserError
 from nemo_like.runtime import signals
-from nemo_like.runtime.world import SWEEP_JOB, find_world
+from nemo_like.runtime.world import SWEEP_JOB, find_world, is_first_rank
+from nemo_like.tasks import TaskFolders
 
 logger = logging.getLogger(__name__)
 
-_Task = Callable[[Config], None]
 
-
-def run_job(config: Config, composed: DictConfig, task: _Task) -> None:
+def run_job(composed: DictConfig) -> float | None:
+    """Run the job, and let whoever waits for it know how it ended."""
     hydra = HydraConfig.get()
-    name, digest = folders.job_name(config, composed), folders.digest(config, composed)
-    folder = Path(hydra.runtime.output_dir)
-    marker = Path(config.trainer.stop_marker or folder / f".stopped-{digest}")
-    if not _reads_one_run(config):
-        if hydra.sweep.subdir == ".":  # Otherwise the user has named the jobs' folders.
-            folder = folders.find_job(folder, config, composed) or folder / name
-        config.run_dir = str(folder)
-        if config.task == "train" and folder.name.endswith(digest):
-            name = folder.name  # Its export keeps its name when the sweep gets another key.
-    _choose_export_dir(config, composed, name)
-    config.trainer.stop_marker = str(marker)
-    choices = " ".join(f"{key}={value}" for key, value in origins_of(composed).swept.items())
-    logger.info("Job %d of the sweep: %s", hydra.job.num + 1, choices or name)
+    if not hydra.launcher._target_.endswith(".BasicLauncher"):
+        return _run_submitted_job(composed)
+    try:
+        return _run_job(composed)
+    except RunError as error:
+        if objective.needs_values(hydra.sweeper):
+            raise  # The sweeper decides how many failures it accepts.
+        raise jobs.EndOfCommand(error) from None
 
-    environment = {SWEEP_JOB: str(hydra.job.num)}
-    if shared_id := os.environ.get("WANDB_RUN_ID"):
-        environment["WANDB_RUN_ID"] = f"{shared_id}-{digest}"
-    marker.unlink(missing_ok=True)
-    _end_if_stopped(marker)
-    with _with_environment(environment):
+
+def _run_submitted_job(composed: DictConfig) -> float | None:
+    """A launcher such as submitit hears only of a value or an exception, and not of an exit."""
+    jobs.configure_console()
+    try:
+        with signals.deferring_earlier_handlers(), _exit_as_error():
+            return _run_job(composed)
+    except _JobStopped:
+        if not is_first_rank():
+            sys.exit(0)  # An error from this rank would count even if rank 0 requeues the job.
+        raise RunError(f"Job {_job_number()} was stopped by a signal before its end.") from None
+
+
+class _JobStopped(Exception):
+    """A signal has ended a submitted job."""
+
+
+@contextmanager
+def _exit_as_error() -> Iterator[None]:
+    try:
+        yield
+    except SystemExit as ending:
+        message = f"Job {_job_number()} failed. The launcher's log of it says why."
+        if ending.code == UserError.exit_status:
+            raise UserError(message) from None
+        if ending.code == RunError.exit_status:
+            raise RunError(message) from None
+        raise _JobStopped from None
+
+
+def _job_number() -> int:
+    return HydraConfig.get().job.num + 1
+
+
+def _run_job(composed: DictConfig) -> float | None:
+    config = jobs.to_config(composed)
+    needs_value = objective.needs_values(HydraConfig.get().sweeper)
+    if needs_value:
+        objective.check_job_has_value(config, composed)
+    environment = _job_environment(config, composed)
+    choices = " ".join(f"{key}={value}" for key, value in origins_of(composed).swept.items())
+    logger.info("Job %d of the sweep: %s", _job_number(), choices or job_name(config, composed))
+    config = _with_own_outputs(config, composed)
+
+    _stop_marker(config).unlink(missing_ok=True)
+    _exit_if_stopped(config)
+    with env_override(environment):
         if find_world() is None:
-            task(config)
+            folders = jobs.run_task(config)
         else:
             from nemo_like.runtime.launch import run_in_new_process  # It imports torch.
 
-            run_in_new_process(partial(_run_as_rank, task, config))
-    _end_if_stopped(marker)
+            folders = run_in_new_process(partial(_run_as_rank, config))
+    _exit_if_stopped(config)
+    if needs_value:
+        return objective.required_value(config, folders)
+    return objective.final_value(config, folders)
 
 
-def _run_as_rank(task: _Task, config: Config) -> None:
-    task(config)
-    _end_if_stopped(Path(str(config.trainer.stop_marker)))
+def _run_as_rank(config: Config) -> TaskFolders | None:
+    jobs.configure_console()
+    folders = jobs.run_task(config)
+    _exit_if_stopped(config)
+    return folders
 
 
-def _end_if_stopped(marker: Path) -> None:
+def _stop_marker(config: Config) -> Path:
+    return Path(str(config.trainer.stop_marker))
+
+
+def _exit_if_stopped(config: Config) -> None:
     """A signal may have gone to this process, or only to a rank, which then left the marker."""
+    marker = _stop_marker(config)
     if heartbeat.stop_requested() and not marker.exists():
         signals.mark_stopped(str(marker))
     if marker.exists():
         sys.exit(0)
+
+
+def _with_own_outputs(config: Config, composed: DictConfig) -> Config:
+    """The config with this job's run directory, export folder and stop marker."""
+    hydra = HydraConfig.get()
+    name = job_name(config, composed)
+    job_digest = digest(config, composed)
+    folder = Path(hydra.runtime.output_dir)
+    marker = config.trainer.stop_marker or str(folder / f".stopped-{job_digest}")
+    if not _reads_one_run(config):
+        if hydra.sweep.subdir == ".":  # Otherwise the user has named the jobs' folders.
+            folder = find_job(folder, config, composed) or folder / name
+        config = replace(config, run_dir=str(folder))
+        if config.task == "train" and folder.name.endswith(job_digest):
+            name = folder.name  # Its export keeps its name when the sweep gets another key.
+    return replace(
+        config,
+        export=replace(config.export, dir=_export_dir(config, composed, name)),
+        trainer=replace(config.trainer, stop_marker=marker),
+    )
 
 
 def _reads_one_run(config: Config) -> bool:
@@ -76,24 +150,22 @@ def _reads_one_run(config: Config) -> bool:
     return Path(config.run_dir, "checkpoints").expanduser().is_dir()
 
 
-def _choose_export_dir(config: Config, composed: DictConfig, name: str) -> None:
+def _export_dir(config: Config, composed: DictConfig, name: str) -> str | None:
+    """A folder that no other job of the sweep exports to. None is the one in the job's run_dir."""
     swept = set(origins_of(composed).swept)
     if config.export.dir:
-        written = folders.as_written(composed)["export.dir"]
-        not_in_name = {key for key in swept - {"export.dir"} if f"${{{key}}}" not in written}
-        if not_in_name or not swept:
-            config.export.dir = str(Path(config.export.dir, name))
-    elif config.task == "export" and any(key.startswith("export.") for key in swept):
-        config.export.dir = str(Path(config.run_dir or ".", f"hf-{name}"))
+        written = as_written(composed, ["export.dir"])["export.dir"]
+        names_every_key = all(f"${{{key}}}" in written for key in swept - {"export.dir"})
+        if swept and names_every_key:
+            return config.export.dir
+        return str(Path(config.export.dir, name))
+    if config.task == "export" and any(key.startswith("export.") for key in swept):
+        return str(Path(config.run_dir or ".", f"hf-{name}"))
+    return None
 
 
-@contextmanager
-def _with_environment(values: dict[str, str]) -> Iterator[None]:
-    before = {name: os.environ[name] for name in values if name in os.environ}
-    os.environ.update(values)
-    try:
-        yield
-    finally:
-        for name in values:
-            del os.environ[name]
-        os.environ.update(before)
+def _job_environment(config: Config, composed: DictConfig) -> dict[str, str]:
+    environment = {SWEEP_JOB: str(HydraConfig.get().job.num)}
+    if shared_id := os.environ.get("WANDB_RUN_ID"):
+        environment["WANDB_RUN_ID"] = f"{shared_id}-{digest(config, composed)}"
+    return environment

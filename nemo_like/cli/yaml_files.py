@@ -1,4 +1,8 @@
-"""Reading config files as people really save them."""
+"""Reading config files as people really save them.
+
+Hydra reads only UTF-8 files that end in .yaml and carry the right headers, and it reports a mistake
+with a traceback. This reader takes more, and names the line of whatever it cannot take.
+"""
 
 import codecs
 import re
@@ -13,15 +17,13 @@ from omegaconf import OmegaConf
 from omegaconf._utils import get_yaml_loader
 
 from nemo_like.cli.escapes import PROMPT_KEYS, check_double_quoted, unescape
+from nemo_like.cli.schemas import ALGORITHMS, BUILT_IN, SCHEMA, is_algorithm, job_keys
 from nemo_like.config import Config
 from nemo_like.errors import UserError
 
 PACKAGE = Path(__file__).parent.parent
 # A wheel carries conf/ inside the package; a checkout has it beside.
 CONF = PACKAGE / "conf" if (PACKAGE / "conf").is_dir() else PACKAGE.parent / "conf"
-
-# A name with this ending is the built-in file, even where the user has one of that name.
-BUILT_IN = "_built_in"
 
 _SECTIONS = {item.name for item in fields(Config) if is_dataclass(item.type)}
 
@@ -37,9 +39,11 @@ class YamlFolder(FileConfigSource):
         name = re.sub(r"\.ya?ml$", "", config_path)
         if self.is_built_in:
             name = name.removesuffix(BUILT_IN)
-        short = Path(self.path, f"{name}.yml")
-        usual = Path(self.path, f"{name}.yaml")
-        return short if short.is_file() and not usual.is_file() else usual
+        yaml_file = Path(self.path, f"{name}.yaml")
+        yml_file = Path(self.path, f"{name}.yml")
+        if yml_file.is_file() and not yaml_file.is_file():
+            return yml_file
+        return yaml_file
 
     def is_config(self, config_path: str) -> bool:
         return self.file(config_path).is_file()
@@ -69,10 +73,23 @@ def _complete_defaults(values: dict[str, Any], group: str, name: str) -> None:
     """Let a user's file build on the built-in that it replaces, and on an algorithm's schema."""
     defaults = values.get("defaults")
     if isinstance(defaults, list):
-        values["defaults"] = [name + BUILT_IN if item == name else item for item in defaults]
+        if name in defaults:
+            defaults[defaults.index(name)] = name + BUILT_IN
     elif group == "algorithm":
-        is_sft = values.get("name", name) == "sft"
-        values["defaults"] = ["sft_schema" if is_sft else "grpo_schema"]
+        algorithm = str(values.get("name", name))
+        if not is_algorithm(algorithm):
+            algorithm = _built_in_with_most_keys(values.get("algorithm", values))
+        values["defaults"] = [algorithm + SCHEMA if algorithm in ALGORITHMS else algorithm]
+
+
+def _built_in_with_most_keys(values: dict[str, Any]) -> str:
+    """The algorithm that a preset is for, if it does not say."""
+    keys = {f"algorithm.{name}" for name in values}
+
+    def shared_keys(algorithm: str) -> int:
+        return len(keys.intersection(job_keys(algorithm)))
+
+    return max(ALGORITHMS, key=shared_keys)
 
 
 def _read_text(path: Path) -> str:
@@ -117,15 +134,15 @@ def _prompt_texts(node: Any, key: str | None, parents: set[Any]) -> dict[Any, st
         return {node: key} if key else {}
     if node in parents:
         raise yaml.MarkedYAMLError(problem="an alias holds itself", problem_mark=node.start_mark)
-    found: dict[Any, str] = {}
+    texts: dict[Any, str] = {}
     for child in node.value:
         child_key = key
         if isinstance(node, yaml.MappingNode):
             name, child = child
             if str(name.value) in PROMPT_KEYS:
                 child_key = name.value
-        found |= _prompt_texts(child, child_key, parents | {node})
-    return found
+        texts |= _prompt_texts(child, child_key, parents | {node})
+    return texts
 
 
 def _describe(error: yaml.MarkedYAMLError, text: str, path: Path) -> str:

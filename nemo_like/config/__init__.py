@@ -6,7 +6,7 @@ from nemo_like.config.algorithm import AlgorithmConfig
 from nemo_like.config.algorithm import GrpoConfig as GrpoConfig
 from nemo_like.config.algorithm import SftConfig as SftConfig
 from nemo_like.config.data import DataConfig
-from nemo_like.config.fields import bounded, one_of
+from nemo_like.config.fields import bounded, not_a_setting, one_of
 from nemo_like.config.planning import PartitionConfig, PlanConfig
 
 
@@ -152,9 +152,10 @@ class Config:
     export: ExportConfig = field(default_factory=ExportConfig)
     logger: LoggerConfig = field(default_factory=LoggerConfig)
 
+    # The dotted keys that the user set, on the command line or in a recipe. It is not a setting.
+    given: frozenset[str] = not_a_setting(frozenset())
+
     def __post_init__(self) -> None:
-        # The dotted keys that the user set, on the command line or in a recipe.
-        self.given: frozenset[str] = frozenset()
         if self.optim.lr is None:
             self.optim.lr = self._default_lr()
 

@@ -50,9 +50,12 @@ def configure(speaks: bool = True) -> None:
     if not sys.stderr.isatty():
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
     logging.getLogger("megatron").setLevel(logging.ERROR)
-    logger = logging.getLogger("nemo_like")
-    logger.handlers, logger.propagate = [_Printer()], False
-    logger.setLevel(logging.INFO if speaks else logging.WARNING)
+    # Hydra's plugins report what they have submitted, and the best trial of a search.
+    for name in ("nemo_like", "hydra_plugins"):
+        logger = logging.getLogger(name)
+        logger.handlers = [_Printer()]
+        logger.propagate = False
+        logger.setLevel(logging.INFO if speaks else logging.WARNING)
 
 
 def show_failure(error: RunError) -> None:

@@ -12,6 +12,7 @@ from multiprocessing import resource_tracker
 from multiprocessing.connection import Connection, wait
 from multiprocessing.process import BaseProcess
 from pathlib import Path
+from typing import Any, TypeVar
 
 import psutil
 import torch
@@ -25,6 +26,8 @@ from nemo_like.runtime import console, signals
 from nemo_like.runtime.network import allow_many_sockets
 from nemo_like.runtime.rank import Work, abort, join, work_in_group
 from nemo_like.runtime.world import World, find_world
+
+T = TypeVar("T")
 
 _HANDLED = {signal.SIGINT, *heartbeat.STOP_SIGNALS}
 _GRACE_S = 4  # For rank 0 to close its wandb run after a failure.
@@ -63,39 +66,54 @@ def run_ranks(work: Work, size: int) -> None:
             _end(list(ranks.values()), lifeline)
 
 
-def run_in_new_process(function: Callable[[], None]) -> None:
+def run_in_new_process(function: Callable[[], T]) -> T:
     """For each job of a sweep under torchrun or srun, as a process can be a rank only once.
 
     megatron's groups, the GPU's memory and the patched kernels all end with the job.
     """
     start = multiprocessing.get_context(_start_method()).Process  # type: ignore[attr-defined]
     lifeline = Lifeline()
-    process = start(target=_new_process, args=(function, lifeline.child_end), name="The job")
-    with lifeline:
+    reader, writer = multiprocessing.Pipe(duplex=False)
+    process = start(
+        target=_new_process, args=(function, writer, lifeline.child_end), name="The job"
+    )
+    with lifeline, reader, writer:
         signal.pthread_sigmask(signal.SIG_BLOCK, _HANDLED)
         process.start()
         signals.handle(lambda number: _forward(number, process))
         signal.pthread_sigmask(signal.SIG_UNBLOCK, _HANDLED)
+        wait([reader, process.sentinel])
+        result: Any = reader.recv() if reader.poll() else None
         process.join()
+    if isinstance(result, RunError):
+        raise result
     if process.exitcode < 0:
         raise RunError(_describe_death(process.name, process.exitcode))
     if process.exitcode:
         sys.exit(process.exitcode)
+    return result
 
 
-def _new_process(function: Callable[[], None], lifeline: Connection) -> None:
+def _new_process(function: Callable[[], object], results: Connection, lifeline: Connection) -> None:
     exit_with_parent(lifeline, abort)
-    signal.signal(signal.SIGINT, signal.SIG_IGN)  # The launcher handles Ctrl-C.
-    signals.note_stops()
-    signal.pthread_sigmask(signal.SIG_UNBLOCK, _HANDLED)
+    _take_over_signals()
     try:
-        function()
+        results.send(function())
+    except RunError as error:
+        results.send(error)
     except SystemExit as ending:
         abort(ending.code if isinstance(ending.code, int) else 1)
     except Exception:
         sys.excepthook(*sys.exc_info())
         abort(1)
     abort(0)
+
+
+def _take_over_signals() -> None:
+    """A child starts with these signals blocked, so that none arrives before its handler is set."""
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # The launcher handles Ctrl-C.
+    signals.note_stops()
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, _HANDLED)
 
 
 def _start_method() -> str:
@@ -120,9 +138,7 @@ def _local_rank(
     failures: Connection,
     lifeline: Connection,
 ) -> None:
-    signal.signal(signal.SIGINT, signal.SIG_IGN)  # The launcher handles Ctrl-C.
-    signals.note_stops()
-    signal.pthread_sigmask(signal.SIG_UNBLOCK, _HANDLED)
+    _take_over_signals()
     console.configure()  # Before unpickling imports the libraries.
     if device_type == "cpu":  # Otherwise torch's optimizer and checkpoints open a CUDA context.
         os.environ["CUDA_VISIBLE_DEVICES"] = ""

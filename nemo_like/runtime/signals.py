@@ -3,18 +3,40 @@
 import os
 import signal
 import sys
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from nemo_like import heartbeat
 
 _stop_is_announced = False
+_received: set[int] = set()
 
 
 def handle(action: Callable[[int], None]) -> None:
+    """From now on, call `action` with the number of each stop signal that arrives."""
+
+    def handler(number: int, _: object) -> None:
+        _received.add(number)
+        action(number)
+
     for number in heartbeat.STOP_SIGNALS:
-        signal.signal(number, lambda number, _: action(number))
+        signal.signal(number, handler)
+
+
+@contextmanager
+def deferring_earlier_handlers() -> Iterator[None]:
+    """Whoever handled the stop signals before this block gets them after it.
+
+    submitit requeues a job in its handler. That must wait until the run has saved.
+    """
+    earlier = {number: signal.getsignal(number) for number in heartbeat.STOP_SIGNALS}
+    try:
+        yield
+    finally:
+        for number, handler in earlier.items():
+            if number in _received and callable(handler):
+                handler(number, None)
 
 
 def note_stops() -> None:

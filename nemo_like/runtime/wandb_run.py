@@ -4,7 +4,6 @@ import logging
 import os
 import secrets
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +11,7 @@ import wandb
 from wandb.sdk import wandb_setup
 
 from nemo_like.config import Config, LoggerConfig
+from nemo_like.config.fields import as_tree
 from nemo_like.errors import UserError
 from nemo_like.runtime.durable import replace_text
 
@@ -90,7 +90,7 @@ def _start(config: Config, run_dir: Path, identity: str, mode: Any) -> wandb.Run
         project=config.logger.project or theirs.project or "nemo-like",
         entity=config.logger.entity,
         name=config.logger.name or theirs.run_name or run_dir.name,
-        config=asdict(config),
+        config=as_tree(config),
         allow_val_change=True,
         settings=settings,
     )

@@ -30,6 +30,12 @@ def find_world() -> World | None:
     return World(int(env["SLURM_PROCID"]), size, int(env["SLURM_LOCALID"]), local_size)
 
 
+def is_first_rank() -> bool:
+    """Whether this process speaks for the job: it is rank 0, or it was started plainly."""
+    world = find_world()
+    return world is None or world.rank == 0
+
+
 def _typed_in_a_shell_of_srun() -> bool:
     """Of the tasks of `srun -n8 --pty bash` only the first has the terminal, and runs commands.
 

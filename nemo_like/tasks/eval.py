@@ -4,7 +4,7 @@ import copy
 import json
 import logging
 import re
-from dataclasses import asdict, dataclass, replace
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 
@@ -14,6 +14,7 @@ from nemo_like import heartbeat
 from nemo_like.collectives import own_rank
 from nemo_like.config import Config, LoraConfig
 from nemo_like.config.checks import check
+from nemo_like.config.fields import as_tree
 from nemo_like.engine.state.checkpoint import read_weights
 from nemo_like.errors import RunError, UserError
 from nemo_like.models.adapters import InitialAdapters, adapter_shapes
@@ -26,6 +27,7 @@ from nemo_like.runtime.report import write_records
 from nemo_like.runtime.run_dir import default_run_dir, enter_run_dir, set_aside
 from nemo_like.runtime.run_state import RunState, read_state
 from nemo_like.runtime.world import find_world
+from nemo_like.tasks import TaskFolders
 from nemo_like.training.export import (
     base_model,
     choose_checkpoint,
@@ -51,7 +53,7 @@ class _Subject:
     adapters: Path | None = None  # The checkpoint that holds them.
 
 
-def run(config: Config) -> None:
+def run(config: Config) -> TaskFolders:
     config = copy.deepcopy(config)
     config.lora = LoraConfig()  # Only a checkpoint has adapters to score.
     run_dir = Path(config.run_dir or default_run_dir()).expanduser()
@@ -64,6 +66,7 @@ def run(config: Config) -> None:
         config.run_dir, subject = str(run_dir), _Subject(config.model.name)
     job = prepare_job(config)
     on_all_ranks(job, partial(_evaluate, job, subject))
+    return TaskFolders(Path(str(config.run_dir)).absolute())
 
 
 def _refuse_defaults_in_place_of_a_run(config: Config, run_dir: Path) -> None:
@@ -161,7 +164,7 @@ def _evaluate(job: Job, subject: _Subject, device: torch.device) -> None:
     data = _data_name(config)
     if own_rank() == 0:
         _set_earlier_results_aside(run_dir)
-        about = {"model": subject.name, "data": data, "config": asdict(config)}
+        about = {"model": subject.name, "data": data, "config": as_tree(config)}
         replace_text(run_dir / _ABOUT, json.dumps(about, indent=2))
         write_records(run_dir / _METRICS, [{"step": subject.step, **metrics}])
         if algorithm.records:

@@ -26,15 +26,16 @@ from nemo_like.runtime.hardware import choose_precision
 from nemo_like.runtime.run_dir import enter_run_dir
 from nemo_like.runtime.world import find_world
 from nemo_like.storage import replace_text
+from nemo_like.tasks import TaskFolders
 from nemo_like.training.job import load_source
 
 _USABLE = 0.9  # The rest of a GPU is for CUDA, NCCL and fragmentation.
 _LAYOUTS_SHOWN, _RANKS_SHOWN = 8, 16
 
 
-def run(config: Config) -> None:
+def run(config: Config) -> TaskFolders | None:
     if (world := find_world()) and world.rank:
-        return
+        return None
     config = _for_the_target(config)
     source = load_source(config, weights=False)
     model, steps = source.architecture, load_steps(config, source)
@@ -87,6 +88,7 @@ def run(config: Config) -> None:
             "read-only, make room or choose another run_dir."
         ) from None
     print(f"\nWrote plan.json, estimates.json and timeline.png in {run_dir}")
+    return TaskFolders(run_dir)
 
 
 def _updates(config: Config, planner: Planner, steps: Steps, plans: Sequence[Plan]) -> list[Update]:

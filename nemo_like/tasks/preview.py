@@ -19,6 +19,7 @@ from nemo_like.runtime.run_dir import default_run_dir
 from nemo_like.runtime.world import find_world
 from nemo_like.sample import IGNORE
 from nemo_like.storage import replace_text
+from nemo_like.tasks import TaskFolders
 from nemo_like.training.job import load_corpus, load_source
 
 _ROWS_SAVED = 100
@@ -29,9 +30,9 @@ Record = dict[str, Any]
 Decode = Callable[[list[int]], Any]
 
 
-def run(config: Config) -> None:
+def run(config: Config) -> TaskFolders | None:
     if (world := find_world()) and world.rank:
-        return
+        return None
     source = load_source(config, weights=False)
     corpus, tokenizer = load_corpus(config, source), source.tokenizer()
     train, prompts = corpus.train, isinstance(config.algorithm, GrpoConfig)
@@ -53,6 +54,7 @@ def run(config: Config) -> None:
         console.print(text, soft_wrap=True)
     console.print(_statistics({"train": train, "validation": corpus.validation}, prompts))
     console.print(f"The first {len(records)} are in {folder / 'preview.jsonl'}.", soft_wrap=True)
+    return TaskFolders(folder.absolute())
 
 
 def _record(dataset: Dataset, row: int, prompts: bool) -> Record:

@@ -2,6 +2,7 @@
 
 import logging
 from contextlib import suppress
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -12,9 +13,10 @@ from nemo_like.config import Config
 from nemo_like.errors import UserError
 from nemo_like.runtime import signals
 from nemo_like.runtime.checkpoints import Checkpoints
-from nemo_like.runtime.run_dir import enter_run_dir
+from nemo_like.runtime.run_dir import default_run_dir, enter_run_dir
 from nemo_like.runtime.run_state import read_state
 from nemo_like.runtime.world import find_world
+from nemo_like.tasks import TaskFolders
 from nemo_like.training.export import export, exported_step, has_weights_of
 from nemo_like.training.export_folder import check_destination
 from nemo_like.training.job import Job, prepare_job
@@ -26,13 +28,22 @@ from nemo_like.training.run_settings import for_resume, note_own_rewards
 logger = logging.getLogger(__name__)
 
 
-def run(config: Config) -> None:
-    if config.run_dir:
-        config = _with_saved_defaults(config, Path(config.run_dir).expanduser())
+def run(config: Config) -> TaskFolders:
+    run_dir = Path(config.run_dir or default_run_dir()).expanduser().absolute()
+    config = _with_saved_defaults(replace(config, run_dir=str(run_dir)), run_dir)
     job = prepare_job(config)
     if (world := find_world()) is None or world.rank == 0:
         job.source.fingerprint()  # It is remembered. The first one is too slow for the watchdog.
     on_all_ranks(job, partial(train, job))
+    model_dir = _model_dir(config, run_dir)
+    last_step = max(Checkpoints(run_dir).steps(), default=0)
+    if exported_step(model_dir) != last_step:  # The run was stopped before its end.
+        return TaskFolders(run_dir)
+    return TaskFolders(run_dir, model_dir)
+
+
+def _model_dir(config: Config, run_dir: Path) -> Path:
+    return Path(config.export.dir or run_dir / "hf").expanduser().absolute()
 
 
 def _with_saved_defaults(config: Config, run_dir: Path) -> Config:
@@ -50,7 +61,7 @@ def train(job: Job, device: torch.device) -> None:
         signals.announce_stops()
     run_dir = enter_run_dir(config.run_dir)
     config.run_dir = str(run_dir)
-    model_dir = Path(config.export.dir or run_dir / "hf").expanduser().absolute()
+    model_dir = _model_dir(config, run_dir)
     checkpoint, exported = (
         Checkpoints(run_dir).newest(),
         from_all_ranks(exported_step(model_dir))[0],

@@ -1,2 +1,0 @@
-defaults:
-  - grpo_schema

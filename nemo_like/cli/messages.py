@@ -1,0 +1,62 @@
+"""Hydra's complaints speak of structs and schemas. This words them for users, with a cure."""
+
+import difflib
+import re
+
+from omegaconf.errors import MissingMandatoryValue, OmegaConfBaseException
+
+from nemo_like.cli.schemas import ALGORITHMS, job_keys
+
+
+def explain(error: BaseException, algorithm: str | None = None) -> str:
+    """`algorithm` is the job's, if the composition came far enough to know it."""
+    cause = error.__cause__ or error.__context__
+    if not isinstance(cause, OmegaConfBaseException):
+        cause = error
+    text = str(cause)
+    if unknown_group := re.search(r"Could not override '([\w/]+)'\. No match", text):
+        return _explain_unknown_key(unknown_group[1], algorithm)
+    key = getattr(cause, "full_key", None)
+    if not key:
+        text = text.split("Config search path")[0].strip()
+        if "Available options in 'algorithm'" in text:
+            text += "\n\tpath/file.py:Class or module:Class, for your own"
+        return text
+    if isinstance(cause, MissingMandatoryValue):
+        return f"{key} has no default. Give it a value."
+    if " not in " in text:
+        return _explain_unknown_key(key, algorithm)
+    return f"{key}: {text.splitlines()[0]}. See docs/configuration.md."
+
+
+def _explain_unknown_key(key: str, algorithm: str | None) -> str:
+    known = job_keys(algorithm)
+    # A key that is misspelt within another section is no reason to load the other algorithms.
+    if "." not in key or key.startswith("algorithm.") or not _similar_keys(key, known):
+        keys_by_algorithm = {name: job_keys(name) for name in ALGORITHMS}
+        owners = [name for name, keys in keys_by_algorithm.items() if key in keys]
+        if owners:
+            titles = " or ".join(name.upper() for name in owners)
+            choices = " or ".join(f"algorithm={name}" for name in owners)
+            return f"{key} is a {titles} setting. Add {choices}, or remove it."
+        if not _is_misspelling(key, known):
+            for keys in keys_by_algorithm.values():
+                known += keys
+    similar = _similar_keys(key, list(dict.fromkeys(known)))
+    if not similar:
+        return f"{key} is not a setting. --help lists them."
+    return f"{key} is not a setting. Did you mean {' or '.join(similar)}?"
+
+
+def _is_misspelling(key: str, known: list[str]) -> bool:
+    return bool(difflib.get_close_matches(key, known, cutoff=0.9))
+
+
+def _similar_keys(key: str, known: list[str]) -> list[str]:
+    """Those that are spelt much like it, and then those of the same name in another section."""
+    similar = difflib.get_close_matches(key, known)
+    ending = "." + key.rpartition(".")[2]
+    for candidate in known:
+        if candidate.endswith(ending) and candidate not in similar:
+            similar.append(candidate)
+    return similar
