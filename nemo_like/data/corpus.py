@@ -13,7 +13,7 @@ from nemo_like.config.data import Source
 from nemo_like.data.cache import digest
 from nemo_like.data.chat.example_encoder import ExampleEncoder
 from nemo_like.data.chat.row_encoder import RowEncoder
-from nemo_like.data.readers.files import find_files, is_folder_of_files, listing
+from nemo_like.data.readers.files import find_files, is_folder_of_files, short_list
 from nemo_like.data.store.dataset import Dataset, TokenisedSource
 from nemo_like.data.store.mixture import Split, combine
 from nemo_like.data.store.tokenise import tokenise
@@ -137,7 +137,7 @@ def _keep_validation_apart(found: list[_SourceFiles], notes: list[str]) -> None:
         shared = [path for path in item.files if path.resolve() in scored]
         if 0 < len(shared) < len(item.files):
             item.files = [path for path in item.files if path.resolve() not in scored]
-            names = listing([path.name for path in shared])
+            names = short_list([path.name for path in shared])
             _note(notes, "train", f"in data.validation, so not trained on: {names}")
         elif shared:
             entry = scored[shared[0].resolve()]

@@ -6,6 +6,7 @@ import gzip
 import io
 import json
 import lzma
+import random
 
 import datasets
 import pyarrow as pa
@@ -67,6 +68,12 @@ SAVED = {
     "rows.json.xz": lzma.compress(json.dumps(ROWS).encode()),
     "rows.tsv.bz2": bz2.compress(table(delimiter="\t").encode()),
     "rows.csv.zst": pa.compress(table().encode("utf-8-sig"), "zstd", asbytes=True),
+    "rows.parquet.gz": gzip.compress(binary(parquet.write_table)),
+    "rows.parquet.zst": pa.compress(binary(parquet.write_table), "zstd", asbytes=True),
+    "rows.arrow.zst": pa.compress(binary(feather.write_feather), "zstd", asbytes=True),
+    "unpacked-by-a-browser.jsonl.gz": jsonl(ROWS),
+    "packed.jsonl": gzip.compress(jsonl(ROWS).encode()),
+    "joined.jsonl.gz": b"".join(gzip.compress(jsonl([row]).encode()) for row in ROWS),
 }
 
 
@@ -139,6 +146,18 @@ def test_a_cell_of_several_lines_is_not_a_stray_quote(prepare, separator, answer
     rows = [{"question": "Hi", "answer": answer} for answer in answers]
     saved = prepare(table(rows, delimiter=separator), "rows.csv", max_length=400)
     assert saved.train.fingerprint == prepare(rows, max_length=400).train.fingerprint
+
+
+@pytest.mark.parametrize("write", [parquet.write_table, feather.write_feather])
+@pytest.mark.parametrize("codec", ["gzip", "zstd", "bz2"])
+def test_a_packed_file_is_read_out_of_order_where_its_format_needs_that(prepare, write, codec):
+    noise = random.Random(0)
+    rows = [row | {"noise": noise.randbytes(100_000).hex()} for row in numbered(8)]
+    sink = pa.BufferOutputStream()
+    with pa.CompressedOutputStream(sink, codec) as stream:
+        stream.write(binary(write, rows))
+    packed = prepare(sink.getvalue().to_pybytes(), "rows.bin")
+    assert packed.train.fingerprint == prepare(numbered(8)).train.fingerprint
 
 
 @pytest.mark.parametrize("form", ["%s\n", "[%s]", '{"data": [%s]}'])
@@ -237,6 +256,13 @@ def test_bad_rows_can_be_skipped_and_are_then_counted(prepare):
 
 
 STRAY_QUOTES = 'question\tanswer\nHeight?\t"5 feet\nOther\tfine\nWidth?\t3 inch"\nLast\tok\n'
+
+
+def damaged(name):
+    data = SAVED[name]
+    return data[:6] + b"\xff" * 20 + data[26:]
+
+
 BROKEN = {
     "comma.csv": ("question,answer\na,b\n1,000,c\n", "line 3: the row has 3 cells"),
     "break.csv": ('question,answer\n"a\nb",c\nd\ne,f\n', "line 4: the row has 1 cells"),
@@ -260,6 +286,11 @@ BROKEN = {
     "cut.jsonl.gz": (SAVED["rows.jsonl.gz"][:-12], "cut short"),
     "cut.csv.zst": (SAVED["rows.csv.zst"][:-12], "cut short"),
     "cut.parquet": (SAVED["rows.parquet"][:-12], "cut short"),
+    "damaged.jsonl.gz": (damaged("rows.jsonl.gz"), "damaged"),
+    "damaged.json.xz": (damaged("rows.json.xz"), "damaged"),
+    "damaged.tsv.bz2": (damaged("rows.tsv.bz2"), "damaged"),
+    "damaged.csv.zst": (damaged("rows.csv.zst"), "damaged"),
+    "comma.csv.gz": (gzip.compress(b'question,answer\n"a,b\n'), "line 2: the row cannot be read"),
     "book.xlsx": (b"PK\x03\x04...", "Save it as CSV"),
 }
 

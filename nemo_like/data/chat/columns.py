@@ -4,7 +4,14 @@ import reprlib
 from collections.abc import Mapping
 from typing import Any
 
-from nemo_like.data.readers.rows import KNOWN, LEADING, Row, RowError, decoded, fold
+from nemo_like.data.readers.rows import (
+    KNOWN_COLUMNS,
+    SHAPE_COLUMNS,
+    Row,
+    RowError,
+    normalise_name,
+    parse_cell,
+)
 
 # The shape that naming a column asks for.
 _IMPLIED = {"completion": "prompt", "context": "question"}
@@ -17,14 +24,16 @@ class RowColumns:
     def __init__(self, row: Row, columns: Mapping[str, str] | None = None) -> None:
         self._row: Row = {}
         for name, value in row.items():
-            ours = fold(name) if fold(name) in KNOWN else name.strip()
+            ours = normalise_name(name) if normalise_name(name) in KNOWN_COLUMNS else name.strip()
             self._row[name if ours in row or ours in self._row else ours] = value
         self._unread, self._asked = set(self._row), set[str]()
         self._named = columns or {}
         self._nested: Row = {}  # The values that dotted names lead to.
         self.absent: list[str] = []  # The named columns that the row goes without.
         self._theirs = {ours: self._find(ours, theirs) for ours, theirs in self._named.items()}
-        self._spare = {fold(name): name for name in self._row if name not in self._theirs.values()}
+        self._spare = {
+            normalise_name(name): name for name in self._row if name not in self._theirs.values()
+        }
 
     def _find(self, ours: str, theirs: str) -> str:
         try:
@@ -37,7 +46,7 @@ class RowColumns:
                 f"the row has no `{theirs}`, which is named as the column of the {ours}. "
                 f"Its keys are {self._keys()}{error}."
             ) from None
-        if fold(column) == fold(theirs):
+        if normalise_name(column) == normalise_name(theirs):
             return column
         self._nested[theirs] = value
         self._unread.discard(column)
@@ -59,7 +68,7 @@ class RowColumns:
     def leading(self) -> str | None:
         """The column that decides the row's shape."""
         named = [_IMPLIED.get(name, name) for name in self._named]
-        choices = [name for name in LEADING if name in named] or LEADING
+        choices = [name for name in SHAPE_COLUMNS if name in named] or SHAPE_COLUMNS
         for name in choices:
             if self.peek(self._theirs.get(name, name)) is not None:
                 return name
@@ -112,13 +121,13 @@ def _look_up(holder: Row, path: str) -> tuple[str, Any]:
     steps = path.split(".")
     for length in range(len(steps), 0, -1):
         name, rest = ".".join(steps[:length]), ".".join(steps[length:])
-        alike = [key for key in holder if fold(str(key)) == fold(name)]
+        alike = [key for key in holder if normalise_name(str(key)) == normalise_name(name)]
         if not alike:
             continue
         key = name if name in alike else alike[0]
         if not rest:
             return key, holder[key]
-        inner = decoded(holder[key])
+        inner = parse_cell(holder[key])
         if isinstance(inner, list):
             inner = {str(index): item for index, item in enumerate(inner)}
         if not isinstance(inner, dict):

@@ -9,7 +9,7 @@ from typing import Any
 
 from nemo_like.data.chat.tools import Call, as_calls, split_tagged_calls
 from nemo_like.data.readers.numbers import WrittenFloat, json_as_written
-from nemo_like.data.readers.rows import RowError, as_flag, decoded, fold
+from nemo_like.data.readers.rows import RowError, as_flag, normalise_name, parse_cell
 
 Message = dict[str, Any]
 
@@ -56,7 +56,7 @@ def as_text(value: Any, key: str) -> str:
 
 
 def as_messages(value: Any, key: str) -> list[Message]:
-    value = decoded(value)
+    value = parse_cell(value)
     if not (isinstance(value, list) and value and all(isinstance(item, dict) for item in value)):
         raise RowError(
             f"`{key}` is {reprlib.repr(value)}. "
@@ -65,7 +65,7 @@ def as_messages(value: Any, key: str) -> list[Message]:
     messages: list[Message] = []
     for index, item in enumerate(value):
         # Templates ask whether a key is there, so a null one would be printed as "None".
-        given = {fold(name): cell for name, cell in item.items() if cell is not None}
+        given = {normalise_name(name): cell for name, cell in item.items() if cell is not None}
         role = given.get("role", given.get("from"))
         if role is None and given and all(name in _ROLES for name in given):
             # Both turns in one object: {"human": ..., "assistant": ...}.
@@ -73,7 +73,11 @@ def as_messages(value: Any, key: str) -> list[Message]:
                 messages.append(_message({"role": name, "content": text}, f"{key}[{index}]"))
             continue
         message = _message(given, f"{key}[{index}]")
-        if fold(str(role)) in _CALL_ROLES and messages and _continues(messages[-1], message):
+        if (
+            normalise_name(str(role)) in _CALL_ROLES
+            and messages
+            and _continues(messages[-1], message)
+        ):
             message = _joined(messages.pop(), message)
         messages.append(message)
     return messages
@@ -137,7 +141,7 @@ def _message(given: Message, key: str) -> Message:
     for theirs, ours in _RENAMED.items():
         if theirs in message and ours not in message:
             message[ours] = message.pop(theirs)
-    role = fold(str(message.get("role")))
+    role = normalise_name(str(message.get("role")))
     if role not in _ROLES:
         raise RowError(
             f"the role of `{key}` is {reprlib.repr(message.get('role'))}. "
@@ -172,7 +176,7 @@ def _read_calls(message: Message, text_is_call: bool, key: str) -> None:
 
 def _calls_in_text(value: Any, key: str) -> tuple[str, list[Call]]:
     """The calls are bare JSON or between tags, and reasoning may come before them."""
-    if not isinstance(decoded(value), str):
+    if not isinstance(parse_cell(value), str):
         return "", as_calls(value, key)
     text, calls = split_tagged_calls(value, key)
     if calls:

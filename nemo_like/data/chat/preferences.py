@@ -6,7 +6,13 @@ from os.path import commonprefix
 from typing import Any
 
 from nemo_like.data.chat.columns import RowColumns
-from nemo_like.data.readers.rows import CHOSEN, REJECTED, RowError, as_flag, decoded
+from nemo_like.data.readers.rows import (
+    CHOSEN_COLUMNS,
+    REJECTED_COLUMNS,
+    RowError,
+    as_flag,
+    parse_cell,
+)
 
 _NEGATIVE_LABELS = ("false", "0", "0.0", "-1", "rejected", "undesirable")
 
@@ -22,7 +28,7 @@ class Pair:
 def read_pair(cells: RowColumns) -> Pair | None:
     """Also finds a rejected reply alone, which stands beside a row's own, chosen one."""
     spare = cells.spare()
-    chosen, rejected = _side(spare, CHOSEN), _side(spare, REJECTED)
+    chosen, rejected = _side(spare, CHOSEN_COLUMNS), _side(spare, REJECTED_COLUMNS)
     if rejected is None:
         return None
     for name in filter(None, (chosen, rejected)):
@@ -46,7 +52,7 @@ def is_rejected(cells: RowColumns, prompts: bool, is_question: bool) -> bool:
                 "class in other data. For a rejected reply, set `kto_tag` to false. For a class, "
                 "rename `label`, or name the column to train on with data.columns.answer."
             )
-    if _side(spare, CHOSEN):
+    if _side(spare, CHOSEN_COLUMNS):
         return False
     return as_flag(spare.get("chosen")) is False or as_flag(spare.get("rejected")) is True
 
@@ -70,7 +76,7 @@ def _side(spare: dict[str, Any], names: tuple[str, ...]) -> str | None:
 
 def _reply(value: Any) -> Any:
     """A cell of a table can spell messages. Any other JSON in it is the reply's text."""
-    parsed = decoded(value)
+    parsed = parse_cell(value)
     first = parsed[0] if isinstance(parsed, list) and parsed else parsed
     if isinstance(first, dict) and set(first) >= {"role", "content"}:
         return parsed

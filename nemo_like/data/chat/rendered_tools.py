@@ -10,7 +10,7 @@ from typing import Any
 
 from nemo_like.data.chat.messages import Message
 from nemo_like.data.chat.tools import Tool, as_tools, split_tagged_calls
-from nemo_like.data.readers.rows import Note, RowError, decoded
+from nemo_like.data.readers.rows import Note, RowError, parse_cell
 
 _RESULT = re.compile(r"\s*<tool_response>(.*?)</tool_response>\s*(?=<tool_response>|\Z)", re.DOTALL)
 _TOOL_LIST = re.compile(r"<tools>\s*([\[{](?:(?!</?tools>).)*)</tools>\n?", re.DOTALL)
@@ -91,7 +91,7 @@ def _names(tools: list[Tool]) -> set[str]:
 
 def _listed_names(text: str) -> set[str]:
     """The list is one JSON value, or one on each line."""
-    listed = decoded(text)
+    listed = parse_cell(text)
     if isinstance(listed, str):
         listed = [line for line in text.split("\n") if line.strip()]
     try:

@@ -19,7 +19,7 @@ from nemo_like.data.chat.messages import (
 from nemo_like.data.chat.preferences import Pair, is_rejected, read_pair, split_shared_start
 from nemo_like.data.chat.rendered_tools import without_tags, without_tool_list
 from nemo_like.data.chat.tools import as_tools
-from nemo_like.data.readers.rows import Note, Row, RowError, as_flag, decoded
+from nemo_like.data.readers.rows import Note, Row, RowError, as_flag, parse_cell
 from nemo_like.sample import IGNORE
 
 
@@ -165,7 +165,7 @@ def _prompt_and_completion(prompt: Any, chosen: Any, cells: RowColumns) -> _Turn
     cells.take("completion")
     completion = cells.read("completion", "response") if chosen is None else chosen
     # Even an empty history makes a chat, or a file's first turns would differ from its others.
-    has_history = isinstance(decoded(cells.peek("history")), list)
+    has_history = isinstance(parse_cell(cells.peek("history")), list)
     history = _history(cells.read("history")) if has_history else []
     if not (has_history or isinstance(prompt, list) or isinstance(completion, list | dict)):
         reply = None if completion is None else as_text(completion, "completion")
@@ -204,7 +204,7 @@ def _exchange(
 
 
 def _history(value: Any) -> list[Message]:
-    pairs = decoded(value) or []
+    pairs = parse_cell(value) or []
     if pairs and isinstance(pairs, list) and all(isinstance(item, dict) for item in pairs):
         return as_messages(pairs, "history")
     if not (isinstance(pairs, list) and all(isinstance(p, list) and len(p) == 2 for p in pairs)):
@@ -233,7 +233,7 @@ def _chat(turns: _Turns, cells: RowColumns, prompts: bool, template: str, note: 
     else:
         messages = untagged(0)
     trained = [index for index in range(first_taught, len(messages)) if is_trained(messages[index])]
-    arguments = decoded(cells.read("chat_template_kwargs")) or {}
+    arguments = parse_cell(cells.read("chat_template_kwargs")) or {}
     if not isinstance(arguments, dict):
         raise RowError(f"`chat_template_kwargs` is {reprlib.repr(arguments)}. Make it an object.")
     if not messages:
@@ -260,7 +260,7 @@ def _refuse_media(example: Example, cells: RowColumns) -> None:
         kind = "image" if name.startswith(("img", "picture", "photo")) else name
         if not kind.startswith((*MEDIA, "pixel_values")):
             continue
-        if decoded(value) in ([], [None], [""]) or as_flag(value) is not None:
+        if parse_cell(value) in ([], [None], [""]) or as_flag(value) is not None:
             continue
         # Beside a document, and under a name such as `image_url`, it is often only a reference.
         is_document = isinstance(example, Text) and example.prompt is None
@@ -275,7 +275,7 @@ def _refuse_media(example: Example, cells: RowColumns) -> None:
 
 def _tokenised(ids: Any, cells: RowColumns) -> Tokenised:
     keys = ("input_ids", "labels", "attention_mask")
-    ids, labels, mask = lists = [decoded(value) for value in (ids, *map(cells.take, keys[1:]))]
+    ids, labels, mask = lists = [parse_cell(value) for value in (ids, *map(cells.take, keys[1:]))]
     for key, value in zip(keys, lists, strict=True):
         if value is None:
             continue

@@ -4,7 +4,7 @@ import re
 import reprlib
 from typing import Any
 
-from nemo_like.data.readers.rows import RowError, decoded
+from nemo_like.data.readers.rows import RowError, parse_cell
 
 Tool = dict[str, Any]
 Call = dict[str, Any]
@@ -39,10 +39,10 @@ def split_tagged_calls(text: str, key: str) -> tuple[str, list[Call]]:
 
 def _as_objects(value: Any, key: str) -> list[dict[str, Any]]:
     """One object or a list of them. The list, or each object, may be JSON text."""
-    items = decoded(value) or []
+    items = parse_cell(value) or []
     if not isinstance(items, list):
         items = [items]
-    items = [decoded(item) for item in items]
+    items = [parse_cell(item) for item in items]
     if not all(isinstance(item, dict) for item in items):
         raise RowError(f"`{key}` is {reprlib.repr(value)}. Make it a list of JSON objects.")
     return items
@@ -53,13 +53,13 @@ def _tool(tool: Tool) -> Tool:
         if "name" not in tool or tool.get("type", "function") != "function":
             return tool  # A server's own tool, such as {"type": "code_interpreter"}.
         tool = {"function": {name: value for name, value in tool.items() if name != "type"}}
-    schema = decoded(tool["function"])
+    schema = parse_cell(tool["function"])
     if not isinstance(schema, dict):
         raise RowError(f"a tool's `function` is {reprlib.repr(schema)}. Make it a JSON object.")
     function = {}
     for name, value in schema.items():
         if name == "parameters" or (name == "input_schema" and "parameters" not in schema):
-            function["parameters"] = decoded(value)
+            function["parameters"] = parse_cell(value)
         else:
             function[name] = value
     if "type" not in tool:
@@ -72,7 +72,7 @@ def _call(call: Call, key: str) -> Call:
         function = {name: value for name, value in call.items() if name not in _ABOUT_THE_CALL}
         call = {"id": call["id"]} if "id" in call else {}
     else:
-        function = decoded(call["function"])
+        function = parse_cell(call["function"])
     if not (isinstance(function, dict) and isinstance(function.get("name"), str)):
         raise RowError(f'`{key}` has a tool call without a name. Use {{"name", "arguments"}}.')
     arguments = _arguments(call, function, key)
@@ -91,7 +91,7 @@ def _arguments(call: Call, function: dict[str, Any], key: str) -> Any:
             'Use {"name": ..., "arguments": {...}}.'
         )
     # OpenAI's arguments are JSON in a string, which most templates would quote a second time.
-    filled = [decoded(value) for value in given if value not in (None, "", "null")]
+    filled = [parse_cell(value) for value in given if value not in (None, "", "null")]
     for arguments in filled:
         if not isinstance(arguments, dict | list):
             raise RowError(

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from nemo_like.config.data import Source
-from nemo_like.data.readers.formats import SUFFIXES, suffix
+from nemo_like.data.readers.formats import SUFFIXES, format_suffix
 from nemo_like.data.readers.hub import download
 from nemo_like.data.readers.rows import Note
 from nemo_like.data.readers.splits import UNNAMED, choose_split, splits_of
@@ -44,7 +44,7 @@ def is_folder_of_files(path: Path) -> bool:
     return path.is_dir() and not _is_saved(path) and not (path / "dataset_dict.json").is_file()
 
 
-def listing(names: list[str]) -> str:
+def short_list(names: list[str]) -> str:
     return ", ".join(names[:8]) + f" and {len(names) - 8:,} more" * (len(names) > 8)
 
 
@@ -52,7 +52,7 @@ def _is_hub_name(name: str) -> bool:
     """A mistyped path should get a message about files, and not wait for the network."""
     return bool(
         re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", name)
-        and suffix(Path(name)) not in (*SUFFIXES, ".txt")
+        and format_suffix(Path(name)) not in (*SUFFIXES, ".txt")
         and not Path(name).parent.exists()
     )
 
@@ -99,7 +99,7 @@ def _folder_files(
     key: str, source: Source, folder: Path, cache_dir: Path, note: Note
 ) -> list[Path]:
     entries = list(_walk(folder, {cache_dir.resolve()}))
-    files = [entry for entry in entries if suffix(entry) in SUFFIXES and entry.is_file()]
+    files = [entry for entry in entries if format_suffix(entry) in SUFFIXES and entry.is_file()]
     if not files:
         raise UserError(
             f"{key}={source.path}: the folder {folder.absolute()} holds no file ending in "
@@ -146,7 +146,7 @@ def _files_of_split(
     names = [str(path.relative_to(folder)) for path in files]
     splits = splits_of(label, names, card, source.subset, cache_dir)
     if not splits:
-        raise UserError(f"{label} holds only {listing(names)}. Name the files to read.")
+        raise UserError(f"{label} holds only {short_list(names)}. Name the files to read.")
     if UNNAMED in splits and source.split in (None, "train"):
         return [folder / name for name in splits[UNNAMED]]
     training = set(splits.get("train", []))
@@ -160,7 +160,7 @@ def _files_of_split(
         if split == "train" and len(training) > 1 and training == set(splits[other]):
             raise UserError(
                 f"{label}: the splits `train` and `{other}` have the same files, "
-                f"{listing(splits[other])}. Give the folder that holds them, or name the files."
+                f"{short_list(splits[other])}. Give the folder that holds them, or name the files."
             )
     note(f"reading the split `{split}` of {source.path}")
     return [folder / name for name in splits[split]]
@@ -168,12 +168,12 @@ def _files_of_split(
 
 def _note_files(folder: Path, entries: list[Path], files: list[Path], note: Note) -> None:
     def names(paths: list[Path]) -> str:
-        return listing([str(path.relative_to(folder)) for path in paths])
+        return short_list([str(path.relative_to(folder)) for path in paths])
 
     if len(entries) > 1:
         note(f"reading {names(files)}")
     left_out = sorted(set(entries) - set(files))
-    data = {path for path in left_out if suffix(path) in SUFFIXES and path.is_file()}
+    data = {path for path in left_out if format_suffix(path) in SUFFIXES and path.is_file()}
     if data:
         note(f"not in this split, so not read: {names(sorted(data))}")
     if others := [path for path in left_out if path not in data]:

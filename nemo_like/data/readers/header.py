@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 
-from nemo_like.data.readers.rows import FileError, fold
+from nemo_like.data.readers.rows import FileError, normalise_name
 
 HEADER_WITHIN = 30  # Lines.
 FENCE = re.compile(r"\s*(```+|~~~+)\s*\w*\s*")  # A whole line of Markdown.
@@ -57,7 +57,7 @@ def find_header(head: list[str], usual: str, names: Collection[str]) -> tuple[in
 
 def _candidate(index: int, line: str, separator: str, names: Collection[str]) -> _Candidate:
     cells = _cells(line, separator)
-    return _Candidate(index, separator, cells, sum(fold(cell) in names for cell in cells))
+    return _Candidate(index, separator, cells, sum(normalise_name(cell) in names for cell in cells))
 
 
 def _set_apart(head: list[str], candidates: list[_Candidate]) -> _Candidate | None:

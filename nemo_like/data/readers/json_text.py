@@ -6,7 +6,7 @@ from collections.abc import Collection
 from itertools import chain, islice
 from typing import Any, TextIO
 
-from nemo_like.data.readers.lines import read_lines, undecodable
+from nemo_like.data.readers.lines import encoding_error, read_lines
 from nemo_like.data.readers.rows import (
     JSON,
     MAX_CHARACTERS,
@@ -18,8 +18,8 @@ from nemo_like.data.readers.rows import (
     Row,
     RowError,
     Rows,
-    fold,
-    too_deep,
+    is_too_deep,
+    normalise_name,
 )
 
 _BLOCK = 1 << 20
@@ -50,7 +50,7 @@ def _is_by_column(row: Row, names: Collection[str]) -> bool:
         isinstance(first, dict)
         and all(isinstance(cells, dict) and cells.keys() == first.keys() for cells in row.values())
         and all(map(str.isdigit, first))
-        and any(fold(key) in names for key in row)
+        and any(normalise_name(key) in names for key in row)
     )
 
 
@@ -58,7 +58,7 @@ def _wrapping_key(row: Row, names: Collection[str]) -> str | None:
     """`data` in {"version": 1, "data": [row, ...]}."""
 
     def is_row(value: Any) -> bool:
-        return isinstance(value, dict) and any(fold(key) in names for key in value)
+        return isinstance(value, dict) and any(normalise_name(key) in names for key in value)
 
     if is_row(row):
         return None
@@ -132,10 +132,10 @@ def _explain(error: Exception) -> str:
 def _checked(value: Any, text: str) -> Row | RowError:
     if not isinstance(value, dict):
         return RowError('the row is not a JSON object, such as {"question": ..., "answer": ...}.')
-    if text.count("[") + text.count("{") > MAX_DEPTH and too_deep(value):
+    if text.count("[") + text.count("{") > MAX_DEPTH and is_too_deep(value):
         return RowError(TOO_DEEP)
-    if error := undecodable(text):
+    if error := encoding_error(text):
         return error
-    if ("\\ud" in text or "\\uD" in text) and undecodable(json.dumps(value, ensure_ascii=False)):
+    if ("\\ud" in text or "\\uD" in text) and encoding_error(json.dumps(value, ensure_ascii=False)):
         return RowError("the row has half of an escaped emoji, which is not text. Remove it.")
     return value

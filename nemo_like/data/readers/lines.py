@@ -13,7 +13,7 @@ def read_lines(text: TextIO) -> Iterator[str]:
         yield line.lstrip("\ufeff")  # Files that were joined with `cat` have a BOM in the middle.
 
 
-def undecodable(text: str) -> RowError | None:
+def encoding_error(text: str) -> RowError | None:
     try:
         text.encode()
     except UnicodeError:

@@ -15,17 +15,17 @@ TOO_LONG = f"the row is longer than the limit of {MAX_CHARACTERS:,} characters. 
 TOO_DEEP = f"the row is nested deeper than the limit of {MAX_DEPTH} levels. Flatten it."
 
 # Each of these decides a row's shape, and the first that the row has wins.
-LEADING = (
+SHAPE_COLUMNS = (
     *("input_ids", "messages", "conversations", "conversation"),
     *("prompt", "instruction", "question", "input", "text", "query"),
 )
 # The two replies of preference data.
-CHOSEN = ("chosen", "chosen_response", "response_chosen", "preferred_output")
-REJECTED = (
+CHOSEN_COLUMNS = ("chosen", "chosen_response", "response_chosen", "preferred_output")
+REJECTED_COLUMNS = (
     *("rejected", "rejected_response", "response_rejected", "rejected_messages"),
     "non_preferred_output",
 )
-KNOWN = frozenset(LEADING) | {
+KNOWN_COLUMNS = frozenset(SHAPE_COLUMNS) | {
     *("labels", "attention_mask", "completion", "answer", "output", "response"),
     *(
         "context",
@@ -56,7 +56,7 @@ Note = Callable[[str], None]  # Takes a remark for the user.
 
 
 @lru_cache(maxsize=4096)
-def fold(name: str) -> str:
+def normalise_name(name: str) -> str:
     """`Input IDs ` is `input_ids`."""
     return re.sub(r"[\s_-]+", "_", name.strip()).casefold()
 
@@ -80,7 +80,7 @@ JSON = json.JSONDecoder(
 )
 
 
-def too_deep(value: Any) -> bool:
+def is_too_deep(value: Any) -> bool:
     level = [value]
     for _ in range(MAX_DEPTH):
         inner = (item.values() if isinstance(item, dict) else item for item in level)
@@ -90,7 +90,7 @@ def too_deep(value: Any) -> bool:
     return True
 
 
-def decoded(value: Any) -> Any:
+def parse_cell(value: Any) -> Any:
     """The list or object that a cell spells, in JSON or as pandas writes it; else the cell."""
     if not isinstance(value, str) or not value.lstrip().startswith(("[", "{")):
         return value
@@ -100,7 +100,7 @@ def decoded(value: Any) -> Any:
             json.dumps(parsed, ensure_ascii=False).encode()  # Only JSON's types, and only text.
         except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
             continue
-        if isinstance(parsed, dict | list) and not too_deep(parsed):
+        if isinstance(parsed, dict | list) and not is_too_deep(parsed):
             return parsed
     return value
 

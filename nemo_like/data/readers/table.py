@@ -8,7 +8,7 @@ from itertools import chain, islice
 from typing import TextIO
 
 from nemo_like.data.readers.header import FENCE, HEADER_WITHIN, find_header
-from nemo_like.data.readers.lines import read_lines, undecodable
+from nemo_like.data.readers.lines import encoding_error, read_lines
 from nemo_like.data.readers.rows import (
     MAX_CHARACTERS,
     TOO_LONG,
@@ -17,8 +17,8 @@ from nemo_like.data.readers.rows import (
     Row,
     RowError,
     Rows,
-    decoded,
-    fold,
+    normalise_name,
+    parse_cell,
 )
 
 Record = tuple[int, list[str], list[str]]  # The number of its first line, its cells, its lines.
@@ -142,9 +142,9 @@ def _needed_quotes(cell: str, lines: list[str], separator: str) -> bool:
 def _header(cells: list[str], line: int) -> list[str]:
     width = max(number for number, cell in enumerate(cells, 1) if cell.strip())
     header = [cell.strip() or f"column {number}" for number, cell in enumerate(cells[:width], 1)]
-    if error := undecodable("".join(header)):
+    if error := encoding_error("".join(header)):
         raise FileError(f"line {line}", str(error))
-    if len(set(map(fold, header))) < width:
+    if len(set(map(normalise_name, header))) < width:
         raise FileError(f"line {line}", f"two columns of {header} have one name. Rename one.")
     return header
 
@@ -154,8 +154,8 @@ def _row(header: list[str], cells: list[str]) -> Row | RowError:
         return RowError(f"the row has {len(cells)} cells and the header {len(header)}. {_QUOTING}")
     row: Row = {}
     for name, cell in zip(header, cells, strict=False):
-        is_chat = fold(name) in ("prompt", "completion") and _MESSAGES.match(cell)
-        row[name] = decoded(cell) if is_chat else cell or None
+        is_chat = normalise_name(name) in ("prompt", "completion") and _MESSAGES.match(cell)
+        row[name] = parse_cell(cell) if is_chat else cell or None
         if is_chat and isinstance(row[name], str):
             return RowError(f"`{name}` starts as messages but cannot be parsed. Write it as JSON.")
-    return undecodable("".join(cells)) or row
+    return encoding_error("".join(cells)) or row

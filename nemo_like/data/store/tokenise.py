@@ -14,9 +14,16 @@ from rich.console import Console
 
 from nemo_like.data.cache import cached, file_digest
 from nemo_like.data.chat.row_encoder import OverlongError, RowEncoder
-from nemo_like.data.readers.files import listing
-from nemo_like.data.readers.formats import read_rows, suffix
-from nemo_like.data.readers.rows import KNOWN, FileError, Note, Row, RowError, fold
+from nemo_like.data.readers.files import short_list
+from nemo_like.data.readers.formats import format_suffix, read_rows
+from nemo_like.data.readers.rows import (
+    KNOWN_COLUMNS,
+    FileError,
+    Note,
+    Row,
+    RowError,
+    normalise_name,
+)
 from nemo_like.data.store.dataset import (
     StoredRecord,
     TokenisedSource,
@@ -92,18 +99,18 @@ def tokenise(
             raise
         require_unchanged()
 
-    folder = cached(cache_dir, [digests, list(map(suffix, files)), recipe.identity], build)
+    folder = cached(cache_dir, [digests, list(map(format_suffix, files)), recipe.identity], build)
     store, report = (
         TokenisedSource(folder),
         TokenisingReport(**json.loads((folder / "report.json").read_bytes())),
     )
     lines = list(report.lines(files))
     if not report.rows:
-        raise UserError(f"{key}: {listing([*map(str, files)]) or 'it'} has no rows.")
+        raise UserError(f"{key}: {short_list([*map(str, files)]) or 'it'} has no rows.")
     if not store.rows:
         raise UserError(f"{key}: no row is left to use: {'; '.join(lines)}.")
     if report.columns and not recipe.prompts:
-        lines.append(f"columns that are not trained on: {listing(sorted(report.columns))}")
+        lines.append(f"columns that are not trained on: {short_list(sorted(report.columns))}")
     for line in lines:
         note(line)
     return store, digests
@@ -124,16 +131,15 @@ def _build(key: str, files: list[Path], recipe: RowEncoder, folder: Path) -> Non
     task = bar.add_task(key, total=sum(path.stat().st_size for path in files))
 
     def chunks() -> Iterator[Chunk]:
-        names, done = KNOWN | set(map(fold, recipe.columns.values())), 0
+        names, done = KNOWN_COLUMNS | set(map(normalise_name, recipe.columns.values())), 0
         for number, path in enumerate(files):
             with path.open("rb") as file:
                 note = partial(_note_file, report, number)
-                rows = read_rows(file, suffix(path), recipe.config.encoding, names, note)
+                rows = read_rows(file, format_suffix(path), recipe.config.encoding, names, note)
                 try:
                     while chunk := list(islice(rows, _CHUNK_ROWS)):
-                        if not file.closed:  # The furthest byte, as parquet is read to and fro.
-                            read = max(bar.tasks[0].completed, done + file.tell())
-                            bar.update(task, completed=read)
+                        read = max(bar.tasks[0].completed, done + file.tell())
+                        bar.update(task, completed=read)
                         yield number, chunk
                 except FileError as error:
                     raise _refusal(path, *error.args) from None
