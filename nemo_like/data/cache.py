@@ -1,4 +1,8 @@
-"""Cache folders that are named by their inputs, and built again if a file is damaged."""
+"""Folders in the cache that are named by a hash of their inputs.
+
+Preparing data can take hours, and every rank needs the result. So one process builds a folder, the
+others wait for it, and later runs reuse it unless an input has changed or a file is damaged.
+"""
 
 import hashlib
 import json
@@ -12,6 +16,10 @@ from nemo_like.storage.file_memo import remembered
 
 _SIZES = "sizes.json"
 _LARGE_BYTES = 1 << 20
+_PACKAGE = Path(__file__).parents[1]
+# What decides a cached folder's bytes, as patterns within the package.
+_CODE_PATTERNS = ("data/**/*.py", "data/**/*.jinja", "sample.py")
+_LIBRARIES = ("transformers", "tokenizers", "jinja2")
 
 
 def digest(value: object) -> str:
@@ -49,10 +57,11 @@ def _is_whole(folder: Path) -> bool:
 
 @cache
 def _code_digest() -> str:
-    """This package's code is an input too, so that a fix never meets tokens from before it."""
-    paths = sorted(Path(__file__).parent.rglob("*.py"))
-    code = [_read_digest(path) for path in paths if path.name != "order.py"]  # It writes nothing.
-    return digest([code, version("transformers"), version("tokenizers")])
+    """The code is an input too, so that a fix is never hidden by tokens from before it."""
+    paths: set[Path] = set()
+    for pattern in _CODE_PATTERNS:
+        paths.update(_PACKAGE.glob(pattern))
+    return digest([*map(_read_digest, sorted(paths)), *map(version, _LIBRARIES)])
 
 
 def _read_digest(path: Path) -> str:

@@ -7,7 +7,9 @@ import os
 import pickle
 import resource
 import runpy
+import shutil
 import signal
+import sys
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -19,10 +21,13 @@ import pytest
 
 from nemo_like.data import cache
 from nemo_like.data.chat.row_encoder import EncodedRow, RowEncoder
+from nemo_like.data.store import tokenise
 from nemo_like.errors import UserError
 from tests import harness
 from tests.data.samples import ROWS, jsonl, numbered
 from tests.harness import ROOT
+
+PACKAGE = ROOT / "nemo_like"
 
 
 def test_workers_change_nothing_and_leave_nothing_running(prepare, tmp_path):
@@ -85,6 +90,54 @@ def test_the_cache_follows_content_and_settings_but_not_paths(prepare, tiny, tmp
     tokenizer.save_pretrained(tmp_path / "model")
     other = prepare(ROWS, source=replace(tiny, folder=tmp_path / "model")).train
     assert (other.lengths - first.lengths).tolist() == [9, 9, 9]
+
+
+@pytest.fixture
+def changes_the_key(tmp_path, monkeypatch):
+    """Whether an edit of this file of the package would change the names of cached folders."""
+    copy = tmp_path / "package"
+    shutil.copytree(PACKAGE, copy, ignore=shutil.ignore_patterns("__pycache__"))
+    monkeypatch.setattr(cache, "_PACKAGE", copy)
+
+    def edit(path):
+        before = cache._code_digest.__wrapped__()
+        with (copy / path.relative_to(PACKAGE)).open("a") as file:
+            file.write("\n")
+        return cache._code_digest.__wrapped__() != before
+
+    return edit
+
+
+def test_every_file_of_the_data_package_is_in_the_key(changes_the_key):
+    files = [path for path in PACKAGE.glob("data/**/[!.]*") if path.is_file()]
+    files = [path for path in files if path.parent.name not in ("__pycache__", "bundled")]
+    assert {".py", ".jinja"} <= {path.suffix for path in files}
+    assert [path for path in files if not changes_the_key(path)] == []
+    assert not changes_the_key(PACKAGE / "errors.py")
+
+
+def test_all_our_code_that_runs_on_rows_is_in_the_key(prepare, changes_the_key, monkeypatch):
+    write_source, ran = tokenise._write_source, set()
+
+    def traced(*arguments):
+        sys.setprofile(lambda frame, *_: ran.add(frame.f_code.co_filename))
+        try:
+            write_source(*arguments)
+        finally:
+            sys.setprofile(None)
+
+    monkeypatch.setattr(tokenise, "_write_source", traced)
+    for prompts in (False, True):
+        prepare([*ROWS, {"text": "a"}, {"input_ids": [5, 6]}], prompts=prompts, workers=1)
+    ours = [path for path in map(Path, ran) if path.is_relative_to(PACKAGE)]
+    assert PACKAGE / "sample.py" in ours
+    assert [path for path in ours if not changes_the_key(path)] == []
+
+
+def test_rows_keep_the_origins_that_stored_runs_know_them_by(prepare):
+    rows = [{"question": "q", "answer": "a"}, {"text": "t"}, {"input_ids": [5, 6]}]
+    origins = [-5609408242796882945, 4662647891888362730, 7961498823720103097]
+    assert prepare(rows).train.index["origin"].tolist() == origins
 
 
 def test_a_data_set_pickles_as_its_path(prepare):

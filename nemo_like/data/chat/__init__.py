@@ -1,1 +1,13 @@
-"""From rows to tokens, and to the mask of those that are trained."""
+"""From one row to its tokens and its loss mask.
+
+`row_encoder.py` is the entry point, and takes a row through two stages:
+
+1. `row_shapes.py` reduces the row to one of the three forms in `examples.py`. It reads the row
+   through `columns.py`, and the many dialects of chats through `messages.py`, `tools.py`,
+   `rendered_tools.py` and `preferences.py`.
+2. `example_encoder.py` tokenises that example. For a chat, `chat_encoder.py` joins the turns that
+   `turns.py` finds in the rendering of `template.py`, and `missing_text.py` checks the result.
+
+The code is told whether rows become samples, which are trained as they are, or prompts, which an
+algorithm completes by sampling. It never knows the algorithm.
+"""

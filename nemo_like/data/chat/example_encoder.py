@@ -1,7 +1,7 @@
 """Turning one example into samples or a prompt, with the model's tokenizer and template.
 
-Each call is told how much `room` there is. What has more tokens than that is cut one token later,
-so that the caller sees that it is too long, and a huge row costs little more than one that fits.
+Each call is given `max_tokens`. Anything longer is cut to `max_tokens + 1`, so that the caller sees
+that it is too long, and a huge row costs little more than one that fits.
 """
 
 import json
@@ -17,7 +17,7 @@ from tokenizers import Tokenizer
 from nemo_like.config import DataConfig
 from nemo_like.data.cache import digest
 from nemo_like.data.chat.chat_encoder import EMPTY_REPLY, ChatEncoder
-from nemo_like.data.chat.row_shapes import Chat, Example, Text, Tokenised
+from nemo_like.data.chat.examples import Chat, Example, PlainText, TokenIds
 from nemo_like.data.chat.template import ChatTemplate
 from nemo_like.data.chat.tokens import encode, starts_with
 from nemo_like.data.readers.rows import Note, RowError
@@ -30,7 +30,7 @@ _NO_REPLY = (
     "the row has no reply to train on. Give it an assistant message, a `completion` beside its "
     "`prompt`, or an `answer` or `output` beside its `question` or `instruction`. Or name the "
     "columns: data.columns.question=NAME data.columns.answer=NAME. "
-    "Rows of prompts alone are for algorithm=grpo."
+    "Rows of prompts alone are for an algorithm that samples, such as algorithm=grpo."
 )
 
 
@@ -39,32 +39,41 @@ class ExampleEncoder:
         self._config = config
         self._name = source.name
         self._vocab = source.architecture.vocab
-        self._tokenizer = tokenizer = source.tokenizer()
-        own_eos = [] if tokenizer is None else [tokenizer.eos_token_id]
-        self._eos_ids = [token for token in (*own_eos, *source.eos_ids()) if token is not None]
+        self._tokenizer = source.tokenizer()
+        self._eos_ids = list(source.eos_ids())  # The first of them ends plain text.
+        if self._tokenizer is not None and self._tokenizer.eos_token_id is not None:
+            self._eos_ids.insert(0, self._tokenizer.eos_token_id)
         self.stop_ids = list(dict.fromkeys(source.eos_ids() + self._eos_ids))
         self.chat_template: str | dict[str, str] | None = None  # To export.
         self.end_of_turn: int | None = None
         self.template_text = ""  # The Jinja source of all the named templates.
-        if tokenizer is not None and config.template:
-            tokenizer.chat_template = _read_template(config.template)
+        if self._tokenizer is not None and config.template:
+            self._tokenizer.chat_template = _read_template(config.template)
         try:
-            self.chat_template = self._template.for_export(config.system_prompt)
-            self.template_text = self._template.text
-            endings = self._template.endings
-            assert tokenizer is not None
-            added = tokenizer.get_added_vocab()
-            self.end_of_turn = added[endings.reply]
-            stop_ids = [*self.stop_ids, added[endings.reply], added[endings.call]]
-            self.stop_ids = list(dict.fromkeys(stop_ids))
+            self._learn_from_template()
         except RowError as error:
-            # Otherwise a template that cannot be used is reported by the first row that needs it.
-            if config.template or config.template_args:
-                key = f"template={config.template}" if config.template else "template_args"
-                raise UserError(f"data.{key} cannot be used: {error}") from None
-        for name in config.template_args or {}:
-            assert tokenizer is not None
-            if name in tokenizer.special_tokens_map:
+            # The model's own template may be unusable, since only a row that is a chat needs it.
+            if config.template:
+                problem = f"data.template={config.template} cannot be used: {error}"
+                raise UserError(problem) from None
+            if config.template_args:
+                raise UserError(f"data.template_args cannot be used: {error}") from None
+        self._check_template_args()
+
+    def _learn_from_template(self) -> None:
+        self.chat_template = self._template.for_export(self._config.system_prompt)
+        self.template_text = self._template.text
+        stop_tokens = self._template.stop_tokens
+        assert self._tokenizer is not None
+        added = self._tokenizer.get_added_vocab()
+        self.end_of_turn = added[stop_tokens.reply]
+        stop_ids = [*self.stop_ids, added[stop_tokens.reply], added[stop_tokens.call]]
+        self.stop_ids = list(dict.fromkeys(stop_ids))
+
+    def _check_template_args(self) -> None:
+        for name in self._config.template_args or {}:
+            assert self._tokenizer is not None
+            if name in self._tokenizer.special_tokens_map:
                 raise UserError(
                     f"data.template_args: a server takes `{name}` from the tokenizer, so it "
                     "cannot be set here. Write the token into a file for data.template."
@@ -90,42 +99,40 @@ class ExampleEncoder:
         added = {index for index, token in tokenizer.added_tokens_decoder.items() if token.special}
         return added | set(tokenizer.all_special_ids) | set(self.stop_ids)
 
-    def samples(self, example: Example, note: Note, room: int) -> Iterator[Sample]:
-        if isinstance(example, Tokenised):
+    def samples(self, example: Example, note: Note, max_tokens: int) -> Iterator[Sample]:
+        if isinstance(example, TokenIds):
             ids = self._checked(example.input_ids, "`input_ids`")
-            yield Sample(ids, ids if example.labels is None else self._labels(example.labels))
-        elif isinstance(example, Text):
-            yield self._text_sample(example, note, room)
+            labels = ids if example.labels is None else self._labels(example.labels)
+            yield Sample(ids, labels)
+        elif isinstance(example, PlainText):
+            yield self._text_sample(example, note, max_tokens)
         elif not example.trained:
             raise RowError(_NO_REPLY)
         else:
-            for sample in self._chats.samples(example, note, room):
+            for sample in self._chats.samples(example, note, max_tokens):
                 self._checked(sample.input_ids)
                 yield sample
 
-    def prompt(self, example: Example, note: Note, room: int) -> Prompt:
-        if isinstance(example, Tokenised):
-            prompt, reply = self._tokenised_prompt(example)
-        elif isinstance(example, Text):
-            text, reply = example.prompt, example.completion
-            if text is None:
-                text, reply = reply or "", None
-            ids = self._with_bos(encode(self._backend, text, room)[0])
-            prompt = Prompt(self._checked(ids), text, example.columns)
+    def prompt(self, example: Example, note: Note, max_tokens: int) -> Prompt:
+        """The reply that is held back becomes the column `answer`, unless the row has one."""
+        if isinstance(example, TokenIds):
+            prompt, reply = self._token_prompt(example)
+        elif isinstance(example, PlainText):
+            prompt, reply = self._text_prompt(example, max_tokens)
         else:
-            prompt, reply = self._chat_prompt(example, note, room)
+            prompt, reply = self._chat_prompt(example, note, max_tokens)
         if not len(prompt.input_ids):
             raise RowError("the prompt is empty. Give the model something to complete.")
         if reply is None or prompt.columns.get("answer") is not None:
             return prompt
         return Prompt(prompt.input_ids, prompt.content, prompt.columns | {"answer": reply})
 
-    def _text_sample(self, text: Text, note: Note, room: int) -> Sample:
+    def _text_sample(self, text: PlainText, note: Note, max_tokens: int) -> Sample:
         if text.completion is None:
             raise RowError(_NO_REPLY)
         prompt = text.prompt or ""
         # A token that straddles the boundary is trained, or the reply would lose its start.
-        ids, untrained = encode(self._backend, prompt + text.completion, room, len(prompt))
+        ids, untrained = encode(self._backend, prompt + text.completion, max_tokens, len(prompt))
         if not self._eos_ids:
             raise RowError(
                 f"model.name={self._name} has no EOS token to end the completion with. "
@@ -144,14 +151,27 @@ class ExampleEncoder:
         labels[:untrained] = IGNORE
         return Sample(tokens, labels)
 
-    def _chat_prompt(self, chat: Chat, note: Note, room: int) -> tuple[Prompt, str | None]:
-        asked, held_back = chat.messages[: chat.prompt_length], chat.messages[chat.prompt_length :]
+    def _text_prompt(self, example: PlainText, max_tokens: int) -> tuple[Prompt, str | None]:
+        if example.prompt is None:  # A document is all prompt.
+            text = example.completion or ""
+            reply = None
+        else:
+            text = example.prompt
+            reply = example.completion
+        ids, _ = encode(self._backend, text, max_tokens)
+        return Prompt(self._checked(self._with_bos(ids)), text, example.columns), reply
+
+    def _chat_prompt(self, chat: Chat, note: Note, max_tokens: int) -> tuple[Prompt, str | None]:
+        asked = chat.messages[: chat.prompt_length]
         if not asked:
             raise RowError("the row has a reply but no prompt. Add a user message before it.")
-        prompt = Prompt(self._checked(self._chats.prompt(chat, note, room)), asked, chat.columns)
-        return prompt, held_back[-1]["content"] if held_back else None
+        ids = self._checked(self._chats.prompt(chat, note, max_tokens))
+        reply = None
+        if len(asked) < len(chat.messages):
+            reply = chat.messages[-1]["content"]
+        return Prompt(ids, asked, chat.columns), reply
 
-    def _tokenised_prompt(self, row: Tokenised) -> tuple[Prompt, str | None]:
+    def _token_prompt(self, row: TokenIds) -> tuple[Prompt, str | None]:
         ids = self._checked(row.input_ids, "`input_ids`")
         labels = self._labels(row.labels or [])
         trained = np.flatnonzero(labels != IGNORE)
@@ -165,8 +185,10 @@ class ExampleEncoder:
         if self._tokenizer is None:
             return Prompt(ids, "", row.columns), None
         decode = self._tokenizer.decode
-        reply = str(decode(labels[trained].tolist(), skip_special_tokens=True))
-        return Prompt(ids, str(decode(ids.tolist())), row.columns), reply if len(trained) else None
+        reply = None
+        if len(trained):
+            reply = str(decode(labels[trained].tolist(), skip_special_tokens=True))
+        return Prompt(ids, str(decode(ids.tolist())), row.columns), reply
 
     @cached_property
     def _template(self) -> ChatTemplate:
@@ -191,7 +213,7 @@ class ExampleEncoder:
                 f"the row is text, and model.name={self._name} has no tokenizer.json. "
                 "Add one to its folder, or give rows of `input_ids`."
             )
-        # A tokenizer.json can carry the settings of whoever saved it.
+        # A tokenizer.json keeps any truncation and padding that were on when it was saved.
         backend.no_truncation()
         backend.no_padding()
         return backend
@@ -203,7 +225,7 @@ class ExampleEncoder:
 
     @cached_property
     def _opening_ids(self) -> Tokens:
-        """What the tokenizer puts before a text of its own accord."""
+        """The ids that the tokenizer puts before every text, such as BOS."""
         encoding = self._backend.encode("a")
         length = encoding.special_tokens_mask.index(0) if encoding.ids else 0
         return np.array(encoding.ids[:length], np.int32)
@@ -218,7 +240,8 @@ class ExampleEncoder:
         return np.array(labels, np.int32)
 
     def _checked(self, ids: list[int] | Tokens, what: str = "the tokenised text") -> Tokens:
-        if isinstance(ids, list):  # A row's own numbers may not fit an array.
+        """The ids as an array, if they are all in the model's vocabulary."""
+        if isinstance(ids, list):  # A row's own numbers may be too large for an array.
             extremes = min(ids, default=0), max(ids, default=0)
         else:
             extremes = ids.min(initial=0), ids.max(initial=0)

@@ -1,15 +1,22 @@
-"""The dialects of chat messages, reduced to the one that templates read.
+"""The dialects of chat messages, reduced to OpenAI's, which is the one that templates read.
 
-That is OpenAI's. The others are those of ShareGPT, LlamaFactory, ms-swift and axolotl.
+Data sets also use those of ShareGPT, LlamaFactory, ms-swift and axolotl, with other names for the
+roles and keys, lists of parts in place of text, and marks on the turns that are not to be trained.
 """
 
 import reprlib
 from collections.abc import Callable
 from typing import Any
 
-from nemo_like.data.chat.tools import Call, as_calls, split_tagged_calls
+from nemo_like.data.chat.tools import ToolCall, as_calls, split_tagged_calls
 from nemo_like.data.readers.numbers import WrittenFloat, json_as_written
-from nemo_like.data.readers.rows import RowError, as_flag, normalise_name, parse_cell
+from nemo_like.data.readers.rows import (
+    RowError,
+    as_flag,
+    is_list_of_objects,
+    normalise_name,
+    parse_cell,
+)
 
 Message = dict[str, Any]
 
@@ -17,12 +24,24 @@ MEDIA = ("image", "images", "video", "videos", "audio", "audios")
 TEXT_ONLY = "Only text can be trained on"
 
 _CALL_ROLES = ("function_call", "tool_call")  # The text of such a message is a call.
-_RESULT_ROLES = ("observation", "function", "function_response", "ipython", "tool_response")
 _ROLES = {
-    **{role: role for role in ("system", "developer", "user", "assistant", "tool")},
-    **dict.fromkeys(("gpt", "chatgpt", "model", *_CALL_ROLES), "assistant"),
-    **dict.fromkeys((*_RESULT_ROLES, "tool_result"), "tool"),
+    "system": "system",
+    "developer": "developer",
+    "user": "user",
     "human": "user",
+    "assistant": "assistant",
+    "gpt": "assistant",
+    "chatgpt": "assistant",
+    "model": "assistant",
+    "function_call": "assistant",
+    "tool_call": "assistant",
+    "tool": "tool",
+    "observation": "tool",
+    "function": "tool",
+    "function_response": "tool",
+    "ipython": "tool",
+    "tool_response": "tool",
+    "tool_result": "tool",
 }
 _RENAMED = {
     "from": "role",
@@ -34,8 +53,16 @@ _RENAMED = {
 }
 # Each mark, and the value with which it says that a turn is trained.
 _MARKS = {
-    **dict.fromkeys(("weight", "loss", "train", "training", "trainable", "learn"), True),
-    **dict.fromkeys(("loss_weight", "loss_scale", "loss_mask", "step_loss_mask"), True),
+    "weight": True,
+    "loss": True,
+    "train": True,
+    "training": True,
+    "trainable": True,
+    "learn": True,
+    "loss_weight": True,
+    "loss_scale": True,
+    "loss_mask": True,
+    "step_loss_mask": True,
     "masked": False,
 }
 _MARKED_SPANS = ("train_detail", "training_detail")  # axolotl's marks for parts of the text.
@@ -45,19 +72,21 @@ _PART_VALUES = ("text", "value", "content", *_REASONING_PARTS)
 
 
 def is_text(value: Any) -> bool:
-    # NaN is pandas' blank cell.
+    """Numbers count as text, but for NaN, which is pandas' blank cell."""
     return type(value) in (str, int, float, WrittenFloat) and value == value
 
 
 def as_text(value: Any, key: str) -> str:
     if not is_text(value):
         raise RowError(f"`{key}` is {reprlib.repr(value)}. Make it a string.")
-    return value.text if isinstance(value, WrittenFloat) else str(value)
+    if isinstance(value, WrittenFloat):
+        return value.text
+    return str(value)
 
 
 def as_messages(value: Any, key: str) -> list[Message]:
     value = parse_cell(value)
-    if not (isinstance(value, list) and value and all(isinstance(item, dict) for item in value)):
+    if not (is_list_of_objects(value) and value):
         raise RowError(
             f"`{key}` is {reprlib.repr(value)}. "
             'Make it a list of messages, such as [{"role": "user", "content": "Hello"}].'
@@ -67,7 +96,7 @@ def as_messages(value: Any, key: str) -> list[Message]:
         # Templates ask whether a key is there, so a null one would be printed as "None".
         given = {normalise_name(name): cell for name, cell in item.items() if cell is not None}
         role = given.get("role", given.get("from"))
-        if role is None and given and all(name in _ROLES for name in given):
+        if role is None and given and given.keys() <= _ROLES.keys():
             # Both turns in one object: {"human": ..., "assistant": ...}.
             for name, text in given.items():
                 messages.append(_message({"role": name, "content": text}, f"{key}[{index}]"))
@@ -98,8 +127,11 @@ def is_trained(message: Message) -> bool:
 
 def unused_keys(messages: list[Message], render: Callable[[list[Message]], str]) -> list[str]:
     """The keys of `messages` that mean nothing to us, and that do not change their rendering."""
+    extra_keys: set[str] = set()
+    for message in messages:
+        extra_keys |= _extra_keys(message)
     unused = []
-    for key in sorted({key for message in messages for key in _extra_keys(message)}):
+    for key in sorted(extra_keys):
         try:
             if render([_without(message, key) for message in messages]) == render(messages):
                 unused.append(key)
@@ -112,7 +144,9 @@ def _extra_keys(message: Message) -> set[str]:
     keys = set(message) - {"role", "content", "tool_call_id"}
     if message["role"] != "assistant":
         # Other turns are never trained, so only a mark that asks for training is not obeyed.
-        return keys if _marks_allow_training(message) else keys - set(_MARKS)
+        if _marks_allow_training(message):
+            return keys
+        return keys - set(_MARKS)
     for call in message.get("tool_calls", []):
         keys |= set(call) - {"id", "type", "function"}
         keys |= set(call["function"]) - {"name", "arguments"}
@@ -122,25 +156,28 @@ def _extra_keys(message: Message) -> set[str]:
 def _without(message: Message, key: str) -> Message:
     if key not in _extra_keys(message):
         return message
-    result = {name: value for name, value in message.items() if name != key}
+    result = dict(message)
+    result.pop(key, None)
     if "tool_calls" in result:
         result["tool_calls"] = [_call_without(call, key) for call in result["tool_calls"]]
     return result
 
 
-def _call_without(call: Call, key: str) -> Call:
+def _call_without(call: ToolCall, key: str) -> ToolCall:
     function = dict(call["function"])
     if key not in ("name", "arguments"):
         function.pop(key, None)
-    kept = {name: value for name, value in call.items() if name != key or name in ("id", "type")}
-    return kept | {"function": function}
+    call = dict(call)
+    if key not in ("id", "type"):
+        call.pop(key, None)
+    return call | {"function": function}
 
 
 def _message(given: Message, key: str) -> Message:
     message = {name: value for name, value in given.items() if value != []}
-    for theirs, ours in _RENAMED.items():
-        if theirs in message and ours not in message:
-            message[ours] = message.pop(theirs)
+    for dialect_name, name in _RENAMED.items():
+        if dialect_name in message and name not in message:
+            message[name] = message.pop(dialect_name)
     role = normalise_name(str(message.get("role")))
     if role not in _ROLES:
         raise RowError(
@@ -156,8 +193,8 @@ def _message(given: Message, key: str) -> Message:
     _read_calls(message, role in _CALL_ROLES, key)
     content = message.get("content", "" if "tool_calls" in message else None)
     if message["role"] == "tool":
-        content = _result(given.get("content", given.get("value")))
-    if isinstance(content, list):  # Some templates drop a list of parts without a word.
+        content = _tool_result(given.get("content", given.get("value")))
+    if isinstance(content, list):  # Some templates silently drop a list of parts.
         content = _read_parts(content, message, f"{key}.content")
     return message | {"content": as_text(content, f"{key}.content")}
 
@@ -169,12 +206,13 @@ def _read_calls(message: Message, text_is_call: bool, key: str) -> None:
     if text_is_call and not calls:
         text, calls = _calls_in_text(message.pop("content", None), f"{key}.content")
         if text:
-            message["tool_calls"], message["content"] = calls, text
+            message["tool_calls"] = calls
+            message["content"] = text
     if calls:
         message["tool_calls"] = calls
 
 
-def _calls_in_text(value: Any, key: str) -> tuple[str, list[Call]]:
+def _calls_in_text(value: Any, key: str) -> tuple[str, list[ToolCall]]:
     """The calls are bare JSON or between tags, and reasoning may come before them."""
     if not isinstance(parse_cell(value), str):
         return "", as_calls(value, key)
@@ -201,7 +239,7 @@ def _joined(previous: Message, calls: Message) -> Message:
     return calls | previous | {"tool_calls": all_calls}
 
 
-def _result(content: Any) -> Any:
+def _tool_result(content: Any) -> Any:
     """A server gets a tool's result as text, so any other value is given as its JSON."""
     if content is None or is_text(content):
         return content
@@ -228,12 +266,14 @@ def _read_parts(parts: list[Any], message: Message, key: str) -> str:
     text = ""
     parts = [{"text": part} if isinstance(part, str) else part for part in parts]
     for part in parts:
-        kind = part.get("type") or "text" if isinstance(part, dict) else None
+        kind = None
+        if isinstance(part, dict):
+            kind = part.get("type") or "text"
         if kind not in (*_TEXT_PARTS, *_REASONING_PARTS, *_CALL_ROLES):
             raise RowError(
                 f"`{key}` has a part that is not text, {reprlib.repr(part)}. Keep only text parts."
             )
-        value = next((part[name] for name in _PART_VALUES if part.get(name) is not None), None)
+        value = _part_value(part)
         if kind in _CALL_ROLES:
             calls = as_calls(value or part, key)
             message["tool_calls"] = message.get("tool_calls", []) + calls
@@ -249,10 +289,18 @@ def _read_parts(parts: list[Any], message: Message, key: str) -> str:
     return text
 
 
+def _part_value(part: dict[str, Any]) -> Any:
+    for name in _PART_VALUES:
+        if part.get(name) is not None:
+            return part[name]
+    return None
+
+
 def _read_marks_of_parts(parts: list[dict[str, Any]], message: Message, key: str) -> None:
+    allowed = set()
     for part in parts:
         _check_marks(part, key)
-    allowed = {_marks_allow_training(part) for part in parts}
+        allowed.add(_marks_allow_training(part))
     if len(allowed) > 1:
         raise _partly_trained(key)
     if allowed == {False}:
@@ -270,9 +318,7 @@ def _check_marks(message: Message, key: str) -> None:
         )
     for name in _MARKED_SPANS:
         spans = message.get(name) or []
-        if not (isinstance(spans, list) and all(isinstance(span, dict) for span in spans)):
-            raise _partly_trained(f"{key}.{name}")
-        if not all(map(_marks_allow_training, spans)):
+        if not (is_list_of_objects(spans) and all(map(_marks_allow_training, spans))):
             raise _partly_trained(f"{key}.{name}")
 
 
@@ -284,4 +330,7 @@ def _partly_trained(key: str) -> RowError:
 
 
 def _marks_allow_training(message: Message) -> bool:
-    return all(as_flag(message.get(name)) in (None, yes) for name, yes in _MARKS.items())
+    for name, means_trained in _MARKS.items():
+        if as_flag(message.get(name)) not in (None, means_trained):
+            return False
+    return True

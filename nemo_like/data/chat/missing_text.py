@@ -1,4 +1,8 @@
-"""Finding what a chat template has left out of its rendering, which it does without a word."""
+"""Finding the text of a chat that is missing from its rendering.
+
+A template silently drops what it has no code for, such as a system message, reasoning or a second
+tool call. The model would then be trained on less than the user thinks.
+"""
 
 import json
 import re
@@ -10,34 +14,46 @@ from nemo_like.data.chat.messages import Message
 from nemo_like.data.chat.reasoning import KNOWN_TAGS
 from nemo_like.data.chat.template import any_of
 
-_TAGS = any_of([tag for tags in KNOWN_TAGS for tag in (tags.opening, tags.closing)])
-_CLOSING_TAGS = any_of([tags.closing for tags in KNOWN_TAGS])
+_OPENINGS = [tags.opening for tags in KNOWN_TAGS]
+_CLOSINGS = [tags.closing for tags in KNOWN_TAGS]
+_ANY_TAG = any_of(_OPENINGS + _CLOSINGS)
+_CLOSING_TAG = any_of(_CLOSINGS)
 
 
-def lacks(rendering: str, text: str) -> bool:
+def leaves_out(rendering: str, text: str) -> bool:
     """A template may trim a text, lay out its reasoning anew, or escape it as JSON."""
-    for piece in map(str.strip, _TAGS.split(text)):
-        if piece not in rendering:
-            escaped = (json.dumps(piece, ensure_ascii=only_ascii) for only_ascii in (False, True))
-            if not any(form[1:-1] in rendering for form in escaped):
-                return True
+    for piece in map(str.strip, _ANY_TAG.split(text)):
+        if piece not in rendering and not _has_escaped(rendering, piece):
+            return True
     return False
+
+
+def _has_escaped(rendering: str, text: str) -> bool:
+    escaped = json.dumps(text, ensure_ascii=False)[1:-1]
+    escaped_to_ascii = json.dumps(text)[1:-1]
+    return escaped in rendering or escaped_to_ascii in rendering
 
 
 def answer_of(message: Message) -> str:
     """The content, less any reasoning of the assistant's."""
     if message["role"] != "assistant":
         return message["content"]
-    return _CLOSING_TAGS.split(message["content"])[-1]
+    return _CLOSING_TAG.split(message["content"])[-1]
 
 
-def context_lacks(context: str, messages: list[Message], tools: Any) -> bool:
-    """Earlier reasoning does not count, because a server strips it too."""
-    names = []
-    for tool in tools or []:
-        function = tool.get("function")
-        names.append(str((function if isinstance(function, dict) else tool).get("name", "")))
-    return any(lacks(context, text) for text in [*names, *map(answer_of, messages)])
+def context_leaves_out(context: str, messages: list[Message], tools: Any) -> bool:
+    """Whether a message or a tool is missing. Reasoning may be, because a server strips it too."""
+    for text in [*map(_tool_name, tools or []), *map(answer_of, messages)]:
+        if leaves_out(context, text):
+            return True
+    return False
+
+
+def _tool_name(tool: dict[str, Any]) -> str:
+    function = tool.get("function")
+    if not isinstance(function, dict):
+        function = tool
+    return str(function.get("name", ""))
 
 
 def with_traceable_calls(message: Message) -> Message:
@@ -63,7 +79,7 @@ def with_traceable_calls(message: Message) -> Message:
     return message | {"tool_calls": calls}
 
 
-def lacks_part_of_calls(traceable: Message, rendering: str) -> bool:
+def leaves_out_calls(traceable: Message, rendering: str) -> bool:
     for call in traceable["tool_calls"]:
         function = call["function"]
         for part in _parts([function["name"], function["arguments"]]):
@@ -81,5 +97,7 @@ def _parts(value: Any) -> Iterator[str]:
     elif isinstance(value, list):
         for item in value:
             yield from _parts(item)
+    elif value is None:
+        yield "null|none"
     else:
-        yield "null|none" if value is None else re.escape(str(value))
+        yield re.escape(str(value))

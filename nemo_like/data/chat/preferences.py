@@ -1,4 +1,7 @@
-"""Preference data, in which a row holds a rejected reply or is marked as one."""
+"""Preference data, in which a row holds a rejected reply or is marked as one.
+
+Such rows look like ordinary ones. Without these checks the rejected replies would be trained on.
+"""
 
 import re
 from dataclasses import dataclass
@@ -18,34 +21,37 @@ _NEGATIVE_LABELS = ("false", "0", "0.0", "-1", "rejected", "undesirable")
 
 
 @dataclass(frozen=True)
-class Pair:
+class PreferencePair:
     """Each side is text, a message or a list of messages. `chosen` may be None."""
 
     chosen: Any
     rejected: Any
 
 
-def read_pair(cells: RowColumns) -> Pair | None:
-    """Also finds a rejected reply alone, which stands beside a row's own, chosen one."""
-    spare = cells.spare()
-    chosen, rejected = _side(spare, CHOSEN_COLUMNS), _side(spare, REJECTED_COLUMNS)
+def read_pair(columns: RowColumns) -> PreferencePair | None:
+    """The row's pair. If only a rejected reply has a column, the row's own reply is the chosen."""
+    spare = columns.spare()
+    rejected = _side(spare, REJECTED_COLUMNS)
     if rejected is None:
         return None
-    for name in filter(None, (chosen, rejected)):
-        cells.mark_read(name)
-    return Pair(_reply(spare.get(chosen or "")), _reply(spare[rejected]))
+    columns.mark_read(rejected)
+    chosen = _side(spare, CHOSEN_COLUMNS)
+    if chosen is None:
+        return PreferencePair(None, _reply(spare[rejected]))
+    columns.mark_read(chosen)
+    return PreferencePair(_reply(spare[chosen]), _reply(spare[rejected]))
 
 
-def is_rejected(cells: RowColumns, prompts: bool, is_question: bool) -> bool:
+def is_rejected(columns: RowColumns, prompts: bool, is_question: bool) -> bool:
     """Whether the row's reply is marked as a bad one, as for KTO."""
-    spare = cells.spare()
+    spare = columns.spare()
     if as_flag(spare.get("kto_tag")) is False:
         return True
     label = str(spare.get("label")).strip().casefold()
-    if label in _NEGATIVE_LABELS and not cells.is_named("answer"):
+    if label in _NEGATIVE_LABELS and not columns.is_named("answer"):
         if label == "false" and not is_question:
             return True
-        # Otherwise it is as often a class, or in GRPO the right answer.
+        # Otherwise the label is as often a class, or the right answer for a prompt's reward.
         if not prompts:
             raise RowError(
                 f"its `label` is {label}, which marks a rejected reply in preference data and a "
@@ -60,7 +66,8 @@ def is_rejected(cells: RowColumns, prompts: bool, is_question: bool) -> bool:
 def split_shared_start(chosen: str, rejected: str) -> tuple[str, str]:
     """The prompt that two texts both begin with, up to a whole word, and the rest of `chosen`."""
     shared = commonprefix([chosen, rejected])  # noqa: RUF071 (not paths)
-    length = len(re.sub(r"\A\S*\s*", "", shared[::-1]))  # Reversed, so that it takes one pass.
+    # Remove the last, partial word. Searching the reversed text from its start takes linear time.
+    length = len(re.sub(r"\A\S*\s*", "", shared[::-1]))
     return chosen[:length], chosen[length:]
 
 

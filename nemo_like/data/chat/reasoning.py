@@ -1,11 +1,16 @@
-"""The tags that enclose a reply's reasoning, for templates that open, close or strip them."""
+"""The tags that enclose a reply's reasoning, such as <think> and </think>.
+
+Templates open, close, move and strip these tags in many ways. `turns.py` uses the operations here
+to recover what the model itself would write.
+"""
 
 import re
 from dataclasses import dataclass
 
 from nemo_like.data.chat.messages import Message
 
-MENTIONED = "TagMentionedInAnAnswer"
+# Put inside a tag that an answer only mentions, and removed again after rendering.
+MENTION_MARK = "TagMentionedInAnAnswer"
 
 
 @dataclass(frozen=True)
@@ -36,28 +41,31 @@ class ReasoningTags:
         return context
 
     def after_empty_block(self, reply: str) -> str:
+        """The reply without the empty reasoning that it starts with, if it does."""
         pattern = rf"\s*({re.escape(self.opening)})?\s*{re.escape(self.closing)}\n*"
-        empty = re.match(pattern, reply)
-        return reply[empty.end() :] if empty else reply
+        if empty_block := re.match(pattern, reply):
+            return reply[empty_block.end() :]
+        return reply
 
     def hide_mentions(self, message: Message) -> Message:
         """Disguise the tags that the answer only mentions, at which a template would cut it."""
         content = message["content"]
         before, closing, _ = content.partition(self.closing)
+        if not closing:
+            return message
         is_opened = content.lstrip().startswith(self.opening)
         # Without its opening tag, it is reasoning that a generation prompt has opened.
         is_unopened = self.opening not in before and "reasoning_content" not in message
-        if not closing:
-            return message
         reasoning = before + closing if is_opened or is_unopened else ""
         answer = content.removeprefix(reasoning)
         for tag in (self.opening, self.closing):
-            answer = answer.replace(tag, tag[0] + MENTIONED + tag[1:])
+            answer = answer.replace(tag, tag[0] + MENTION_MARK + tag[1:])
         return message | {"content": reasoning + answer}
 
     def split(self, message: Message) -> Reasoning:
         """Take the reasoning from the message's own key, or else from the tags in its content."""
-        answer = {key: value for key, value in message.items() if key != "reasoning_content"}
+        answer = dict(message)
+        answer.pop("reasoning_content", None)
         if text := str(message.get("reasoning_content", "")).strip():
             return Reasoning(text, f"\n{text}\n{self.closing}{self.gap}", answer)
         inside, closing, rest = message["content"].rpartition(self.closing)

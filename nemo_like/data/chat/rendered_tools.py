@@ -9,7 +9,7 @@ import re
 from typing import Any
 
 from nemo_like.data.chat.messages import Message
-from nemo_like.data.chat.tools import Tool, as_tools, split_tagged_calls
+from nemo_like.data.chat.tools import Tool, ToolCall, as_tools, split_tagged_calls
 from nemo_like.data.readers.rows import Note, RowError, parse_cell
 
 _RESULT = re.compile(r"\s*<tool_response>(.*?)</tool_response>\s*(?=<tool_response>|\Z)", re.DOTALL)
@@ -30,11 +30,13 @@ def without_tool_list(
     if system["role"] not in ("system", "developer"):
         return messages, tools
     text = system["content"]
-    for found in _TOOL_LIST.finditer(text):
-        if _listed_names(found[1]) == _names(tools):
+    for match in _TOOL_LIST.finditer(text):
+        if _listed_names(match[1]) == _names(tools):
             note("kept without their system message's copy of the tools, which the template writes")
-            text = _without_instructions(text[: found.start()] + "\n" + text[found.end() :])
-            return ([system | {"content": text}, *rest] if text else rest), tools
+            text = _without_instructions(text[: match.start()] + "\n" + text[match.end() :])
+            if not text:
+                return rest, tools
+            return [system | {"content": text}, *rest], tools
     if all(_describes(text, tool) for tool in tools):
         note("kept without `tools`, which their system message already describes")
         return messages, []
@@ -67,22 +69,28 @@ def _with_parsed_calls(message: Message) -> Message:
         return message
     if not calls:
         return message
-    own = message.get("tool_calls", calls)
-    if [call["function"] for call in own] != [call["function"] for call in calls]:
+    # A message may have its calls both ways. The text is only removed if it says the same.
+    listed_calls = message.get("tool_calls", calls)
+    if list(map(_function, listed_calls)) != list(map(_function, calls)):
         return message
-    return message | {"content": content, "tool_calls": own}
+    return message | {"content": content, "tool_calls": listed_calls}
 
 
 def _results(message: Message) -> list[Message]:
-    text, position, results = message["content"], 0, []
-    while found := _RESULT.match(text, position):
-        results.append(message | {"role": "tool", "content": found[1].strip("\n")})
-        position = found.end()
-    return results if results and position == len(text) else [message]
+    """One tool message for each tagged result, if the text consists of nothing else."""
+    text = message["content"]
+    results = []
+    position = 0
+    while match := _RESULT.match(text, position):
+        results.append(message | {"role": "tool", "content": match[1].strip("\n")})
+        position = match.end()
+    if not results or position < len(text):
+        return [message]
+    return results
 
 
-def _function(tool: Tool) -> dict[str, Any]:
-    return tool.get("function", tool)
+def _function(tool_or_call: Tool | ToolCall) -> dict[str, Any]:
+    return tool_or_call.get("function", tool_or_call)
 
 
 def _names(tools: list[Tool]) -> set[str]:

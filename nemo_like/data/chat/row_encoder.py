@@ -1,4 +1,8 @@
-"""One row's way to its records: shape, edits, tokens, and the limit on length."""
+"""From one row to its samples or its prompt.
+
+This is where the `data` settings act on a row: the system prompt and suffix are added, and a row
+that is too long is truncated, split, dropped or refused. The user gets a note for each such change.
+"""
 
 import sys
 from collections.abc import Iterator, Sequence
@@ -7,7 +11,8 @@ from dataclasses import dataclass, replace
 from nemo_like.config import DataConfig
 from nemo_like.data.chat.columns import RowColumns
 from nemo_like.data.chat.example_encoder import ExampleEncoder
-from nemo_like.data.chat.row_shapes import Chat, Example, Text, Tokenised, recognise
+from nemo_like.data.chat.examples import Chat, Example, PlainText, TokenIds, content_text
+from nemo_like.data.chat.row_shapes import recognise
 from nemo_like.data.readers.rows import Note, Row, RowError
 from nemo_like.sample import IGNORE, Prompt, Sample
 
@@ -16,7 +21,7 @@ _MOST_COUNTED = 200_000  # Tokens past the limit. Counting more would only delay
 
 
 class OverlongError(RowError):
-    """Refused for its length, whatever data.bad_rows says."""
+    """A row is refused for its length. data.bad_rows=skip does not skip it."""
 
 
 @dataclass(frozen=True)
@@ -32,31 +37,45 @@ class EncodedRow:
 
 @dataclass(frozen=True)
 class RowEncoder:
+    """Encodes the rows of one source."""
+
     config: DataConfig
-    encoder: ExampleEncoder
-    columns: dict[str, str]
+    example_encoder: ExampleEncoder
+    named_columns: dict[str, str]  # The source's data.columns.
     max_length: int
-    prompts: bool
+    prompts: bool  # Whether rows become prompts to sample from, and not samples to train on.
 
     @property
     def identity(self) -> list[object]:
-        """Everything but the files that can change the outcome."""
-        names = "bad_rows encoding template_args system_prompt prompt_suffix split_turns"
-        settings = [getattr(self.config, name) for name in names.split()]
-        settings += [self.config.overlong, self.config.max_length is None]
-        return [self.encoder.identity, self.columns, self.max_length, self.prompts, settings]
+        """For the cache's key: everything but the files that can change the outcome."""
+        config = self.config
+        return [
+            self.example_encoder.identity,
+            self.named_columns,
+            self.max_length,
+            self.prompts,
+            config.bad_rows,
+            config.encoding,
+            config.template_args,
+            config.system_prompt,
+            config.prompt_suffix,
+            config.split_turns,
+            config.overlong,
+            config.max_length is None,
+        ]
 
     def encode(self, row: Row, note: Note) -> EncodedRow:
-        cells = RowColumns(row, self.columns)
-        example = recognise(cells, note, prompts=self.prompts, template=self.encoder.template_text)
+        columns = RowColumns(row, self.named_columns)
+        template = self.example_encoder.template_text
+        example = recognise(columns, note, prompts=self.prompts, template=template)
         if example is None:  # A rejected reply of preference data.
             return EncodedRow()
-        origin = repr(example)
+        origin = content_text(example)
         example = self._with_system_prompt(example, note)
         example = self._with_suffix(example, note)
         if not self.prompts:
-            return EncodedRow(list(self._samples(example, note)), origin, cells.unread())
-        prompt = self.encoder.prompt(example, note, self.max_length)
+            return EncodedRow(list(self._samples(example, note)), origin, columns.unread())
+        prompt = self.example_encoder.prompt(example, note, self.max_length)
         if len(prompt.input_ids) <= self.max_length:
             return EncodedRow([prompt], origin, list(prompt.columns))
         if self._action(example) == "error":
@@ -83,7 +102,7 @@ class RowEncoder:
     def _with_suffix(self, example: Example, note: Note) -> Example:
         if not (suffix := self.config.prompt_suffix):
             return example
-        if isinstance(example, Text) and example.prompt is not None:
+        if isinstance(example, PlainText) and example.prompt is not None:
             return replace(example, prompt=example.prompt + suffix)
         if isinstance(example, Chat):
             messages = list(example.messages)
@@ -95,7 +114,7 @@ class RowEncoder:
         return example
 
     def _action(self, example: Example) -> str:
-        """What becomes of this example if it is too long."""
+        """What becomes of this example if it is too long: truncate, split, drop or error."""
         action = self.config.overlong
         if action == "auto":
             action = "split" if self.config.max_length is None else "truncate"
@@ -105,31 +124,37 @@ class RowEncoder:
 
     def _samples(self, example: Example, note: Note) -> Iterator[Sample]:
         """A remark with `{samples}` in it is made once for each sample that it is about."""
-        limit, action = self.max_length, self._action(example)
+        action = self._action(example)
         if action == "split":
-            (document,) = self.encoder.samples(example, note, sys.maxsize)
-            if len(document) > limit:
-                # Nothing predicts a sample's first token, so it is the last of the sample before.
-                for start in range(0, len(document) - 1, limit - 1):
-                    note(f"are split into {{samples}} samples of up to {limit} tokens")
-                    part = slice(start, start + limit)
-                    yield Sample(document.input_ids[part], document.labels[part])
+            (document,) = self.example_encoder.samples(example, note, sys.maxsize)
+            if len(document) > self.max_length:
+                yield from self._split(document, note)
                 return
             samples = [document]
         else:
             samples = []
-            for sample in self.encoder.samples(example, note, limit):
-                if len(sample) > limit and action == "error":
+            for sample in self.example_encoder.samples(example, note, self.max_length):
+                if len(sample) > self.max_length and action == "error":
                     raise self._refusal(example)
                 samples.append(sample)
         for sample in samples:
             if len(samples) > 1 and not self.config.split_turns:
                 note("give {samples} samples, because the chat template rewrites earlier turns")
             kept, remark = self._fitted(sample, action)
-            if remark:
-                note(f"give {{samples}} samples that are {remark}" if len(samples) > 1 else remark)
+            if remark and len(samples) > 1:
+                note(f"give {{samples}} samples that are {remark}")
+            elif remark:
+                note(remark)
             if kept is not None:
                 yield kept
+
+    def _split(self, document: Sample, note: Note) -> Iterator[Sample]:
+        """The parts overlap by one token, because a sample's first token is never a target."""
+        limit = self.max_length
+        for start in range(0, len(document) - 1, limit - 1):
+            note(f"are split into {{samples}} samples of up to {limit} tokens")
+            part = slice(start, start + limit)
+            yield Sample(document.input_ids[part], document.labels[part])
 
     def _fitted(self, whole: Sample, action: str) -> tuple[Sample | None, str | None]:
         """The sample within the limit, if any of it is kept, and a remark for the user."""
@@ -148,9 +173,9 @@ class RowEncoder:
 
     def _refusal(self, example: Example) -> OverlongError:
         limit = self.max_length
-        most = limit + _MOST_COUNTED
-        length = self._length(example, most)
-        count = f"more than {most:,}" if length > most else f"{length:,}"
+        most_counted = limit + _MOST_COUNTED
+        length = self._length(example, most_counted)
+        count = f"more than {most_counted:,}" if length > most_counted else f"{length:,}"
         if self.config.max_length is not None:
             problem = f"there is room for {limit:,}. Raise data.max_length,"
         elif self.prompts:
@@ -165,21 +190,26 @@ class RowEncoder:
             )
         return OverlongError(f"it has {count} tokens, and {problem} or set data.overlong=drop.")
 
-    def _length(self, example: Example, room: int) -> int:
-        """Of the prompt, or of the longest sample. The row's remarks no longer matter."""
-        unheard: list[str] = []
+    def _length(self, example: Example, max_tokens: int) -> int:
+        """The length of the prompt or of the longest sample, for the message that refuses it."""
         if self.prompts:
-            return len(self.encoder.prompt(example, unheard.append, room).input_ids)
+            return len(self.example_encoder.prompt(example, _ignore_note, max_tokens).input_ids)
         if isinstance(example, Chat):  # As a rule, the last turn's sample is the longest.
             last_turn = replace(example, trained=example.trained[-1:])
-            length = max(map(len, self.encoder.samples(last_turn, unheard.append, room)))
+            length = max(
+                map(len, self.example_encoder.samples(last_turn, _ignore_note, max_tokens))
+            )
             if length > self.max_length:
                 return length
-        return max(map(len, self.encoder.samples(example, unheard.append, room)))
+        return max(map(len, self.example_encoder.samples(example, _ignore_note, max_tokens)))
+
+
+def _ignore_note(remark: str) -> None:
+    """The remarks about a row no longer matter once it is refused."""
 
 
 def _is_document(example: Example) -> bool:
     """Whether it is trained whole. A part of any other row would lack its prompt."""
-    if isinstance(example, Tokenised):
+    if isinstance(example, TokenIds):
         return example.labels is None or IGNORE not in example.labels[1:]
-    return isinstance(example, Text) and example.prompt is None
+    return isinstance(example, PlainText) and example.prompt is None

@@ -1,19 +1,28 @@
-"""Building a run's settings into a chat template, so that the export serves what was trained."""
+"""Building a run's settings into the source of a chat template.
+
+A server knows nothing of data.system_prompt or data.template_args. With them in the exported
+template, it gives the model the same context that the model was trained in.
+"""
 
 from datetime import datetime
 from typing import Any
 
 from nemo_like.data.chat.messages import Message
 
-# Today's date in a prompt would change the tokens overnight, and a resume would be refused. This
+# Today's date in a prompt would change the tokens overnight, and a resume would be refused. So a
 # macro hides transformers' function of the same name. The date is the one that Llama 3.1 prints.
 _DATE = datetime(2024, 7, 26)
-_CODES = [f"%{letter}" for letter in "aAbBdeFHIjmMpSTyYzZ"]
-_FIXED_CLOCK = (
-    "{% macro strftime_now(text) %}{{ text | replace('%-', '%')"
-    + "".join(f" | replace('{code}', '{_DATE.strftime(code)}')" for code in _CODES)
-    + " }}{% endmacro %}\n"
-)
+
+
+def _fixed_clock() -> str:
+    filters = " | replace('%-', '%')"
+    for letter in "aAbBdeFHIjmMpSTyYzZ":
+        code = f"%{letter}"
+        filters += f" | replace('{code}', '{_DATE.strftime(code)}')"
+    return "{% macro strftime_now(text) %}{{ text" + filters + " }}{% endmacro %}\n"
+
+
+_FIXED_CLOCK = _fixed_clock()
 
 
 def with_fixed_date(source: str) -> str:
@@ -23,7 +32,7 @@ def with_fixed_date(source: str) -> str:
 
 
 def with_defaults(source: str, system: Message | None, arguments: dict[str, Any]) -> str:
-    """A caller's own system message and arguments still win.
+    """The template with these defaults. A caller's own system message and arguments still win.
 
     Python's literals are Jinja's too, and transformers drops the new line after a statement.
     """

@@ -1,39 +1,45 @@
-"""Tool schemas and calls, reduced to the form that a template is given when a model is served."""
+"""Tool schemas and calls, reduced to the form that a template is given when a model is served.
+
+Data sets write them bare or wrapped, as objects or as JSON text. A template prints whatever it
+gets, so any other form would train the model on text that it never sees when it is served.
+"""
 
 import re
 import reprlib
+from collections.abc import Collection
 from typing import Any
 
-from nemo_like.data.readers.rows import RowError, parse_cell
+from nemo_like.data.readers.rows import RowError, is_list_of_objects, parse_cell
 
 Tool = dict[str, Any]
-Call = dict[str, Any]
+ToolCall = dict[str, Any]
 
-_ARGUMENTS = ("arguments", "parameters", "args", "params", "input")
-_ABOUT_THE_CALL = ("id", "type")
+_OTHER_NAMES_FOR_ARGUMENTS = ("parameters", "args", "params", "input")
+_ARGUMENTS = ("arguments", *_OTHER_NAMES_FOR_ARGUMENTS)
 _TAGGED_CALL = re.compile(r"\s*<tool_call>(.*?)</tool_call>\s*(?=<tool_call>|\Z)", re.DOTALL)
 
 
 def as_tools(value: Any) -> list[Tool]:
-    return [_tool(item) for item in _as_objects(value, "tools")]
+    return list(map(_tool, _as_objects(value, "tools")))
 
 
-def as_calls(value: Any, key: str) -> list[Call]:
+def as_calls(value: Any, key: str) -> list[ToolCall]:
     return [_call(item, key) for item in _as_objects(value, key)]
 
 
-def split_tagged_calls(text: str, key: str) -> tuple[str, list[Call]]:
+def split_tagged_calls(text: str, key: str) -> tuple[str, list[ToolCall]]:
     """The text before `<tool_call>{...}</tool_call>`, and the calls, which must end it."""
     start = text.find("<tool_call>", max(text.find("</think>"), 0))
     if start < 0:
         return text, []
-    calls, position = [], start
+    calls = []
+    position = start
     while position < len(text):
-        found = _TAGGED_CALL.match(text, position)
-        if not found:
+        match = _TAGGED_CALL.match(text, position)
+        if not match:
             raise RowError(f"`{key}` has a <tool_call> that is not closed, or that text follows.")
-        calls += as_calls(found[1], key)
-        position = found.end()
+        calls += as_calls(match[1], key)
+        position = match.end()
     return text[:start].rstrip(), calls
 
 
@@ -42,8 +48,8 @@ def _as_objects(value: Any, key: str) -> list[dict[str, Any]]:
     items = parse_cell(value) or []
     if not isinstance(items, list):
         items = [items]
-    items = [parse_cell(item) for item in items]
-    if not all(isinstance(item, dict) for item in items):
+    items = list(map(parse_cell, items))
+    if not is_list_of_objects(items):
         raise RowError(f"`{key}` is {reprlib.repr(value)}. Make it a list of JSON objects.")
     return items
 
@@ -52,7 +58,7 @@ def _tool(tool: Tool) -> Tool:
     if "function" not in tool:
         if "name" not in tool or tool.get("type", "function") != "function":
             return tool  # A server's own tool, such as {"type": "code_interpreter"}.
-        tool = {"function": {name: value for name, value in tool.items() if name != "type"}}
+        tool = {"function": _without_keys(tool, ["type"])}
     schema = parse_cell(tool["function"])
     if not isinstance(schema, dict):
         raise RowError(f"a tool's `function` is {reprlib.repr(schema)}. Make it a JSON object.")
@@ -67,38 +73,51 @@ def _tool(tool: Tool) -> Tool:
     return tool | {"function": function}
 
 
-def _call(call: Call, key: str) -> Call:
+def _call(call: ToolCall, key: str) -> ToolCall:
     if "function" not in call:
-        function = {name: value for name, value in call.items() if name not in _ABOUT_THE_CALL}
+        function = _without_keys(call, ["id", "type"])
         call = {"id": call["id"]} if "id" in call else {}
     else:
         function = parse_cell(call["function"])
     if not (isinstance(function, dict) and isinstance(function.get("name"), str)):
         raise RowError(f'`{key}` has a tool call without a name. Use {{"name", "arguments"}}.')
     arguments = _arguments(call, function, key)
-    call = {name: value for name, value in call.items() if name not in _ARGUMENTS}
-    function = {name: value for name, value in function.items() if name not in _ARGUMENTS[1:]}
+    call = _without_keys(call, _ARGUMENTS)
+    # A key named `arguments` keeps its place, because a template may print the keys in order.
+    function = _without_keys(function, _OTHER_NAMES_FOR_ARGUMENTS)
     return {"type": "function", **call, "function": function | {"arguments": arguments}}
 
 
-def _arguments(call: Call, function: dict[str, Any], key: str) -> Any:
+def _without_keys(mapping: dict[str, Any], keys: Collection[str]) -> dict[str, Any]:
+    return {name: value for name, value in mapping.items() if name not in keys}
+
+
+def _arguments(call: ToolCall, function: dict[str, Any], key: str) -> Any:
     """They go by several names, and stand inside the call's `function` or beside it."""
-    given = [holder[name] for holder in (function, call) for name in _ARGUMENTS if name in holder]
-    others = [name for name in function if name != "name"]
+    given = []
+    for holder in (function, call):
+        given += [holder[name] for name in _ARGUMENTS if name in holder]
+    others = list(_without_keys(function, ["name"]))
     if not given and others:
         raise RowError(
             f"`{key}` has a tool call with {others} and no `arguments`. "
             'Use {"name": ..., "arguments": {...}}.'
         )
-    # OpenAI's arguments are JSON in a string, which most templates would quote a second time.
-    filled = [parse_cell(value) for value in given if value not in (None, "", "null")]
-    for arguments in filled:
+    filled = []
+    for value in given:
+        if value in (None, "", "null"):
+            continue
+        # OpenAI's arguments are JSON in a string, which most templates would quote a second time.
+        arguments = parse_cell(value)
         if not isinstance(arguments, dict | list):
             raise RowError(
                 f"`{key}` has a tool call whose arguments are {reprlib.repr(arguments)}. "
                 "Make them a JSON object, with each key once."
             )
-    filled = [arguments for arguments in filled if arguments]
+        if arguments:
+            filled.append(arguments)
+    if not filled:
+        return {}
     if any(arguments != filled[0] for arguments in filled):
         raise RowError(f"`{key}` has a tool call with two sets of arguments. Keep one.")
-    return filled[0] if filled else {}
+    return filled[0]

@@ -11,19 +11,19 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from os.path import commonprefix
 
+from nemo_like.data.chat.examples import Chat
 from nemo_like.data.chat.messages import Message
-from nemo_like.data.chat.missing_text import lacks, lacks_part_of_calls, with_traceable_calls
-from nemo_like.data.chat.reasoning import MENTIONED, ReasoningTags
-from nemo_like.data.chat.row_shapes import Chat
-from nemo_like.data.chat.template import CURE, QUESTION, ChatTemplate
+from nemo_like.data.chat.missing_text import leaves_out, leaves_out_calls, with_traceable_calls
+from nemo_like.data.chat.reasoning import MENTION_MARK, ReasoningTags
+from nemo_like.data.chat.template import PROBE_QUESTION, TEMPLATE_CURE, ChatTemplate
 from nemo_like.data.readers.rows import RowError
 
-_ANCHOR = "AnchorAfterTheMessage"
+_ANCHOR = "AnchorAfterTheMessage"  # Added to a message, to find its end in a rendering.
 _SHORT_CHAT = 24  # Messages. Up to here, rendering every context whole is the quicker way.
-_BLOCK = 32  # Turns.
-_CANNOT_TELL = (
+_BLOCK = 32  # The fewest turns of a long chat that are derived and then checked together.
+_TURN_NOT_FOUND = (
     "the assistant's turn cannot be told from the others in what the chat template makes of "
-    f"these messages. {CURE}"
+    f"these messages. {TEMPLATE_CURE}"
 )
 
 
@@ -36,12 +36,19 @@ class Turn:
     rest: str  # What the template writes after the stop token, such as a new line.
 
 
-class Conversation:
-    """One chat under one template."""
+class ChatRenderer:
+    """Renders one chat with one template, and cuts it into turns.
+
+    A prefill is an assistant message that ends the prompt, and that the reply continues. The two
+    become one message, of which only the reply's part is trained.
+    """
 
     def __init__(self, template: ChatTemplate, chat: Chat) -> None:
-        self._template, self._tools, self._arguments = template, chat.tools, chat.template_args
-        self.messages, self.trained = chat.messages, chat.trained
+        self._template = template
+        self._tools = chat.tools
+        self._arguments = chat.template_args
+        self.messages = chat.messages
+        self.trained = chat.trained
         self._prefill: Message | None = None
         if _continues_prefill(chat):
             start = chat.prompt_length - 1
@@ -63,7 +70,8 @@ class Conversation:
             return self.render(messages, generation_prompt=True)
         if "tool_calls" in last:
             raise RowError("the prompt ends in a tool call. Add the tool's result after it.")
-        tags, content = self._template.reasoning_tags, last["content"]
+        tags = self._template.reasoning_tags
+        content = last["content"]
         if tags and content.lstrip().startswith(tags.opening) and tags.closing not in content:
             # The template would take unfinished reasoning for an answer, and add tags of its own.
             context = self.render(history, generation_prompt=True)
@@ -73,10 +81,12 @@ class Conversation:
         if tags and tags.split(last).text not in text:
             context = self.render(history, generation_prompt=True)
             text = context + self._reply(history, open_ended, context)
-        text, found, rest = text.rpartition(_ANCHOR)
-        if not found:
-            raise RowError(_CANNOT_TELL)
-        return text if rest.startswith(" ") else text.rstrip()  # The template trims its messages.
+        text, anchor, rest = text.rpartition(_ANCHOR)
+        if not anchor:
+            raise RowError(_TURN_NOT_FOUND)
+        if not rest.startswith(" "):  # The template trims its messages, so a server would too.
+            text = text.rstrip()
+        return text
 
     def turns(self) -> Iterator[Turn]:
         """The trained turns, less any greeting for which the template has no context."""
@@ -105,8 +115,8 @@ class Conversation:
     def require_calls(self, message: Message) -> None:
         """Refuse a message whose tool calls the template does not write out in full."""
         traceable = with_traceable_calls(message)
-        text = self.render([QUESTION, traceable]).rpartition(QUESTION["content"])[2]
-        if lacks_part_of_calls(traceable, text):
+        text = self.render([PROBE_QUESTION, traceable]).rpartition(PROBE_QUESTION["content"])[2]
+        if leaves_out_calls(traceable, text):
             raise RowError(
                 "the chat template leaves out `tool_calls`, or a part of them. Give each call a "
                 "message of its own, write the calls into `content`, or set data.template."
@@ -117,31 +127,33 @@ class Conversation:
         context = self.render(history, generation_prompt=True)
         tags = self._template.reasoning_tags
         disguised = tags.hide_mentions(message) if tags else message
-        text = self._reply(history, disguised, context).replace(MENTIONED, "")
+        text = self._reply(history, disguised, context).replace(MENTION_MARK, "")
         if stop := self._template.find_stop(text):
-            reply, rest = text[: stop.start()], text[stop.end() :]
-            # The model would stop before it had written the whole message.
-            calls = [call["function"]["name"] for call in message.get("tool_calls", [])]
-            if any(reply.count(name) < calls.count(name) <= text.count(name) for name in calls):
-                raise RowError(_CANNOT_TELL)
-            if lacks(reply, message["content"]) and not lacks(rest, message["content"]):
-                raise RowError(_CANNOT_TELL)
+            reply = text[: stop.start()]
+            rest = text[stop.end() :]
+            if _stops_too_soon(message, reply, rest, text):
+                raise RowError(_TURN_NOT_FOUND)
             return Turn(index, context, reply, stop.group(), rest)
-        endings = self._template.endings
-        if not endings.written_by_next:
-            raise RowError(f"the chat template does not end one of the assistant's turns. {CURE}")
-        following = [item["role"] for item in self.messages[index + 1 : index + 2]]
-        calls_tool = "tool_calls" in message or following == ["tool"]
-        return Turn(index, context, text, endings.call if calls_tool else endings.reply, "")
+        stop_tokens = self._template.stop_tokens
+        if not stop_tokens.written_by_next:
+            raise RowError(
+                f"the chat template does not end one of the assistant's turns. {TEMPLATE_CURE}"
+            )
+        is_last = index + 1 >= len(self.messages)
+        result_follows = not is_last and self.messages[index + 1]["role"] == "tool"
+        if "tool_calls" in message or result_follows:
+            return Turn(index, context, text, stop_tokens.call, "")
+        return Turn(index, context, text, stop_tokens.reply, "")
 
     def _prefilled_turn(self, prefill: Message) -> Turn:
         index = self.trained[0]
-        history, joined = self.messages[:index], self.messages[index]
+        history = self.messages[:index]
+        joined = self.messages[index]
         content = prefill["content"] + _ANCHOR + joined["content"].removeprefix(prefill["content"])
         turn = self._turn(index, history, joined | {"content": content})
-        _, found, reply = turn.reply.partition(_ANCHOR)
-        if not found:
-            raise RowError(_CANNOT_TELL)
+        _, anchor, reply = turn.reply.partition(_ANCHOR)
+        if not anchor:
+            raise RowError(_TURN_NOT_FOUND)
         return replace(turn, context=self.prompt([*history, prefill]), reply=reply)
 
     def _reply(self, history: list[Message], message: Message, context: str) -> str:
@@ -188,29 +200,29 @@ class Conversation:
     def _rendered_reply(
         self, history: list[Message], message: Message, context: str
     ) -> tuple[str, bool]:
-        """The message as the chat's last turn, and whether the generation prompt leads up to it."""
+        """The text of `message` as the last turn, and whether it directly follows `context`."""
         text = self.render([*history, message])
-        if found := self._past_header(text, context):
-            return found
+        if reply := self._past_header(text, context):
+            return reply
         if not history:
-            raise RowError(_CANNOT_TELL)
+            raise RowError(_TURN_NOT_FOUND)
         # The reply has made the template rewrite the history, so compare only what follows that.
         anchored = [*history[:-1], history[-1] | {"content": history[-1]["content"] + _ANCHOR}]
         text = _past_anchor(self.render([*anchored, message]))
         header = _past_anchor(self.render(anchored, generation_prompt=True))
-        if found := self._past_header(text, header):
-            return found
+        if reply := self._past_header(text, header):
+            return reply
         # The generation prompt is not how the template opens a finished turn.
-        any_reply = {"role": "assistant", "content": QUESTION["content"]}
+        any_reply = {"role": "assistant", "content": PROBE_QUESTION["content"]}
         header = _past_anchor(self.render([*anchored, any_reply]))
         header, separator, _ = header.partition(any_reply["content"])
         if separator and text.startswith(header):
             return text[len(header) :], False
         # DeepSeek-V3 runs a later call on from the result before it, where no server would stop.
-        context = self.render([QUESTION], generation_prompt=True)
-        if found := self._past_header(self.render([QUESTION, message]), context):
-            return found[0], False
-        raise RowError(_CANNOT_TELL)
+        context = self.render([PROBE_QUESTION], generation_prompt=True)
+        if reply := self._past_header(self.render([PROBE_QUESTION, message]), context):
+            return reply[0], False
+        raise RowError(_TURN_NOT_FOUND)
 
     def _past_header(self, text: str, context: str) -> tuple[str, bool] | None:
         if text.startswith(context):
@@ -239,9 +251,15 @@ class Conversation:
                 yield self._turn(index, self.messages[:index])
 
     def _turn_after(self, previous: Turn, index: int) -> Turn:
-        """See how the context grows in the chat without its middle, and do the same to ours."""
+        """The turn at `index`, without rendering the whole chat up to it.
+
+        A copy of the chat without its middle shows how the context changes from the previous turn
+        to this one. The same change is then made to the previous turn's real context.
+        """
         messages = self.messages
-        opening = next(i for i, message in enumerate(messages) if message["role"] == "assistant")
+        opening = 0  # The messages before the first reply always stay.
+        while messages[opening]["role"] != "assistant":
+            opening += 1
         start = previous.index - 1
         if any(message["role"] == "user" for message in messages[previous.index : index]):
             # A new question can make the template rewrite all that followed the one before.
@@ -256,7 +274,7 @@ class Conversation:
         if not turn.context.startswith(before):
             shared = len(commonprefix([before, turn.context]))  # noqa: RUF071 (not paths)
         if not previous.context.endswith(before[shared:]):
-            raise RowError(_CANNOT_TELL)
+            raise RowError(_TURN_NOT_FOUND)
         kept = previous.context.removesuffix(before[shared:])
         return replace(turn, context=kept + turn.context[shared:])
 
@@ -269,8 +287,17 @@ def _continues_prefill(chat: Chat) -> bool:
     return last["role"] == "assistant" and "tool_calls" not in last and last.get("weight", 1) != 0
 
 
+def _stops_too_soon(message: Message, reply: str, rest: str, whole: str) -> bool:
+    """Whether the rendering has a stop token before a part of the message, which is in `rest`."""
+    names = [call["function"]["name"] for call in message.get("tool_calls", [])]
+    for name in names:
+        if reply.count(name) < names.count(name) <= whole.count(name):
+            return True
+    return leaves_out(reply, message["content"]) and not leaves_out(rest, message["content"])
+
+
 def _past_anchor(text: str) -> str:
-    _, found, rest = text.rpartition(_ANCHOR)
-    if not found:
-        raise RowError(_CANNOT_TELL)
+    _, anchor, rest = text.rpartition(_ANCHOR)
+    if not anchor:
+        raise RowError(_TURN_NOT_FOUND)
     return rest

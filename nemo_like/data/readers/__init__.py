@@ -1,1 +1,6 @@
-"""From a user's files to rows."""
+"""From a user's files to rows, which are plain dictionaries with their place in the file.
+
+`files.py` finds a source's files, with `splits.py` for folders and `hub.py` for hub names.
+`formats.py` opens each file and hands it to `json_text.py`, `table.py` or `arrow.py`.
+`rows.py` defines what they all produce.
+"""

@@ -1,4 +1,8 @@
-"""From a source to the files that hold its rows."""
+"""From one entry of `data.train` or `data.validation` to the files that hold its rows.
+
+An entry is a file, a glob, a folder or a hub name. A folder can hold more than the user means, such
+as a test split or a run's outputs, so the files that are read and those left out are reported.
+"""
 
 import glob
 import json
@@ -16,12 +20,15 @@ from nemo_like.errors import UserError
 
 _RUN_FILES = ("metrics.jsonl", "plan.json", "preview.jsonl")  # Any of them marks a run directory.
 _WHAT_TO_GIVE = "Give a file, a glob, a folder or a hub name such as org/name."
+_MOST_LISTED = 8
 
 
 def find_files(
     key: str, source: Source, cache_dir: Path, hub_cache: Path | None, note: Note
 ) -> list[Path]:
-    label, path = f"{key}={source.path}", Path(source.path).expanduser()
+    """`key` is `data.train` or `data.validation`. It chooses the split, and is in messages."""
+    label = f"{key}={source.path}"
+    path = Path(source.path).expanduser()
     if _is_hub_name(source.path):
         return _saved_split(key, source, download(key, source, cache_dir, hub_cache), note)
     if source.revision:
@@ -45,7 +52,10 @@ def is_folder_of_files(path: Path) -> bool:
 
 
 def short_list(names: list[str]) -> str:
-    return ", ".join(names[:8]) + f" and {len(names) - 8:,} more" * (len(names) > 8)
+    text = ", ".join(names[:_MOST_LISTED])
+    if len(names) > _MOST_LISTED:
+        text += f" and {len(names) - _MOST_LISTED:,} more"
+    return text
 
 
 def _is_hub_name(name: str) -> bool:
@@ -58,20 +68,21 @@ def _is_hub_name(name: str) -> bool:
 
 
 def _is_saved(folder: Path) -> bool:
-    return all(os.path.isfile(folder / name) for name in ("state.json", "dataset_info.json"))
+    """Whether `save_to_disk` wrote one split into this folder."""
+    return os.path.isfile(folder / "state.json") and os.path.isfile(folder / "dataset_info.json")
 
 
 def _saved_split(key: str, source: Source, folder: Path, note: Note) -> list[Path]:
-    split = choose_split(key, source, _listed(folder / "dataset_dict.json", "splits"))
+    split = choose_split(key, source, _read_list(folder / "dataset_dict.json", "splits"))
     note(f"reading the split `{split}` of {source.path}")
     return _saved_files(folder / split)
 
 
 def _saved_files(folder: Path) -> list[Path]:
-    return [folder / item["filename"] for item in _listed(folder / "state.json", "_data_files")]
+    return [folder / item["filename"] for item in _read_list(folder / "state.json", "_data_files")]
 
 
-def _listed(path: Path, key: str) -> list:
+def _read_list(path: Path, key: str) -> list:
     try:
         return json.loads(path.read_bytes())[key]
     except (ValueError, KeyError):
@@ -99,17 +110,23 @@ def _folder_files(
     key: str, source: Source, folder: Path, cache_dir: Path, note: Note
 ) -> list[Path]:
     entries = list(_walk(folder, {cache_dir.resolve()}))
-    files = [entry for entry in entries if format_suffix(entry) in SUFFIXES and entry.is_file()]
+    files = list(filter(_is_data_file, entries))
     if not files:
         raise UserError(
             f"{key}={source.path}: the folder {folder.absolute()} holds no file ending in "
             f"{', '.join(SUFFIXES)}. {_WHAT_TO_GIVE}"
         )
     readme = folder / "README.md"
-    card = readme.read_text("utf-8-sig", "replace") if readme.is_file() else ""
+    card = ""
+    if readme.is_file():
+        card = readme.read_text("utf-8-sig", "replace")
     files = _files_of_split(key, source, folder, files, card, cache_dir, note)
     _note_files(folder, [entry for entry in entries if entry != readme], files, note)
     return files
+
+
+def _is_data_file(path: Path) -> bool:
+    return format_suffix(path) in SUFFIXES and path.is_file()
 
 
 def _walk(folder: Path, visited: set[Path]) -> Iterator[Path]:
@@ -149,21 +166,35 @@ def _files_of_split(
         raise UserError(f"{label} holds only {short_list(names)}. Name the files to read.")
     if UNNAMED in splits and source.split in (None, "train"):
         return [folder / name for name in splits[UNNAMED]]
-    training = set(splits.get("train", []))
     if key == "data.validation" and not source.split:
-        # A name such as web_dev_train.jsonl puts a file into two splits.
-        for split in splits.keys() - {"train"}:
-            splits[split] = [name for name in splits[split] if name not in training]
-        splits = {split: own for split, own in splits.items() if own}
+        splits = _without_training_files(splits)
     split = choose_split(key, source, splits)
-    for other in splits.keys() & {"validation", "test"}:
-        if split == "train" and len(training) > 1 and training == set(splits[other]):
+    if split == "train":
+        _refuse_identical_splits(label, splits)
+    note(f"reading the split `{split}` of {source.path}")
+    return [folder / name for name in splits[split]]
+
+
+def _without_training_files(splits: dict[str, list[str]]) -> dict[str, list[str]]:
+    """A name such as web_dev_train.jsonl puts a file into two splits. It counts for training."""
+    training = set(splits.get("train", []))
+    result = {}
+    for split, names in splits.items():
+        if split != "train":
+            names = [name for name in names if name not in training]
+        if names:
+            result[split] = names
+    return result
+
+
+def _refuse_identical_splits(label: str, splits: dict[str, list[str]]) -> None:
+    training = set(splits["train"])
+    for other in ("validation", "test"):
+        if len(training) > 1 and training == set(splits.get(other, [])):
             raise UserError(
                 f"{label}: the splits `train` and `{other}` have the same files, "
                 f"{short_list(splits[other])}. Give the folder that holds them, or name the files."
             )
-    note(f"reading the split `{split}` of {source.path}")
-    return [folder / name for name in splits[split]]
 
 
 def _note_files(folder: Path, entries: list[Path], files: list[Path], note: Note) -> None:
@@ -172,9 +203,14 @@ def _note_files(folder: Path, entries: list[Path], files: list[Path], note: Note
 
     if len(entries) > 1:
         note(f"reading {names(files)}")
-    left_out = sorted(set(entries) - set(files))
-    data = {path for path in left_out if format_suffix(path) in SUFFIXES and path.is_file()}
-    if data:
-        note(f"not in this split, so not read: {names(sorted(data))}")
-    if others := [path for path in left_out if path not in data]:
-        note(f"not data files, so not read: {names(others)}")
+    in_other_splits = []
+    not_data = []
+    for path in sorted(set(entries) - set(files)):
+        if _is_data_file(path):
+            in_other_splits.append(path)
+        else:
+            not_data.append(path)
+    if in_other_splits:
+        note(f"not in this split, so not read: {names(in_other_splits)}")
+    if not_data:
+        note(f"not data files, so not read: {names(not_data)}")

@@ -23,18 +23,19 @@ _END_OF_ARROW_STREAM = b"\xff\xff\xff\xff\0\0\0\0"
 
 def download(key: str, source: Source, cache_dir: Path, hub_cache: Path | None) -> Path:
     """`hub_cache` takes the hub's own files. Without it they go to the user's usual cache."""
-    request, wanted = [source.path, source.subset, source.revision], wanted_splits(key, source)
+    request = [source.path, source.subset, source.revision]
+    wanted = wanted_splits(key, source)
     folder = cache_dir / "hub-data" / f"{source.path.replace('/', '--')}-{digest(request)[:8]}"
-    if _is_settled(folder, wanted):
+    if _needs_no_download(folder, wanted):
         return folder
     folder.mkdir(parents=True, exist_ok=True)
     failure_file = folder / f".failure-{digest(wanted)[:8]}"
-    earlier_failure = _read(failure_file)
+    earlier_failure = _read_json(failure_file)
     with locked(folder / ".lock"):
-        if _is_settled(folder, wanted):
+        if _needs_no_download(folder, wanted):
             return folder
-        # The ranks that waited share a failure, or each would ask a hub that has just refused.
-        if (failure := _read(failure_file)) == earlier_failure:
+        # If another rank failed while we waited, report its failure and do not ask the hub again.
+        if (failure := _read_json(failure_file)) == earlier_failure:
             if (reason := _run_download(folder, request, wanted, hub_cache)) is None:
                 return folder
             failure = {"reason": reason, "attempt": uuid.uuid4().hex}
@@ -48,9 +49,9 @@ def download(key: str, source: Source, cache_dir: Path, hub_cache: Path | None) 
     )
 
 
-def _is_settled(folder: Path, wanted: list[str]) -> bool:
+def _needs_no_download(folder: Path, wanted: list[str]) -> bool:
     """Whether the wanted split is here, or is known not to exist."""
-    if not (splits := _read(folder / "dataset_dict.json").get("splits")):
+    if not (splits := _read_json(folder / "dataset_dict.json").get("splits")):
         return False
     split = first_split(wanted, splits)
     return split is None or _is_whole(folder / split)
@@ -58,7 +59,7 @@ def _is_settled(folder: Path, wanted: list[str]) -> bool:
 
 def _is_whole(split_dir: Path) -> bool:
     """Arrow reads a stream that was cut between two batches without complaint."""
-    if not (state := _read(split_dir / "state.json")):
+    if not (state := _read_json(split_dir / "state.json")):
         return False
     try:
         for item in state["_data_files"]:
@@ -71,7 +72,7 @@ def _is_whole(split_dir: Path) -> bool:
     return True
 
 
-def _read(path: Path) -> dict:
+def _read_json(path: Path) -> dict:
     """Empty for a file that is missing or cut short."""
     try:
         return json.loads(path.read_bytes())
@@ -83,7 +84,7 @@ def _run_download(
     folder: Path, request: list[str | None], wanted: list[str], hub_cache: Path | None
 ) -> str | None:
     """Gives the reason if it fails."""
-    commit = _read(folder / "dataset_dict.json").get("commit")
+    commit = _read_json(folder / "dataset_dict.json").get("commit")
     arguments = json.dumps([str(folder), *request, commit, wanted, hub_cache is not None])
     command = [sys.executable, "-P", "-m", "nemo_like.data.readers.hub_worker", arguments]
     env = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}

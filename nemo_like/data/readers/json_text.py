@@ -1,4 +1,8 @@
-"""JSON Lines and JSON documents, told apart by their content, and both read as a stream."""
+"""JSON Lines and JSON documents, told apart by their content, and both read as a stream.
+
+Documents are streamed with the standard decoder's `raw_decode`. ijson would respell numbers (`1E3`
+as `1E+3`), refuse the `NaN` that Python writes, and report a fault without its line.
+"""
 
 import json
 import re
@@ -23,47 +27,59 @@ from nemo_like.data.readers.rows import (
 )
 
 _BLOCK = 1 << 20
+# A document opens with an array, or with an object that goes on past the first line.
 _DOCUMENT = re.compile(r"\s*(\[|\{(.*[\[{]|.*[^}\s]\s*,)?[ \t]*[\r\n])")
-_GAP = re.compile(r"[\s,\ufeff]*")
+_BETWEEN_VALUES = re.compile(r"[\s,\ufeff]*")
 
 
 def json_rows(text: TextIO, head: str, names: Collection[str], note: Note) -> Rows:
-    found = _document(text) if _DOCUMENT.match(head) else _lines(text)
-    first = list(islice(found, 2))
-    if len(first) == 1:
-        place, only = first[0]
-        if isinstance(only, dict) and (key := _wrapping_key(only, names)):
+    """`head` is the start of the text, and `names` are the known column names."""
+    rows = _document(text) if _DOCUMENT.match(head) else _lines(text)
+    first_two = list(islice(rows, 2))
+    if len(first_two) == 1:  # A file's only object may hold all of its rows.
+        place, whole = first_two[0]
+        if isinstance(whole, dict) and (key := _wrapping_key(whole, names)):
             note(f"the rows are those of the list `{key}`")
-            items = enumerate(only[key], 1)
-            return ((f"{place}, item {number}", _checked(item, "")) for number, item in items)
-        if isinstance(only, dict) and _is_by_column(only, names):
-            labels = next(iter(only.values()))
-            rows = ((label, {key: cells[label] for key, cells in only.items()}) for label in labels)
-            return ((f"{place}, row {label}", row) for label, row in rows)
-    return chain(first, found)
+            return _listed_rows(whole[key], place)
+        if isinstance(whole, dict) and _is_by_column(whole, names):
+            return _rows_from_columns(whole, place)
+    return chain(first_two, rows)
 
 
-def _is_by_column(row: Row, names: Collection[str]) -> bool:
-    """{"question": {"0": ...}, "answer": {"0": ...}}, which pandas writes by default."""
-    first = next(iter(row.values()), None)
-    return (
-        isinstance(first, dict)
-        and all(isinstance(cells, dict) and cells.keys() == first.keys() for cells in row.values())
-        and all(map(str.isdigit, first))
-        and any(normalise_name(key) in names for key in row)
-    )
+def _is_row(value: Any, names: Collection[str]) -> bool:
+    return isinstance(value, dict) and any(normalise_name(key) in names for key in value)
 
 
-def _wrapping_key(row: Row, names: Collection[str]) -> str | None:
-    """`data` in {"version": 1, "data": [row, ...]}."""
-
-    def is_row(value: Any) -> bool:
-        return isinstance(value, dict) and any(normalise_name(key) in names for key in value)
-
-    if is_row(row):
+def _wrapping_key(whole: Row, names: Collection[str]) -> str | None:
+    """The key of the only list of rows, such as `data` in {"version": 1, "data": [row, ...]}."""
+    if _is_row(whole, names):
         return None
-    keys = [key for key, cell in row.items() if isinstance(cell, list) and any(map(is_row, cell))]
+    keys = []
+    for key, value in whole.items():
+        if isinstance(value, list) and any(_is_row(item, names) for item in value):
+            keys.append(key)
     return keys[0] if len(keys) == 1 else None
+
+
+def _listed_rows(items: list[Any], place: str) -> Rows:
+    for number, item in enumerate(items, 1):
+        yield f"{place}, item {number}", _checked(item, "")
+
+
+def _is_by_column(whole: Row, names: Collection[str]) -> bool:
+    """Whether it is {"question": {"0": ...}, "answer": {"0": ...}}, pandas' default form."""
+    first = next(iter(whole.values()), None)
+    if not (isinstance(first, dict) and all(map(str.isdigit, first))):
+        return False
+    for column in whole.values():
+        if not isinstance(column, dict) or column.keys() != first.keys():
+            return False
+    return _is_row(whole, names)
+
+
+def _rows_from_columns(columns: Row, place: str) -> Rows:
+    for label in next(iter(columns.values())):
+        yield f"{place}, row {label}", {name: cells[label] for name, cells in columns.items()}
 
 
 def _lines(text: TextIO) -> Rows:
@@ -78,44 +94,53 @@ def _lines(text: TextIO) -> Rows:
 
 def _document(text: TextIO) -> Rows:
     """The items of arrays, and objects that span several lines."""
-    buffer, at, line, item, in_array = "", 0, 1, 0, False
+    buffer = ""
+    position = 0  # In `buffer`.
+    line = 1  # The line of the file at `position`.
+    items = 0
+    in_array = False
     while True:
-        start = _GAP.match(buffer, at).end()  # type: ignore[union-attr]
-        line, at = line + buffer.count("\n", at, start), start
-        if at == len(buffer):
-            buffer, at = text.read(_BLOCK), 0
+        gap = _BETWEEN_VALUES.match(buffer, position)
+        assert gap is not None
+        line += buffer.count("\n", position, gap.end())
+        position = gap.end()
+        if position == len(buffer):
+            buffer = text.read(_BLOCK)
+            position = 0
             if not buffer:
                 break
-        elif buffer[at] == ("]" if in_array else "["):
-            in_array, at = not in_array, at + 1
+        elif buffer[position] == ("]" if in_array else "["):
+            in_array = not in_array
+            position += 1
         else:
             try:
-                value, end = JSON.raw_decode(buffer, at)
+                value, end = JSON.raw_decode(buffer, position)
             except (ValueError, RecursionError) as error:
-                # Until the file or the limit ends, the row may only be incomplete.
-                more = text.read(min(max(_BLOCK, len(buffer) - at), _room(len(buffer) - at)))
-                if not more:
-                    raise _failure(error, buffer, at, line) from None
-                buffer, at = buffer[at:] + more, 0
+                buffer = _read_further(text, buffer[position:], line, error)
+                position = 0
                 continue
-            item += 1
-            yield f"line {line}" + f", item {item}" * in_array, _checked(value, buffer[at:end])
-            line, at = line + buffer.count("\n", at, end), end
+            items += 1
+            place = f"line {line}, item {items}" if in_array else f"line {line}"
+            yield place, _checked(value, buffer[position:end])
+            line += buffer.count("\n", position, end)
+            position = end
     if in_array:
         raise FileError(f"line {line}", "the JSON array has no closing ]. Is the file cut short?")
 
 
-def _room(used: int) -> int:
-    return max(0, MAX_CHARACTERS - used)
-
-
-def _failure(error: Exception, buffer: str, at: int, line: int) -> FileError:
+def _read_further(text: TextIO, row_so_far: str, line: int, error: Exception) -> str:
+    """A row that failed to parse may only be incomplete, until the file or the size limit ends."""
+    room = max(0, MAX_CHARACTERS - len(row_so_far))
+    # Doubling the text keeps the time for a long row linear.
+    if more := text.read(min(max(_BLOCK, len(row_so_far)), room)):
+        return row_so_far + more
     if isinstance(error, json.JSONDecodeError):
-        cut = error.msg.startswith("Unterminated") or error.pos > len(buffer) - 10
-        if cut and not _room(len(buffer) - at):
-            return FileError(f"line {line}", TOO_LONG)
-        line += buffer.count("\n", at, error.pos)
-    return FileError(f"line {line}", _explain(error))
+        row_start = len(error.doc) - len(row_so_far)
+        is_at_end = error.msg.startswith("Unterminated") or error.pos > len(error.doc) - 10
+        if is_at_end and not room:
+            raise FileError(f"line {line}", TOO_LONG) from None
+        line += error.doc.count("\n", row_start, error.pos)
+    raise FileError(f"line {line}", _explain(error)) from None
 
 
 def _explain(error: Exception) -> str:
@@ -130,12 +155,14 @@ def _explain(error: Exception) -> str:
 
 
 def _checked(value: Any, text: str) -> Row | RowError:
+    """The row, or what is wrong with it. Its source `text` shows which checks can be skipped."""
     if not isinstance(value, dict):
         return RowError('the row is not a JSON object, such as {"question": ..., "answer": ...}.')
     if text.count("[") + text.count("{") > MAX_DEPTH and is_too_deep(value):
         return RowError(TOO_DEEP)
     if error := encoding_error(text):
         return error
-    if ("\\ud" in text or "\\uD" in text) and encoding_error(json.dumps(value, ensure_ascii=False)):
+    has_surrogates = "\\ud" in text or "\\uD" in text
+    if has_surrogates and encoding_error(json.dumps(value, ensure_ascii=False)):
         return RowError("the row has half of an escaped emoji, which is not text. Remove it.")
     return value

@@ -1,4 +1,7 @@
-"""Lines of text, within the limit on a row's size."""
+"""Reading lines of text, for JSON Lines and for tables.
+
+A file without line breaks must not fill the memory, so a read stops at the limit on a row.
+"""
 
 from collections.abc import Iterator
 from typing import TextIO
@@ -7,13 +10,16 @@ from nemo_like.data.readers.rows import MAX_CHARACTERS, TOO_LONG, FileError, Row
 
 
 def read_lines(text: TextIO) -> Iterator[str]:
-    for number, line in enumerate(iter(lambda: text.readline(MAX_CHARACTERS + 1), ""), 1):
+    number = 0
+    while line := text.readline(MAX_CHARACTERS + 1):
+        number += 1
         if len(line) > MAX_CHARACTERS:
             raise FileError(f"line {number}", TOO_LONG)
         yield line.lstrip("\ufeff")  # Files that were joined with `cat` have a BOM in the middle.
 
 
 def encoding_error(text: str) -> RowError | None:
+    """The error for text that holds bytes which could not be decoded, or None."""
     try:
         text.encode()
     except UnicodeError:

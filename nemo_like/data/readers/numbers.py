@@ -1,8 +1,13 @@
-"""Numbers that remember how the file wrote them, so that `1.10` is not trained as `1.1`."""
+"""Numbers that remember how the file wrote them.
+
+A model should be trained on the user's text, and Python would print the number `1.10` as `1.1`.
+Rewards still get these numbers as floats.
+"""
 
 import json
 import re
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 # Python offers no way to choose how `json.dumps`, and so a template's `tojson`, prints a float.
@@ -43,11 +48,14 @@ def render_as_written(render: Callable[[Any], str], value: Any) -> str:
             return float(_STAND_IN.format(len(spellings) - 1))
         return item
 
+    def spelling(stand_in: re.Match[str]) -> str:
+        return spellings[int(stand_in[1])]
+
     text = render(with_stand_ins(value))
     if not spellings:
         return text
-    return _STAND_INS.sub(lambda found: spellings[int(found[1])], text)
+    return _STAND_INS.sub(spelling, text)
 
 
 def json_as_written(value: Any) -> str:
-    return render_as_written(lambda item: json.dumps(item, ensure_ascii=False, default=str), value)
+    return render_as_written(partial(json.dumps, ensure_ascii=False, default=str), value)

@@ -10,6 +10,7 @@ from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from importlib.metadata import version
 from pathlib import Path
+from typing import Any
 
 from nemo_like.config.data import Source
 from nemo_like.data.cache import cached
@@ -18,14 +19,25 @@ from nemo_like.errors import UserError
 UNNAMED = ""  # The one split of files that are not named as splits.
 
 _USUAL_SPLITS = {
-    "data.train": "train training",
-    "data.validation": "validation valid dev val test testing eval evaluation",
+    "data.train": ("train", "training"),
+    "data.validation": (
+        "validation",
+        "valid",
+        "dev",
+        "val",
+        "test",
+        "testing",
+        "eval",
+        "evaluation",
+    ),
 }
 
 
 def wanted_splits(key: str, source: Source) -> list[str]:
-    """In order of preference."""
-    return [source.split] if source.split else _USUAL_SPLITS[key].split()
+    """The names of the splits that `key` would take, in order of preference."""
+    if source.split:
+        return [source.split]
+    return list(_USUAL_SPLITS[key])
 
 
 def first_split(wanted: list[str], splits: Collection[str]) -> str | None:
@@ -39,11 +51,12 @@ def first_split(wanted: list[str], splits: Collection[str]) -> str | None:
 def choose_split(key: str, source: Source, splits: Collection[str]) -> str:
     if (split := first_split(wanted_splits(key, source), splits)) is not None:
         return split
-    usual = "train" if key == "data.train" else "validation or test"
+    is_training = key == "data.train"
+    usual = "train" if is_training else "validation or test"
     names = [name or "train" for name in splits]
     message = f"{key}={source.path} has no split named {source.split or usual}, only {names}. "
-    # An example is copied without a thought, so it must not lead to training on a test split.
-    fitting = [name for name in names if ("train" in name.lower()) == (key == "data.train")]
+    # Users copy the example, so it must not suggest training on a test split.
+    fitting = [name for name in names if ("train" in name.lower()) == is_training]
     if fitting:
         message += f"Choose one, as in '{key}={{path:{source.path},split:{fitting[0]}}}'."
     else:
@@ -76,38 +89,51 @@ def _by_name(names: list[str]) -> dict[str, list[str]]:
         except EmptyDatasetError:
             return {}
         splits = {}
-        for split, own_patterns in patterns.items():
-            found = {name for pattern in own_patterns for name in _matches(root, pattern)}
-            split = UNNAMED if own_patterns == ["**"] else str(split)
-            splits[split] = [name for name in names if name.lower() in found]
+        for split, split_patterns in patterns.items():
+            matched = set()
+            for pattern in split_patterns:
+                matched.update(_matches(root, pattern))
+            if split_patterns == ["**"]:
+                split = UNNAMED
+            splits[str(split)] = [name for name in names if name.lower() in matched]
     return splits
 
 
 def _by_card(label: str, names: list[str], card: str, subset: str | None) -> dict[str, list[str]]:
-    from datasets.data_files import contains_wildcards, sanitize_patterns
-
+    """Empty if the README.md does not list its splits."""
     if (config := _card_config(label, card, subset)) is None:
         return {}
     data_dir = Path(config.get("data_dir") or "")
-    inside = [Path(name) for name in names if Path(name).is_relative_to(data_dir)]
-    names = [str(path.relative_to(data_dir)) for path in inside]
+    inside = []
+    for path in map(Path, names):
+        if path.is_relative_to(data_dir):
+            inside.append(str(path.relative_to(data_dir)))
     if config.get("data_files") is None:
-        splits = _by_name(names)
+        splits = _by_name(inside)
     else:
-        splits = {}
-        with _empty_files(names) as root:
-            for split, patterns in sanitize_patterns(config["data_files"]).items():
-                for pattern in patterns:
-                    if found := _matches(root, pattern):
-                        splits.setdefault(split, []).extend(found)
-                    elif not contains_wildcards(pattern):
-                        raise UserError(
-                            f"{label}: its README.md lists {pattern}, which is missing or not a "
-                            "data file. Add it, or name the files to read."
-                        )
+        splits = _by_patterns(label, inside, config["data_files"])
     if not splits:
         raise UserError(f"{label}: no data file matches the `configs` in its README.md.")
-    return {split: [str(data_dir / name) for name in found] for split, found in splits.items()}
+    for split, split_names in splits.items():
+        splits[split] = [str(data_dir / name) for name in split_names]
+    return splits
+
+
+def _by_patterns(label: str, names: list[str], data_files: Any) -> dict[str, list[str]]:
+    from datasets.data_files import contains_wildcards, sanitize_patterns
+
+    splits: dict[str, list[str]] = {}
+    with _empty_files(names) as root:
+        for split, patterns in sanitize_patterns(data_files).items():
+            for pattern in patterns:
+                if matched := _matches(root, pattern):
+                    splits.setdefault(split, []).extend(matched)
+                elif not contains_wildcards(pattern):
+                    raise UserError(
+                        f"{label}: its README.md lists {pattern}, which is missing or not a "
+                        "data file. Add it, or name the files to read."
+                    )
+    return splits
 
 
 def _card_config(label: str, card: str, subset: str | None) -> dict | None:
@@ -116,11 +142,13 @@ def _card_config(label: str, card: str, subset: str | None) -> dict | None:
     from huggingface_hub import DatasetCard
     from yaml import YAMLError
 
-    configs, name = {}, subset
+    configs = {}
+    name = subset
     if card.lstrip().startswith("---") and "configs:" in card:
         try:
             metadata = MetadataConfigs.from_dataset_card_data(DatasetCard(card).data)
-            configs, name = dict(metadata), subset or metadata.get_default_config_name()
+            configs = dict(metadata)
+            name = subset or metadata.get_default_config_name()
         except (YAMLError, ValueError, TypeError) as error:
             problem = " ".join(str(error).split("Examples of")[0].split())
             raise UserError(f"{label}: cannot read `configs` in its README.md: {problem}") from None
@@ -138,7 +166,8 @@ def _empty_files(names: list[str]) -> Iterator[str]:
     """A folder in memory, since `datasets` searches a folder again for each of its patterns."""
     import fsspec
 
-    memory, root = fsspec.filesystem("memory"), f"memory:///{uuid.uuid4().hex}"
+    memory = fsspec.filesystem("memory")
+    root = f"memory:///{uuid.uuid4().hex}"
     memory.mkdir(root)
     try:
         for name in names:
@@ -153,7 +182,7 @@ def _matches(root: str, pattern: str) -> list[str]:
 
     try:
         # A pattern may be a URL, or chain one with `::`. Neither must reach the network.
-        found = resolve_pattern(f"{root}/{Path(pattern.replace('::', ':'))}", root)
+        urls = resolve_pattern(f"{root}/{Path(pattern.replace('::', ':'))}", root)
     except FileNotFoundError:
         return []
-    return sorted(url.removeprefix(f"{root}/") for url in found)
+    return sorted(url.removeprefix(f"{root}/") for url in urls)

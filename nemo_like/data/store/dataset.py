@@ -1,39 +1,50 @@
 """Tokenised rows on disk: written once as a stream, then memory-mapped by every rank.
 
-A folder's `index` has one entry a row. The entries point into the `payload` of this folder or, for
-a mixture or a split, into those of its neighbours, so that no token is stored twice. A folder with
-a payload of its own is a store, and one without is a view.
+A source's folder has a `payload` with the bytes of its rows, and an `index` with one entry a row.
+A mixture or a split is a view: it has only an index, which points into the payloads of its sources,
+so that no token is stored twice. `about.json` describes either kind.
 """
 
 import hashlib
 import json
 from collections.abc import Collection, Iterable, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from nemo_like.sample import Prompt, Sample
 
-_FIELDS = (
-    "source",  # Which payload.
-    "start",  # In bytes. First come the ids, then the labels, or a prompt's content and columns.
-    "size",
-    "length",  # In tokens.
-    "targets",
-    "content",  # A hash of those bytes.
-    "origin",  # A hash of the example, shared by its copies and by the turns of one chat.
+# An entry of the index. training/retokenised.py reads the caches of earlier releases with it.
+ENTRY = np.dtype(
+    [
+        ("source", "<i8"),  # Which payload.
+        # In bytes. First come the ids, then the labels, or a prompt's content and columns as JSON.
+        ("start", "<i8"),
+        ("size", "<i8"),
+        ("length", "<i8"),  # In tokens.
+        ("targets", "<i8"),
+        ("content", "<i8"),  # A hash of the bytes.
+        ("origin", "<i8"),  # A hash of the example, shared by its copies and by a chat's turns.
+    ]
 )
-ENTRY = np.dtype([(name, "<i8") for name in _FIELDS])
-
-StoredRecord = tuple[bytes, int, int, int, int]  # The bytes, then the fields from `length` on.
 
 _MOST_MAPPED = 32  # Each mapped payload holds a file open, and a process may be allowed only 256.
 
 
+class StoredRecord(NamedTuple):
+    """A sample or a prompt that is ready to be written: its bytes, and its part of the entry."""
+
+    data: bytes
+    length: int
+    targets: int
+    content: int
+    origin: int
+
+
 class TokenisedSource:
-    """One tokenised source. It holds no file open, because a mixture can have hundreds."""
+    """A folder with a payload. It holds no file open, because a mixture can have hundreds."""
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder
@@ -47,14 +58,16 @@ class TokenisedSource:
 
 
 class Dataset:
+    """The samples or the prompts of a source or a view. It pickles as its path."""
+
     def __init__(self, folder: Path) -> None:
         self.folder = folder.absolute()
         about = json.loads((folder / "about.json").read_bytes())
-        self.fingerprint: str = about["fingerprint"]  # Of the rows in their order, and no more.
+        self.fingerprint: str = about["fingerprint"]  # A hash of the rows' bytes, in their order.
         self.column_names: list[str] = about["column_names"]
         self.special_targets: list[int] = about["special_targets"]
-        stores = [self.folder.parent / name for name in about["stores"]] or [self.folder]
-        self._payloads = [store / "payload" for store in stores]
+        sources = about["sources"] or [self.folder.name]
+        self._payloads = [self.folder.parent / name / "payload" for name in sources]
         self._mapped = [_map(payload, np.uint8) for payload in self._payloads[:_MOST_MAPPED]]
         self.index = _map(folder / "index", ENTRY)
         self.lengths: NDArray[np.int64] = self.index["length"]
@@ -85,20 +98,23 @@ class Dataset:
         return data[: 4 * length].view("<i4"), data[4 * length :]
 
 
-def pack(record: Sample | Prompt, origin: int) -> StoredRecord:
+def to_stored(record: Sample | Prompt, origin: int) -> StoredRecord:
+    data = record.input_ids.astype("<i4").tobytes()
     if isinstance(record, Sample):
-        rest, targets = record.labels.astype("<i4").tobytes(), len(record.target_positions)
-    else:  # Parquet's dates and decimals reach a reward as text.
+        data += record.labels.astype("<i4").tobytes()
+        targets = len(record.target_positions)
+    else:
         values = [record.content, dict(sorted(record.columns.items()))]
-        rest, targets = json.dumps(values, default=str).encode(), 0
-    data = record.input_ids.astype("<i4").tobytes() + rest
-    return data, len(record.input_ids), targets, short_hash(data), origin
+        # Parquet's dates and decimals reach a reward as text.
+        data += json.dumps(values, default=str).encode()
+        targets = 0
+    return StoredRecord(data, len(record.input_ids), targets, short_hash(data), origin)
 
 
 def targets_among(samples: list[StoredRecord], token_ids: Collection[int]) -> set[int]:
     """Those of `token_ids` that are a target in one of the samples."""
     # The labels follow the ids, and a sample's first label is never a target.
-    labels = b"".join(data[4 * (length + 1) :] for data, length, *_ in samples)
+    labels = b"".join(sample.data[4 * (sample.length + 1) :] for sample in samples)
     return set(np.unique(np.frombuffer(labels, "<i4")).tolist()).intersection(token_ids)
 
 
@@ -107,38 +123,42 @@ def short_hash(data: bytes) -> int:
 
 
 def write_rows(folder: Path, batches: Iterable[list[StoredRecord]]) -> None:
-    """Follow this with `finish`."""
+    """Write a source's index and payload. The folder is complete after `write_about`."""
     with (folder / "index").open("wb") as index, (folder / "payload").open("wb") as payload:
         start = 0
         for batch in batches:
             entries = []
-            for data, *fields in batch:
-                entries.append((0, start, len(data), *fields))
+            for data, length, targets, content, origin in batch:
+                entries.append((0, start, len(data), length, targets, content, origin))
                 start += payload.write(data)
             index.write(np.array(entries, ENTRY).tobytes())
 
 
-def write_view(folder: Path, stores: Sequence[TokenisedSource], entries: NDArray[Any]) -> None:
-    """A data set of `entries`, whose `source` is a position in `stores`."""
+def write_view(folder: Path, sources: Sequence[TokenisedSource], entries: NDArray[Any]) -> None:
+    """Write a data set of `entries`, whose `source` is a position in `sources`."""
     (folder / "index").write_bytes(entries.tobytes())
-    columns = {name for store in stores for name in store.column_names}
-    special_targets = {token for store in stores for token in store.special_targets}
-    finish(folder, columns, special_targets, [store.folder.name for store in stores])
+    column_names: set[str] = set()
+    special_targets: set[int] = set()
+    for source in sources:
+        column_names.update(source.column_names)
+        special_targets.update(source.special_targets)
+    write_about(folder, column_names, special_targets, [source.folder.name for source in sources])
 
 
-def finish(
+def write_about(
     folder: Path,
     column_names: Iterable[str],
     special_targets: Iterable[int],
-    stores: Sequence[str] = (),
+    sources: Sequence[str] = (),
 ) -> None:
+    """`sources` are the names of the folders that a view points into."""
     index = _map(folder / "index", ENTRY)
     about = {
         "fingerprint": hashlib.sha256(index["content"].tobytes()).hexdigest(),
         "rows": len(index),
         "column_names": sorted(column_names),
         "special_targets": sorted(special_targets),
-        "stores": stores,
+        "sources": sources,
     }
     (folder / "about.json").write_text(json.dumps(about), encoding="ascii")
 

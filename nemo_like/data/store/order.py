@@ -1,4 +1,8 @@
-"""Which rows make up each global batch."""
+"""Which rows make up each global batch.
+
+The order depends only on the seed and on how many samples have been consumed. So every rank finds
+the same batch without communicating, and a resumed run goes on where it stopped.
+"""
 
 import math
 from dataclasses import dataclass
@@ -63,7 +67,8 @@ class BatchOrder:
             order = EpochOrder(epoch, self.shuffle, self.seed)
             if self._begun and self._begun.epoch == epoch:
                 order = self._begun
-            self._epoch, self._rows = epoch, order.rows(self.size)
+            self._epoch = epoch
+            self._rows = order.rows(self.size)
         return self._rows[start : start + self.batch_size].copy()
 
 
@@ -75,11 +80,14 @@ class Lookahead:
     """
 
     def __init__(self, order: BatchOrder, lengths: NDArray[np.int64], window: int) -> None:
-        self._order, self._lengths, self._window = order, lengths, window
+        self._order = order
+        self._lengths = lengths
+        self._window = window
 
     def batch(self, position: int, pending: list[int]) -> tuple[list[int], list[int]]:
         """The rows that follow `position` samples, and those that are pending afterwards."""
-        size, drawn = self._order.batch_size, position + len(pending)
+        size = self._order.batch_size
+        drawn = position + len(pending)
         left_in_epoch = self._order.size - position % self._order.size - len(pending)
         if len(pending) < size and left_in_epoch:
             # Only a changed batch size leaves part of a batch pending. The new window tops it up.

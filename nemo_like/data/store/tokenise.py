@@ -1,10 +1,12 @@
-"""One pass over a source's files into the cache, with an account of what happened to its rows."""
+"""One pass over a source's files, from their rows to tokens in the cache.
 
-import json
+This process reads the rows and writes the result, while workers tokenise chunks of rows. Nothing is
+held for longer than that, so the memory does not grow with the size of the source.
+"""
+
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import closing
-from dataclasses import asdict, dataclass, field
 from functools import partial
 from itertools import islice
 from pathlib import Path
@@ -13,7 +15,7 @@ from rich import progress
 from rich.console import Console
 
 from nemo_like.data.cache import cached, file_digest
-from nemo_like.data.chat.row_encoder import OverlongError, RowEncoder
+from nemo_like.data.chat.row_encoder import EncodedRow, OverlongError, RowEncoder
 from nemo_like.data.readers.files import short_list
 from nemo_like.data.readers.formats import format_suffix, read_rows
 from nemo_like.data.readers.rows import (
@@ -27,56 +29,25 @@ from nemo_like.data.readers.rows import (
 from nemo_like.data.store.dataset import (
     StoredRecord,
     TokenisedSource,
-    finish,
-    pack,
     short_hash,
     targets_among,
+    to_stored,
+    write_about,
     write_rows,
 )
+from nemo_like.data.store.report import TokenisingReport
 from nemo_like.data.store.workers import parallel_map
 from nemo_like.errors import UserError
 from nemo_like.storage.file_memo import file_state
 
 _CHUNK_ROWS = 256
-_BAD_ROWS_SHOWN = 10
-_SKIPPED = "skipped as bad"
 
-# A file goes by its number, because the same cache serves a copy under another name.
-Chunk = tuple[int, list[tuple[str, Row | RowError]]]
-
-
-@dataclass
-class TokenisingReport:
-    rows: int = 0
-    # The rows and the samples that each remark is about, then the first one's file and place.
-    remarks: dict[str, tuple[int, int, int, str]] = field(default_factory=dict)
-    bad_rows: list[tuple[int, str, str]] = field(default_factory=list)  # File, place, problem.
-    file_remarks: dict[str, int] = field(default_factory=dict)  # The first file.
-    columns: dict[str, None] = field(default_factory=dict)  # A set that JSON can hold.
-
-    def count(self, remark: str, rows: int, samples: int, file: int, place: str) -> None:
-        earlier_rows, earlier_samples, file, place = self.remarks.get(remark, (0, 0, file, place))
-        self.remarks[remark] = earlier_rows + rows, earlier_samples + samples, file, place
-
-    def add(self, later: "TokenisingReport") -> None:
-        self.rows += later.rows
-        for remark, where in later.remarks.items():
-            self.count(remark, *where)
-        self.bad_rows = (self.bad_rows + later.bad_rows)[:_BAD_ROWS_SHOWN]
-        self.columns |= later.columns
-
-    def lines(self, files: list[Path]) -> Iterator[str]:
-        for remark, (rows, samples, file, place) in self.remarks.items():
-            remark = remark.replace("{samples}", f"{samples:,}")
-            yield f"{rows:,} of {self.rows:,} rows {remark} (first: {files[file]}, {place})"
-        for file, place, problem in self.bad_rows:
-            yield f"skipped {files[file]}, {place}: {problem.removesuffix('.')}"
-        for remark, file in self.file_remarks.items():
-            yield f"in {files[file]}, {remark}"
+# The number of a file, and some of its rows with their places.
+_Chunk = tuple[int, list[tuple[str, Row | RowError]]]
 
 
 def tokenise(
-    key: str, files: list[Path], recipe: RowEncoder, cache_dir: Path, note: Note
+    key: str, files: list[Path], encoder: RowEncoder, cache_dir: Path, note: Note
 ) -> tuple[TokenisedSource, list[str]]:
     """The files' rows in the cache, and the digest of each file."""
     states = [file_state(path) for path in files]
@@ -93,107 +64,131 @@ def tokenise(
 
     def build(folder: Path) -> None:
         try:
-            _build(key, files, recipe, folder)
+            _write_source(key, files, encoder, folder)
         except UserError:
-            require_unchanged()  # A half-written row is then not the cause.
+            require_unchanged()  # A bad row may only be one that was still being written.
             raise
         require_unchanged()
 
-    folder = cached(cache_dir, [digests, list(map(format_suffix, files)), recipe.identity], build)
-    store, report = (
-        TokenisedSource(folder),
-        TokenisingReport(**json.loads((folder / "report.json").read_bytes())),
-    )
+    folder = cached(cache_dir, [digests, list(map(format_suffix, files)), encoder.identity], build)
+    source = TokenisedSource(folder)
+    report = TokenisingReport.load(folder)
     lines = list(report.lines(files))
     if not report.rows:
         raise UserError(f"{key}: {short_list([*map(str, files)]) or 'it'} has no rows.")
-    if not store.rows:
+    if not source.rows:
         raise UserError(f"{key}: no row is left to use: {'; '.join(lines)}.")
-    if report.columns and not recipe.prompts:
-        lines.append(f"columns that are not trained on: {short_list(sorted(report.columns))}")
+    if report.other_columns and not encoder.prompts:
+        lines.append(f"columns that are not trained on: {short_list(sorted(report.other_columns))}")
     for line in lines:
         note(line)
-    return store, digests
+    return source, digests
 
 
-def _build(key: str, files: list[Path], recipe: RowEncoder, folder: Path) -> None:
+class _ReadingProgress:
+    """A progress bar over the bytes of a source's files, shown only in a terminal."""
+
+    def __init__(self, key: str, files: list[Path]) -> None:
+        console = Console(stderr=True)
+        self.bar = progress.Progress(
+            console=console,
+            auto_refresh=False,  # Its thread would be running when the workers fork.
+            transient=True,
+            redirect_stdout=False,
+            redirect_stderr=False,
+            disable=not console.is_terminal,
+        )
+        self._key = key
+        self._task = self.bar.add_task(key, total=sum(path.stat().st_size for path in files))
+
+    def reached(self, position: int) -> None:
+        """Parquet is not read from start to end, so the furthest position counts."""
+        self.bar.update(self._task, completed=max(self.bar.tasks[0].completed, position))
+
+    def show(self, rows: int) -> None:
+        description = f"Tokenising {self._key}: {rows:,} rows"
+        self.bar.update(self._task, description=description, refresh=True)
+
+
+def _write_source(key: str, files: list[Path], encoder: RowEncoder, folder: Path) -> None:
+    report = TokenisingReport()
     special_targets: set[int] = set()
-    report, console = TokenisingReport(), Console(stderr=True)
-    # Refreshed from here: a thread of its own would be running as the workers fork.
-    bar = progress.Progress(
-        console=console,
-        auto_refresh=False,
-        transient=True,
-        redirect_stdout=False,
-        redirect_stderr=False,
-        disable=not console.is_terminal,
-    )
-    task = bar.add_task(key, total=sum(path.stat().st_size for path in files))
-
-    def chunks() -> Iterator[Chunk]:
-        names, done = KNOWN_COLUMNS | set(map(normalise_name, recipe.columns.values())), 0
-        for number, path in enumerate(files):
-            with path.open("rb") as file:
-                note = partial(_note_file, report, number)
-                rows = read_rows(file, format_suffix(path), recipe.config.encoding, names, note)
-                try:
-                    while chunk := list(islice(rows, _CHUNK_ROWS)):
-                        read = max(bar.tasks[0].completed, done + file.tell())
-                        bar.update(task, completed=read)
-                        yield number, chunk
-                except FileError as error:
-                    raise _refusal(path, *error.args) from None
-            done += path.stat().st_size
+    reading = _ReadingProgress(key, files)
+    chunks = _read_chunks(files, encoder, report, reading)
+    results = parallel_map(partial(_encode_chunk, files, encoder), chunks, encoder.config.workers)
 
     def batches() -> Iterator[list[StoredRecord]]:
-        for records, part in results:
-            report.add(part)
-            if not recipe.prompts:
-                special_targets.update(targets_among(records, recipe.encoder.special_ids))
+        for records, chunk_report in results:
+            report.add(chunk_report)
+            if not encoder.prompts:
+                special_targets.update(targets_among(records, encoder.example_encoder.special_ids))
             yield records
-            bar.update(task, description=f"Tokenising {key}: {report.rows:,} rows", refresh=True)
+            reading.show(report.rows)
 
-    results = parallel_map(partial(_process, files, recipe), chunks(), recipe.config.workers)
-    with bar, closing(results):
+    with reading.bar, closing(results):
         write_rows(folder, batches())
-    finish(folder, report.columns if recipe.prompts else [], special_targets)
-    (folder / "report.json").write_text(json.dumps(asdict(report)), encoding="ascii")
+    reward_columns = report.other_columns if encoder.prompts else []
+    write_about(folder, reward_columns, special_targets)
+    report.save(folder)
 
 
-def _note_file(report: TokenisingReport, file: int, remark: str) -> None:
-    report.file_remarks.setdefault(remark, file)
+def _read_chunks(
+    files: list[Path], encoder: RowEncoder, report: TokenisingReport, reading: _ReadingProgress
+) -> Iterator[_Chunk]:
+    names = KNOWN_COLUMNS | set(map(normalise_name, encoder.named_columns.values()))
+    earlier_bytes = 0
+    for number, path in enumerate(files):
+        with path.open("rb") as file:
+            note = partial(report.note_file, number)
+            rows = read_rows(file, format_suffix(path), encoder.config.encoding, names, note)
+            try:
+                while chunk := list(islice(rows, _CHUNK_ROWS)):
+                    reading.reached(earlier_bytes + file.tell())
+                    yield number, chunk
+            except FileError as error:
+                raise _refusal(path, *error.args) from None
+        earlier_bytes += path.stat().st_size
 
 
-def _process(
-    files: list[Path], recipe: RowEncoder, chunk: Chunk
+def _encode_chunk(
+    files: list[Path], encoder: RowEncoder, chunk: _Chunk
 ) -> tuple[list[StoredRecord], TokenisingReport]:
+    """This runs in a worker."""
     file, rows = chunk
-    records, report = [], TokenisingReport(len(rows))
+    records = []
+    report = TokenisingReport(rows=len(rows))
     for place, row in rows:
         remarks: list[str] = []
         try:
-            if isinstance(row, RowError):
-                raise row
-            if all(value in (None, "") for value in row.values()):
-                remarks.append("skipped, because they are empty")
-            else:
-                encoded = recipe.encode(row, remarks.append)
-                origin = short_hash(encoded.origin.encode())
-                records += [pack(record, origin) for record in encoded.records]
-                report.columns |= dict.fromkeys(encoded.other_columns)
+            encoded = _encode_row(row, encoder, remarks.append)
         except OverlongError as error:
             raise _refusal(files[file], place, str(error)) from None
         except RowError as error:
-            if recipe.config.bad_rows == "error":
+            if encoder.config.bad_rows == "error":
                 problem = f"{error} To go on without such rows, set data.bad_rows=skip."
                 raise _refusal(files[file], place, problem) from None
-            remarks = [_SKIPPED]
-            report.bad_rows.append((file, place, str(error)))
+            report.skip_bad_row(file, place, str(error))
+            continue
+        origin = short_hash(encoded.origin.encode())
+        for record in encoded.records:
+            records.append(to_stored(record, origin))
+        report.other_columns.update(encoded.other_columns)
         # A row that gives several samples makes its remark once for each that it is about.
         for remark, samples in Counter(remarks).items():
             report.count(remark, 1, samples, file, place)
     return records, report
 
 
+def _encode_row(row: Row | RowError, encoder: RowEncoder, note: Note) -> EncodedRow:
+    if isinstance(row, RowError):
+        raise row
+    if all(value in (None, "") for value in row.values()):
+        note("skipped, because they are empty")
+        return EncodedRow()
+    return encoder.encode(row, note)
+
+
 def _refusal(path: Path, place: str, problem: str) -> UserError:
-    return UserError(f"{path}{', ' * bool(place)}{place}: {problem}")
+    if place:
+        return UserError(f"{path}, {place}: {problem}")
+    return UserError(f"{path}: {problem}")

@@ -1,4 +1,7 @@
-"""An ordered `map` over forked processes, which end with their parent however it ends."""
+"""An ordered `map` over forked processes, which end with their parent however it ends.
+
+`Executor.map` would read all the items first, and a source's rows may not fit into memory.
+"""
 
 import multiprocessing
 import os
@@ -19,7 +22,7 @@ Item = TypeVar("Item")
 Result = TypeVar("Result")
 
 _MOST_BY_DEFAULT = 16  # One process reads the files for all of them.
-_FEW_ITEMS = 4  # Done sooner than processes start.
+_FEW_ITEMS = 4  # Fewer items than this are done sooner than processes start.
 
 _function: Callable[[Any], Any]  # In a worker.
 
