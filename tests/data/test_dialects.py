@@ -161,6 +161,11 @@ def test_a_reply_that_is_marked_as_rejected_is_never_a_target_or_an_answer(prepa
     assert [train.prompt(row).columns.get("answer") for row in range(3)] == [None] * 3
 
 
+def test_a_system_prompt_is_no_prompt_for_a_rejected_reply_alone(prepare):
+    with pytest.raises(UserError, match="line 1: the row has a reply but no prompt"):
+        prepare([{"messages": [BAD], "kto_tag": False}], prompts=True, system_prompt="Be brief.")
+
+
 @pytest.mark.parametrize("label", [0, False, -1, "Rejected"])
 def test_a_label_that_may_be_a_class_is_not_guessed(prepare, shown, label):
     row = {"question": "Hi", "answer": "Yo", "label": label}

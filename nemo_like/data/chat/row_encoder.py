@@ -89,6 +89,8 @@ class RowEncoder:
         if not isinstance(example, Chat):
             note("kept without data.system_prompt, because they are not chats")
             return example
+        if not example.messages:  # Its only message was a rejected reply. It is refused later.
+            return example
         if example.messages[0]["role"] in ("system", "developer"):
             note("kept with their own system message in place of data.system_prompt")
             return example
