@@ -1,6 +1,7 @@
 """How long work tells the watchdog that it is alive, and learns that the run should stop.
 
-Both are kept for this rank alone. The watchdog carries them to the other ranks.
+Decoding, saving and scoring all need this, so it depends on none of them. Its state is this rank's
+alone, and runtime/watchdog.py carries it to the other ranks.
 """
 
 import signal

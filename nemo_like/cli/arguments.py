@@ -1,4 +1,8 @@
-"""Values that Hydra's grammar would refuse without quotes, such as données.csv or ~/a=1.csv."""
+"""Quoting the values that Hydra's grammar would refuse, such as données.csv or ~/a=1.csv.
+
+Users would otherwise need two layers of quotes, one for the shell and one for Hydra, around an
+ordinary file name.
+"""
 
 import re
 

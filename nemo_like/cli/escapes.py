@@ -1,4 +1,8 @@
-r"""Backslashes in prompt text, where `\n` is a new line but `\neq` is LaTeX."""
+r"""Backslashes in prompt text, where `\n` is a new line but `\neq` is LaTeX.
+
+Prompts for maths hold both, and a wrong guess would silently change what the model is trained on.
+So what could be either is refused, with both spellings.
+"""
 
 import re
 

@@ -21,6 +21,7 @@ from nemo_like.cli.origins import origins_of
 from nemo_like.config import Config
 from nemo_like.config.fields import settings
 from nemo_like.errors import UserError
+from nemo_like.runtime.run_state import agrees_with_format_1
 
 OUTPUTS = Path("outputs")
 
@@ -36,25 +37,6 @@ _KEYS_OF_ONE_ATTEMPT = {
 _KEYS_OF_A_READER = ("task", "checkpoint.load", "export.")
 # The value of such a resolver differs from one attempt to the next.
 _UNSTABLE_RESOLVER = re.compile(r"\$\{(now|bundled):")
-
-# A checkpoint of format 1 records what was derived for these, or what was then their default.
-_DERIVED = {
-    "device",
-    "precision",
-    "parallel.dp",
-    "parallel.stage_layers",
-    "packing.max_tokens",
-    "partition.budget",
-    "trainer.recompute",
-    "data.max_length",
-}
-_FORMAT_1_DEFAULTS = {
-    "optim.lr": 2e-5,
-    "export.dtype": "source",
-    "data.overlong": "truncate",
-    "algorithm.minibatches": 1,
-    "algorithm.epochs": 1,
-}
 
 
 def launch_name() -> str | None:
@@ -173,16 +155,23 @@ def _belongs_to(
     """
     if claims := list(folder.glob(".job-*")):
         return claims[0].name.removeprefix(".job-") in digests
-    values = _values(config)
     for saved in _saved_settings(folder):
-        keys = (saved.keys() & values.keys()) - _KEYS_OF_ONE_ATTEMPT
-        keys = {key for key in keys if not key.startswith(ignored)}
-        if all(_agrees(key, saved[key], values[key], key in config.given) for key in keys):
+        if _fits(config, saved, ignored):
             if config.task == "train":
                 with suppress(OSError):  # Entering the folder will report it.
                     (folder / f".job-{digests[0]}").touch()
             return True
     return False
+
+
+def _fits(config: Config, saved: dict[str, Any], ignored: tuple[str, ...]) -> bool:
+    """Whether a job with this config could have saved these settings in format 1."""
+    for key, value in _values(config).items():
+        if key not in saved or key in _KEYS_OF_ONE_ATTEMPT or key.startswith(ignored):
+            continue
+        if not agrees_with_format_1(key, saved[key], value, key in config.given):
+            return False
+    return True
 
 
 def _saved_settings(folder: Path) -> Iterable[dict[str, Any]]:
@@ -193,13 +182,3 @@ def _saved_settings(folder: Path) -> Iterable[dict[str, Any]]:
             continue  # A damaged checkpoint says nothing.
 
 
-def _agrees(key: str, saved: Any, value: Any, is_given: bool) -> bool:
-    if saved == value:
-        return True
-    if key in ("data.train", "data.validation") and "/data/bundled/" in str(saved):
-        if key == "data.train" and value is None:
-            return True  # The demo rows were then the default for every model.
-        return Path(str(saved)).name == Path(str(value)).name  # The package may have moved.
-    if is_given:
-        return False
-    return key in _DERIVED or (key, saved) in _FORMAT_1_DEFAULTS.items()

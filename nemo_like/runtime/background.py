@@ -1,4 +1,7 @@
-"""Work that all ranks do beside training, one job at a time."""
+"""A thread for work that all ranks do beside training, such as writing a checkpoint.
+
+Such work has collectives of its own, which must not interleave with those of the training loop.
+"""
 
 import threading
 from collections.abc import Callable
@@ -11,16 +14,16 @@ from nemo_like.runtime import rank
 
 
 class Background:
-    """All ranks create it, and start the same jobs in the same order."""
+    """All ranks create it, and start the same functions in the same order."""
 
     def __init__(self, device: torch.device) -> None:
         self._device = device
-        # A group of its own keeps a job's collectives apart from those of the training loop.
+        # A group of its own keeps this thread's collectives apart from those of the training loop.
         self._group = dist.new_group(backend="gloo", timeout=heartbeat.GROUP_TIMEOUT)
         self._thread: threading.Thread | None = None
 
-    def start(self, job: Callable[[], None]) -> None:
-        """It runs after the job before. If it fails the run ends, as others may wait for it."""
+    def start(self, function: Callable[[], None]) -> None:
+        """It runs after the one before. If it fails the run ends, as other ranks may wait."""
         earlier = self._thread
 
         def run() -> None:
@@ -29,7 +32,7 @@ class Background:
             with rank.ending_run_on_failure(), collectives.within(self._group):
                 if self._device.type == "cuda":  # A new thread would open a context on GPU 0.
                     torch.cuda.set_device(self._device.index)
-                job()
+                function()
             heartbeat.beat()
 
         self._thread = threading.Thread(target=run, daemon=True)

@@ -1,4 +1,8 @@
-"""The checkpoints of a run directory: publishing, checking, choosing and pruning them."""
+"""The checkpoints of a run directory: publishing, checking, choosing and pruning them.
+
+A job can be killed and a disk can fill at any moment. So a checkpoint appears whole or not at all,
+and carries a checksum of each file, by which a resume can fall back from a damaged one.
+"""
 
 import hashlib
 import json
@@ -7,8 +11,7 @@ import os
 import re
 import shutil
 import zlib
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -48,20 +51,34 @@ def identity(folder: Path) -> str:
 
 def _checksums(folder: Path, names: list[str]) -> dict[str, int | None]:
     """The CRC-32 of each file, or None if it cannot be read. The ranks share the reading."""
-    own: dict[str, int | None] = {}
+    checksums = {}
     for name in names[own_rank() :: rank_count()]:
-        own[name] = None
-        if not is_file_in(folder, name):  # The manifest may be a stranger's.
-            continue
-        with suppress(OSError), (folder / name).open("rb") as file:
-            checksum = 0
+        checksums[name] = _checksum(folder, name)
+    return _merged_over_ranks(checksums)
+
+
+def _checksum(folder: Path, name: str) -> int | None:
+    if not is_file_in(folder, name):  # The manifest may be a stranger's.
+        return None
+    checksum = 0
+    try:
+        with (folder / name).open("rb") as file:
             while block := file.read(2**22):
                 checksum = zlib.crc32(block, checksum)
-            own[name] = checksum
-    return {name: value for found in from_all_ranks(own) for name, value in found.items()}
+    except OSError:
+        return None
+    return checksum
+
+
+def _merged_over_ranks(checksums: Mapping[str, int | None]) -> dict[str, int | None]:
+    merged: dict[str, int | None] = {}
+    for rank_checksums in from_all_ranks(checksums):
+        merged.update(rank_checksums)
+    return merged
 
 
 def find_damage(folder: Path) -> str | None:
+    """What is wrong with a checkpoint, or None if it is whole. All ranks call this."""
     manifest = read_manifest(folder)
     if manifest is None:
         return f"{_MANIFEST} is missing or unreadable"
@@ -70,8 +87,8 @@ def find_damage(folder: Path) -> str | None:
             f"{folder} has checkpoint format {manifest.format}, and this release reads up to "
             f"{FORMAT}. Upgrade nemo-like."
         )
-    found = _checksums(folder, sorted({STATE, *manifest.checksums}))
-    for name, checksum in found.items():
+    checksums = _checksums(folder, sorted({STATE, *manifest.checksums}))
+    for name, checksum in checksums.items():
         if checksum is None and os.path.exists(folder / name) and not is_file_in(folder, name):
             return f"{name} is a link, or is not a file within the checkpoint"
         if checksum is None or checksum != manifest.checksums.get(name):
@@ -114,8 +131,9 @@ class Checkpoints:
         problems: list[str] = []
         for step in reversed(self.steps()):
             if not (damage := find_damage(self.folder(step))):
-                for problem in problems if own_rank() == 0 else []:
-                    logger.warning("%s. Falling back to step %d.", problem, step)
+                if own_rank() == 0:
+                    for problem in problems:
+                        logger.warning("%s. Falling back to step %d.", problem, step)
                 return self.folder(step)
             problems.append(f"{self.folder(step)} is damaged: {damage}")
         if problems:
@@ -139,19 +157,17 @@ class Checkpoints:
         """`write` fills a folder, and returns the checksums that it has taken on the way."""
         folder = self.folder(state.step)
         with publishing(folder, staged(folder)) as staging_dir:
-            own_checksums = write(staging_dir)
+            written_checksums = write(staging_dir)
             if own_rank() == 0:
                 write_state(staging_dir, state)
-            checksums: dict[str, int | None] = {}
-            for found in from_all_ranks(own_checksums):
-                checksums |= found
+            checksums = _merged_over_ranks(written_checksums)
             paths = filter(Path.is_file, staging_dir.rglob("*"))
             names = {str(path.relative_to(staging_dir)) for path in paths}
-            checksums |= _checksums(
-                staging_dir, sorted(from_all_ranks(names)[0] - checksums.keys())
-            )
-            if unreadable := [name for name, value in checksums.items() if value is None]:
-                raise OSError(f"{unreadable[0]} cannot be read back")
+            unchecked = from_all_ranks(names)[0] - checksums.keys()
+            checksums |= _checksums(staging_dir, sorted(unchecked))
+            for name, checksum in checksums.items():
+                if checksum is None:
+                    raise OSError(f"{name} cannot be read back")
             if own_rank() == 0:
                 manifest = {"format": FORMAT, "crc32": checksums}
                 (staging_dir / _MANIFEST).write_text(json.dumps(manifest, indent=2))

@@ -1,4 +1,8 @@
-"""Messages for the person watching: ours, without the libraries' noise."""
+"""Messages for the person who watches a run.
+
+Every rank and every library would print its own. This lets one process speak, quiets the libraries,
+and keeps text from users' files from commanding the terminal.
+"""
 
 import logging
 import os

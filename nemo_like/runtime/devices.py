@@ -1,4 +1,8 @@
-"""Whether a job runs on GPUs, and what those GPUs are."""
+"""Whether a job runs on GPUs, and what those GPUs are.
+
+A job that falls back to the CPU unnoticed wastes its allocation. So `device=auto` does that only if
+nothing says that the job was given GPUs.
+"""
 
 import logging
 import os
@@ -39,25 +43,31 @@ def choose_device(requested: str, parallel: ParallelConfig, world: World | None)
         # Megatron overlaps TP's collectives by launch order, which takes one queue for all streams.
         # Other overlap is better without that. CUDA reads this once, as it starts.
         os.environ.setdefault("CUDA_DEVICE_MAX_CONNECTIONS", "1")
-    replica, gpus = parallel.replica_size, torch.cuda.device_count()
+    gpus = torch.cuda.device_count()
     if world is not None:
         _check_world(parallel, world.size)
-    local_ranks = world.local_size if world else replica * (parallel.dp or 1)
-    device = "cpu" if requested == "cpu" else _cuda_if_possible(requested, gpus, local_ranks)
-    if world is not None:
-        return device, world.size // replica
-    return device, parallel.dp or (gpus // replica if device == "cuda" else 1)
+        return _device_type(requested, gpus, world.local_size), world.size // parallel.replica_size
+    dp = parallel.dp or 1
+    device = _device_type(requested, gpus, parallel.replica_size * dp)
+    if device == "cuda" and parallel.dp is None:
+        dp = gpus // parallel.replica_size
+    return device, dp
 
 
-def _cuda_if_possible(requested: str, gpus: int, local_ranks: int) -> str:
+def _device_type(requested: str, gpus: int, local_ranks: int) -> str:
+    if requested == "cpu":
+        return "cpu"
     # srun may show each task only its own GPU. `check_own_gpus` finds out whether it did.
     if gpus >= local_ranks or (gpus and started_by_srun()):
         _start_cuda()
         return "cuda"
     shortage = f"{local_ranks} local rank(s) need a GPU each, and torch sees {gpus}"
-    cure = "Use fewer ranks" if gpus else "Check nvidia-smi and the driver"
-    if not gpus and torch.version.cuda is None:
+    if gpus:
+        cure = "Use fewer ranks"
+    elif torch.version.cuda is None:
         cure = "This torch is a CPU build: install a CUDA build"
+    else:
+        cure = "Check nvidia-smi and the driver"
     if requested == "cuda":
         raise UserError(f"device=cuda: {shortage}. {cure}, or use device=cpu.")
     if grant := _gpu_grant():
@@ -70,6 +80,7 @@ def _cuda_if_possible(requested: str, gpus: int, local_ranks: int) -> str:
 
 
 def _gpu_grant() -> str | None:
+    """The evidence that this job was given GPUs, in words for a message."""
     if os.environ.get("SLURM_GPUS_ON_NODE", "0") != "0":
         return f"SLURM_GPUS_ON_NODE={os.environ['SLURM_GPUS_ON_NODE']}"
     for name in _GRANTS:
@@ -135,4 +146,7 @@ def peak_tflops(device: torch.device) -> float | None:
     if device.type != "cuda":
         return None
     words = f" {torch.cuda.get_device_name(device).replace('-', ' ')} "
-    return next((peak for name, peak in _PEAK_TFLOPS.items() if f" {name} " in words), None)
+    for name, peak in _PEAK_TFLOPS.items():
+        if f" {name} " in words:  # Whole words only, as an A100 is no A10.
+            return peak
+    return None

@@ -1,4 +1,8 @@
-"""A run's use of `nemo_like.storage`: all ranks write together, and a failure is explained."""
+"""Writing a run's files so that they appear whole or not at all.
+
+`nemo_like.storage` does that for one process. This adds what a run needs: all ranks fill one folder
+together, and a full disk gives a message and not a traceback.
+"""
 
 import re
 import shutil
@@ -23,8 +27,8 @@ def writing(target: Path) -> Iterator[None]:
     try:
         yield
     except (Exception, CheckpointException) as error:
-        known = isinstance(error, OSError | SafetensorError | CheckpointException)
-        if not (known or _UNTYPED_WRITE_ERROR.search(str(error))):
+        is_io_error = isinstance(error, OSError | SafetensorError | CheckpointException)
+        if not (is_io_error or _UNTYPED_WRITE_ERROR.search(str(error))):
             raise
         cause: object = error
         if isinstance(error, CheckpointException):
@@ -46,8 +50,10 @@ def replace_text(path: Path, text: str) -> None:
 def publishing(target: Path, staging: AbstractContextManager[Path]) -> Iterator[Path]:
     """All ranks fill the folder that `staging` gives to rank 0, which then publishes it."""
     with writing(target), ExitStack() as stack:
-        own_staging_dir = stack.enter_context(staging) if own_rank() == 0 else None
-        staging_dir = from_all_ranks(own_staging_dir)[0]
+        staging_dir = None
+        if own_rank() == 0:
+            staging_dir = stack.enter_context(staging)
+        staging_dir = from_all_ranks(staging_dir)[0]
         assert staging_dir is not None
         try:
             yield staging_dir

@@ -1,4 +1,7 @@
-"""What this machine offers: cores, memory and number formats."""
+"""What this machine offers: cores, memory and number formats.
+
+The ranks of one machine share it, so each takes its own GPU and only its part of the cores.
+"""
 
 import ctypes
 import logging
@@ -6,25 +9,34 @@ import os
 import resource
 import shutil
 import sys
-from typing import Any
 
 import torch
 
 logger = logging.getLogger(__name__)
 
+# Options of mallopt, as glibc's malloc.h numbers them.
+_M_TRIM_THRESHOLD = -1
+_M_MMAP_MAX = -4
+
 
 def cpu_has_bf16() -> bool:
-    found: dict[str, Any] = getattr(torch.cpu, "get_capabilities", dict)()  # Not in older releases.
-    return torch.backends.mkldnn.is_available() and any(
-        found.get(feature) for feature in ("avx512_bf16", "amx_bf16", "bf16")
-    )
+    # Older releases of torch cannot tell.
+    if not hasattr(torch.cpu, "get_capabilities") or not torch.backends.mkldnn.is_available():
+        return False
+    capabilities = torch.cpu.get_capabilities()
+    return any(capabilities.get(feature) for feature in ("avx512_bf16", "amx_bf16", "bf16"))
 
 
 def choose_precision(requested: str, device: str) -> str:
     if requested != "auto":
         return requested
-    native = torch.cuda.get_device_capability()[0] >= 8 if device == "cuda" else cpu_has_bf16()
-    return "bf16" if native else "fp32"
+    return "bf16" if _has_bf16(device) else "fp32"
+
+
+def _has_bf16(device: str) -> bool:
+    if device == "cuda":
+        return torch.cuda.get_device_capability()[0] >= 8  # From Ampere on.
+    return cpu_has_bf16()
 
 
 def check_shared_memory(path: str = "/dev/shm") -> None:
@@ -40,7 +52,7 @@ def peak_memory_gb(device_type: str) -> float:
     """This rank's highest so far: tensors on a GPU, the whole process on CPU."""
     if device_type == "cuda":
         return torch.cuda.max_memory_allocated() / 2**30
-    unit = 1 if sys.platform == "darwin" else 1024
+    unit = 1 if sys.platform == "darwin" else 1024  # macOS counts bytes, and Linux kB.
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit / 2**30
 
 
@@ -59,8 +71,8 @@ def claim_share(device_type: str, local_rank: int, local_size: int) -> torch.dev
 
 def _keep_freed_memory() -> None:
     """By default glibc maps each large tensor afresh, and pays a page fault for every 4 kB."""
-    mallopt = getattr(ctypes.CDLL(None), "mallopt", None) if sys.platform == "linux" else None
-    if mallopt:
-        trim_threshold, mmap_max = -1, -4
-        mallopt(mmap_max, 0)
-        mallopt(trim_threshold, -1)
+    if sys.platform != "linux":
+        return
+    if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
+        mallopt(_M_MMAP_MAX, 0)  # Take every block from the heap.
+        mallopt(_M_TRIM_THRESHOLD, -1)  # Never give the heap back.

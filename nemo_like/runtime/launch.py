@@ -1,4 +1,8 @@
-"""Starting local ranks and watching over them."""
+"""Starting local ranks and watching over them.
+
+This is what lets a plain `python train.py` use several GPUs without torchrun. The launcher passes
+signals on, reports the first failure of any rank, and leaves no process behind.
+"""
 
 import multiprocessing
 import os
@@ -8,8 +12,10 @@ import sys
 import tempfile
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from multiprocessing import resource_tracker
 from multiprocessing.connection import Connection, wait
+from multiprocessing.context import ForkContext, SpawnContext
 from multiprocessing.process import BaseProcess
 from pathlib import Path
 from typing import Any, TypeVar
@@ -29,7 +35,7 @@ from nemo_like.runtime.world import World, find_world
 
 T = TypeVar("T")
 
-_HANDLED = {signal.SIGINT, *heartbeat.STOP_SIGNALS}
+_HANDLED_SIGNALS = {signal.SIGINT, *heartbeat.STOP_SIGNALS}
 _GRACE_S = 4  # For rank 0 to close its wandb run after a failure.
 
 
@@ -39,18 +45,18 @@ def run_ranks(work: Work, size: int) -> None:
     if world := find_world():
         join(work, world)
         return
-    start = multiprocessing.get_context(_start_method()).Process  # type: ignore[attr-defined]
+    context = _process_context()
     lifeline = Lifeline()
     ranks: dict[Connection, BaseProcess] = {}
     with tempfile.TemporaryDirectory(prefix="nemo-like-") as folder:
         try:
             # A rank inherits this mask, so that no signal can reach it before it has its handlers.
-            signal.pthread_sigmask(signal.SIG_BLOCK, _HANDLED)
+            signal.pthread_sigmask(signal.SIG_BLOCK, _HANDLED_SIGNALS)
             for rank in range(size):
                 reader, writer = multiprocessing.Pipe(duplex=False)
                 world = World(rank, size, rank, size)
                 arguments = pickle.dumps(work), work.device_type, world, Path(folder) / "store"
-                process = start(
+                process = context.Process(
                     target=_local_rank,
                     args=(*arguments, writer, lifeline.child_end),
                     name=f"rank {rank}",
@@ -58,9 +64,9 @@ def run_ranks(work: Work, size: int) -> None:
                 process.start()
                 ranks[reader] = process
                 writer.close()
-            first = next(iter(ranks.values()))  # It tells the others.
-            signals.handle(lambda number: _forward(number, first))
-            signal.pthread_sigmask(signal.SIG_UNBLOCK, _HANDLED)
+            first_rank = next(iter(ranks.values()))  # It tells the others of a request to stop.
+            signals.handle(partial(_forward_signal, first_rank))
+            signal.pthread_sigmask(signal.SIG_UNBLOCK, _HANDLED_SIGNALS)
             _watch(ranks)
         finally:
             _end(list(ranks.values()), lifeline)
@@ -71,22 +77,23 @@ def run_in_new_process(function: Callable[[], T]) -> T:
 
     megatron's groups, the GPU's memory and the patched kernels all end with the job.
     """
-    start = multiprocessing.get_context(_start_method()).Process  # type: ignore[attr-defined]
+    context = _process_context()
     lifeline = Lifeline()
     reader, writer = multiprocessing.Pipe(duplex=False)
-    process = start(
+    process = context.Process(
         target=_new_process, args=(function, writer, lifeline.child_end), name="The job"
     )
     with lifeline, reader, writer:
-        signal.pthread_sigmask(signal.SIG_BLOCK, _HANDLED)
+        signal.pthread_sigmask(signal.SIG_BLOCK, _HANDLED_SIGNALS)
         process.start()
-        signals.handle(lambda number: _forward(number, process))
-        signal.pthread_sigmask(signal.SIG_UNBLOCK, _HANDLED)
+        signals.handle(partial(_forward_signal, process))
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, _HANDLED_SIGNALS)
         wait([reader, process.sentinel])
         result: Any = reader.recv() if reader.poll() else None
         process.join()
     if isinstance(result, RunError):
         raise result
+    assert process.exitcode is not None
     if process.exitcode < 0:
         raise RunError(_describe_death(process.name, process.exitcode))
     if process.exitcode:
@@ -113,18 +120,18 @@ def _take_over_signals() -> None:
     """A child starts with these signals blocked, so that none arrives before its handler is set."""
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # The launcher handles Ctrl-C.
     signals.note_stops()
-    signal.pthread_sigmask(signal.SIG_UNBLOCK, _HANDLED)
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, _HANDLED_SIGNALS)
 
 
-def _start_method() -> str:
+def _process_context() -> ForkContext | SpawnContext:
     """Forked ranks share the seconds of imports, but CUDA and macOS do not survive a fork."""
     if sys.platform == "linux" and not torch.cuda.device_count():
-        return "fork"
+        return multiprocessing.get_context("fork")
     resource_tracker.ensure_running()  # Started later, it would undo the ranks' signal mask.
-    return "spawn"
+    return multiprocessing.get_context("spawn")
 
 
-def _forward(number: int, rank: BaseProcess) -> None:
+def _forward_signal(rank: BaseProcess, number: int) -> None:
     heartbeat.request_stop()  # A sweep must not go on to its next job.
     if rank.pid and rank.is_alive():
         os.kill(rank.pid, number)
@@ -180,11 +187,14 @@ def _watch(ranks: dict[Connection, BaseProcess]) -> None:
 def _describe_death(name: str, status: int) -> str:
     if status > 0:
         return f"{name} exited with status {status}."
-    hint = " If memory ran out, lower packing.max_tokens or set trainer.recompute=true."
-    return f"{name} was killed by {signal.Signals(-status).name}." + hint * (status == -9)
+    description = f"{name} was killed by {signal.Signals(-status).name}."
+    if status == -signal.SIGKILL:  # The kernel sends it when memory runs out.
+        description += " If memory ran out, lower packing.max_tokens or set trainer.recompute=true."
+    return description
 
 
 def _end(ranks: list[BaseProcess], lifeline: Lifeline) -> None:
+    """Give rank 0 a moment to leave by itself, then kill the ranks and all that they started."""
     family = []
     for rank in ranks:
         with suppress(psutil.NoSuchProcess):
@@ -193,8 +203,8 @@ def _end(ranks: list[BaseProcess], lifeline: Lifeline) -> None:
                 family += [process, *process.children(recursive=True)]
     lifeline.cut()
     try:
-        for rank in ranks[:1]:
-            rank.join(_GRACE_S)
+        if ranks:
+            ranks[0].join(_GRACE_S)
     finally:
         for process in family:
             with suppress(psutil.NoSuchProcess):

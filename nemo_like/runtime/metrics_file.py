@@ -1,4 +1,8 @@
-"""metrics.jsonl, in which each step has one line."""
+"""metrics.jsonl, in which each step has one line.
+
+A kill can tear its last line, and a resume repeats the steps since the checkpoint. Reading and
+rewinding the file allow for both.
+"""
 
 import json
 import logging
@@ -17,7 +21,11 @@ Row = dict[str, Any]
 
 def json_ready(row: Mapping[str, Any]) -> Row:
     """JSON has no NaN."""
-    return {k: None if isinstance(v, float) and not math.isfinite(v) else v for k, v in row.items()}
+    ready = dict(row)
+    for name, value in row.items():
+        if isinstance(value, float) and not math.isfinite(value):
+            ready[name] = None
+    return ready
 
 
 class MetricsFile:
@@ -26,8 +34,10 @@ class MetricsFile:
 
     def rows(self) -> dict[int, Row]:
         """The whole lines, by step."""
+        if not self.path.exists():
+            return {}
         rows = {}
-        for line in self.path.read_bytes().splitlines() if self.path.exists() else []:
+        for line in self.path.read_bytes().splitlines():
             try:
                 row = json.loads(line)
                 rows[int(row["step"])] = row

@@ -1,4 +1,8 @@
-"""What gloo needs in order to connect the ranks of several nodes."""
+"""What gloo needs in order to connect the ranks of several nodes.
+
+Its defaults fail on common clusters: it runs out of open files, or listens where no other node can
+reach it.
+"""
 
 import ipaddress
 import os
@@ -34,7 +38,7 @@ def choose_gloo_interface(store: dist.Store, world: World) -> None:
         return
     own_address, _ = _route_to(store.get("master_address").decode(), port)
     for interface, addresses in psutil.net_if_addrs().items():
-        if any(one.address == own_address for one in addresses):
+        if any(entry.address == own_address for entry in addresses):
             os.environ["GLOO_SOCKET_IFNAME"] = interface
 
 

@@ -1,4 +1,7 @@
-"""A torch profiler trace of one step."""
+"""A torch profiler trace of one step, for `trainer.profile_step`.
+
+It shows where a step's time goes on each rank, which the metrics only give in total.
+"""
 
 import logging
 from collections.abc import Iterator
@@ -15,7 +18,7 @@ logger = logging.getLogger(__name__)
 
 @contextmanager
 def profiled(folder: Path, step: int, on_gpu: bool) -> Iterator[None]:
-    """Each rank writes its trace, and a table of its operators by their own time."""
+    """Each rank writes its trace, and a table of its operators sorted by self time."""
     with torch.profiler.profile() as profile:
         yield
     stem = folder / f"step-{step:06}-rank-{own_rank()}"

@@ -1,4 +1,8 @@
-"""The life of one rank: join the others, do the work, and leave no one waiting on failure."""
+"""The life of one rank: connect to the others, do the work, and end.
+
+A rank that fails would leave the others waiting in a collective. So every failure, in any thread,
+is reported once and ends all of the ranks.
+"""
 
 import os
 import sys
@@ -65,8 +69,9 @@ def ending_run_on_failure() -> Iterator[None]:
 
 
 def all_ranks_failed_at(step: int | None, wait_s: float) -> bool:
-    """A failing rank calls this once. With None it tells the others that it cannot go along.
+    """Whether every rank has failed at this step, in which case they can still save together.
 
+    A failing rank calls this once. With None it tells the others that it cannot take part.
     They meet in the store, because a rank that has not failed may be inside a collective.
     """
     keys = [f"failed/{rank}" for rank in range(dist.get_world_size())]
@@ -85,7 +90,8 @@ def work_in_group(
 ) -> None:
     """`fail` reports an error and does not return. Any thread may call it."""
     global _fail, _store
-    _fail, _store = fail, store
+    _fail = fail
+    _store = store
     with ending_run_on_failure():
         console.configure(speaks=world.rank == 0)
         device = claim_share(work.device_type, world.local_rank, world.local_size)
@@ -124,15 +130,16 @@ def join(work: Work, world: World) -> None:
     except (RuntimeError, ValueError) as error:
         raise RunError(f"The ranks could not meet at MASTER_ADDR:MASTER_PORT: {error}") from None
     # torchrun keeps its store when it restarts the ranks, and for all the jobs of a sweep.
-    attempt, job = os.environ.get("TORCHELASTIC_RESTART_COUNT", 0), os.environ.get(SWEEP_JOB)
+    attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", 0)
+    job = os.environ.get(SWEEP_JOB)
     store = dist.PrefixStore(f"attempt{attempt}-job{job}", store)
     signals.note_stops()
 
     def fail(error: RunError) -> None:
-        first = True
+        is_first = True
         with suppress(RuntimeError):  # The store may have gone with its rank.
-            first = store.add("failures", 1) == 1
-        if first:  # Later failures only echo the first one's broken connections.
+            is_first = store.add("failures", 1) == 1
+        if is_first:  # Later failures only echo the first one's broken connections.
             console.print_error(error)
         abort(error.exit_status)
 

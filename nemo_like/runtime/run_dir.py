@@ -1,4 +1,8 @@
-"""Choosing the run directory, and keeping a second job out of it."""
+"""Choosing the run directory, and keeping a second job out of it.
+
+Running again with the same `run_dir` resumes, so two jobs can easily meet in one folder. Each would
+then prune the other's checkpoints.
+"""
 
 import secrets
 import shutil

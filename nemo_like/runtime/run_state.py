@@ -1,4 +1,7 @@
-"""Where a run stands, as a checkpoint records it. Earlier formats are brought up to date here."""
+"""Where a run stands, as a checkpoint records it beside the tensors.
+
+A resume goes on from this record. Those of earlier formats are brought up to date as they are read.
+"""
 
 import json
 from contextlib import suppress
@@ -11,6 +14,25 @@ from nemo_like.errors import UserError
 FORMAT = 2
 STATE = "state.json"
 VALIDATION = "validation.json"  # Added to a checkpoint that was saved before its validation.
+
+# A checkpoint of format 1 records what was derived for these, or what was then their default.
+_FORMAT_1_DERIVED = {
+    "device",
+    "precision",
+    "parallel.dp",
+    "parallel.stage_layers",
+    "packing.max_tokens",
+    "partition.budget",
+    "trainer.recompute",
+    "data.max_length",
+}
+_FORMAT_1_DEFAULTS = {
+    "optim.lr": 2e-5,
+    "export.dtype": "source",
+    "data.overlong": "truncate",
+    "algorithm.minibatches": 1,
+    "algorithm.epochs": 1,
+}
 
 
 @dataclass
@@ -54,6 +76,19 @@ def read_state(folder: Path) -> RunState:
         state.run_id = state.wandb_id
         state.settings.setdefault("lora.tokens", [] if state.settings["lora.rank"] else None)
     return state
+
+
+def agrees_with_format_1(key: str, saved: Any, value: Any, is_given: bool) -> bool:
+    """Whether the command that gives a key `value` today would have saved `saved` in format 1."""
+    if saved == value:
+        return True
+    if key in ("data.train", "data.validation") and "/data/bundled/" in str(saved):
+        if key == "data.train" and value is None:
+            return True  # The demo rows were then the default for every model.
+        return Path(str(saved)).name == Path(str(value)).name  # The package may have moved.
+    if is_given:
+        return False
+    return key in _FORMAT_1_DERIVED or (key, saved) in _FORMAT_1_DEFAULTS.items()
 
 
 def write_state(folder: Path, state: RunState) -> None:

@@ -1,4 +1,8 @@
-"""SIGTERM, SIGUSR1 and SIGUSR2 ask a run to save and stop."""
+"""SIGTERM, SIGUSR1 and SIGUSR2 ask a run to save and stop.
+
+Schedulers send them before a time limit or a preemption. A rank cannot save in the middle of a
+step, so its handler only notes the request, and the training loop acts on it.
+"""
 
 import os
 import signal
@@ -41,7 +45,7 @@ def deferring_earlier_handlers() -> Iterator[None]:
 
 def note_stops() -> None:
     """From now on a signal only asks the work to stop where it safely can."""
-    handle(lambda _: heartbeat.request_stop())
+    handle(lambda number: heartbeat.request_stop())
 
 
 def announce_stops() -> None:

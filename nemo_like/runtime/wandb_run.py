@@ -1,4 +1,8 @@
-"""The run's one wandb run. wandb's own settings decide whatever the `logger` keys leave open."""
+"""The run's one wandb run, which lasts across resumes.
+
+Logging must never prompt, or stop a job: without a login or a server it goes on offline. wandb's
+own settings decide whatever the `logger` keys leave open.
+"""
 
 import logging
 import os
@@ -63,7 +67,9 @@ def run_id(run_dir: Path) -> str:
 
 def start_wandb(config: Config, run_dir: Path, identity: str) -> wandb.Run | None:
     """None if wandb is disabled."""
-    mode = _users_settings().mode if config.logger.mode == "auto" else config.logger.mode
+    mode = config.logger.mode
+    if mode == "auto":
+        mode = _users_settings().mode
     if mode == "disabled":
         return None
     if mode not in _STAYS_LOCAL:
@@ -78,7 +84,8 @@ def start_wandb(config: Config, run_dir: Path, identity: str) -> wandb.Run | Non
 
 
 def _start(config: Config, run_dir: Path, identity: str, mode: Any) -> wandb.Run:
-    theirs, settings = _users_settings(), wandb.Settings(console="off")
+    users_settings = _users_settings()
+    settings = wandb.Settings(console="off")
     if mode != "offline":
         settings.init_timeout = config.logger.timeout_s
         settings.finish_timeout = 3 * config.logger.timeout_s
@@ -87,9 +94,9 @@ def _start(config: Config, run_dir: Path, identity: str, mode: Any) -> wandb.Run
         mode=mode,
         id=identity,
         resume="allow",  # Offline too, so that `wandb sync` appends each job's part of the run.
-        project=config.logger.project or theirs.project or "nemo-like",
+        project=config.logger.project or users_settings.project or "nemo-like",
         entity=config.logger.entity,
-        name=config.logger.name or theirs.run_name or run_dir.name,
+        name=config.logger.name or users_settings.run_name or run_dir.name,
         config=as_tree(config),
         allow_val_change=True,
         settings=settings,
@@ -101,15 +108,23 @@ def _start(config: Config, run_dir: Path, identity: str, mode: Any) -> wandb.Run
 
 def as_table(records: Sequence[Mapping[str, Any]]) -> wandb.Table:
     """wandb wants one type in a column, so a column is text unless it holds only numbers."""
-    names = list(dict.fromkeys(name for record in records for name in record))
-    columns = []
-    for name in names:
-        values = [record.get(name) for record in records]
-        if not all(value is None or _is_number(value) for value in values):
-            values = [None if value is None else str(value) for value in values]
-        columns.append(values)
-    headings: list[Any] = [str(name) for name in names]
-    return wandb.Table(headings, [list(row) for row in zip(*columns, strict=True)])
+    columns: dict[str, list[Any]] = {}
+    for record in records:
+        for name in record:
+            if name not in columns:
+                columns[name] = _column(records, name)
+    headings: list[Any] = [str(name) for name in columns]
+    return wandb.Table(headings, [list(row) for row in zip(*columns.values(), strict=True)])
+
+
+def _column(records: Sequence[Mapping[str, Any]], name: str) -> list[Any]:
+    values = [record.get(name) for record in records]
+    if all(value is None or _is_number(value) for value in values):
+        return values
+    for row, value in enumerate(values):
+        if value is not None:
+            values[row] = str(value)
+    return values
 
 
 def _is_number(value: Any) -> bool:

@@ -29,7 +29,8 @@ def watching(
     store: dist.Store, timeout_s: float, rank: int, fail: Callable[[RunError], None]
 ) -> Iterator[None]:
     """All ranks enter the block, and it ends when all have finished it."""
-    pause_s, finished = min(_LONGEST_PAUSE_S, timeout_s / 8), threading.Event()
+    pause_s = min(_LONGEST_PAUSE_S, timeout_s / 8)
+    finished = threading.Event()
     relay = _Relay(store, pause_s)
 
     def guard() -> None:
@@ -56,13 +57,17 @@ def watching(
 
 
 class _Relay(threading.Thread):
-    """A thread of its own, because a store that lives in a frozen rank never answers."""
+    """Exchanges progress and requests to stop with the other ranks.
+
+    It is a thread of its own, because a store that lives in a frozen rank never answers.
+    """
 
     def __init__(self, store: dist.Store, pause_s: float) -> None:
         super().__init__(daemon=True)
-        self._store, self._pause_s = dist.PrefixStore("watchdog", store), pause_s
+        self._store = dist.PrefixStore("watchdog", store)
+        self._pause_s = pause_s
         self._closed = threading.Event()
-        self.reports = 0  # Of progress, from all ranks.
+        self.reports = 0  # How often any rank has reported progress.
 
     def run(self) -> None:
         reported = None
@@ -83,13 +88,15 @@ class _Relay(threading.Thread):
 
 
 def _stalls(relay: _Relay, timeout_s: float, pause_s: float, finished: threading.Event) -> bool:
-    """Returns when the job has stalled, or has finished."""
-    seen, deadline = None, 0.0
+    """Wait until the job has stalled (True) or has finished (False)."""
+    last_progress = None
+    deadline = 0.0
     while not finished.is_set():
         progress = heartbeat.beats(), relay.reports
-        if progress != seen:
-            seen, deadline = progress, time.monotonic() + timeout_s
-            # This one prints and exits even when the stuck code holds the GIL.
+        if progress != last_progress:
+            last_progress = progress
+            deadline = time.monotonic() + timeout_s
+            # This second timer prints and exits even when the stuck code holds the GIL.
             faulthandler.dump_traceback_later(timeout_s + 2, file=2, exit=True)
         elif time.monotonic() > deadline:
             break

@@ -1,4 +1,7 @@
-"""The ranks that torchrun or srun has already started."""
+"""The ranks that torchrun or srun has already started, as the environment describes them.
+
+The same command works plainly and under either launcher. This tells which it is, without torch.
+"""
 
 import os
 import re
@@ -20,9 +23,13 @@ def find_world() -> World | None:
     """None if this process was started plainly, and should start its own ranks."""
     env = os.environ
     if "RANK" in env and "WORLD_SIZE" in env:
-        local = int(env.get("LOCAL_RANK", 0)), int(env.get("LOCAL_WORLD_SIZE", 1))
-        return World(int(env["RANK"]), int(env["WORLD_SIZE"]), *local)
-    # A batch script has no step.
+        return World(
+            rank=int(env["RANK"]),
+            size=int(env["WORLD_SIZE"]),
+            local_rank=int(env.get("LOCAL_RANK", 0)),
+            local_size=int(env.get("LOCAL_WORLD_SIZE", 1)),
+        )
+    # A batch script is not one of srun's steps, and lacks this variable.
     size = int(env.get("SLURM_STEP_NUM_TASKS", 1))
     if size == 1 or _typed_in_a_shell_of_srun():
         return None
@@ -66,8 +73,10 @@ def set_meeting_point() -> None:
 
 def _tasks_per_node(text: str) -> list[int]:
     """'4(x2),3' is 4, 4 and 3."""
-    runs = re.findall(r"(\d+)(?:\(x(\d+)\))?", text)
-    return [int(tasks) for tasks, nodes in runs for _ in range(int(nodes or 1))]
+    counts = []
+    for tasks, nodes in re.findall(r"(\d+)(?:\(x(\d+)\))?", text):
+        counts += [int(tasks)] * int(nodes or 1)
+    return counts
 
 
 def _first_node(nodes: str) -> str:

@@ -236,3 +236,13 @@ def test_hydra_options_do_not_split_the_overrides(folder, stand_in):
     *options, marker, seed = (folder / "arguments").read_text().splitlines()
     assert (options, seed) == (["--config-dir", "my conf"], "seed=1")
     assert marker.startswith("trainer.stop_marker=")
+
+
+def test_hydras_submitit_launcher_runs_a_sweep_on_two_nodes(cluster, folder, base):
+    launcher = ["hydra/launcher=submitit_slurm", "hydra.launcher.nodes=2"]
+    sweep = [*base, *launcher, "run_dir=null", "trainer.max_steps=1", "parallel.pp=1,2", "-m"]
+    cluster.run(sys.executable, ROOT / "train.py", *sweep, cwd=folder, env={"PYTHONPATH": ROOT})
+    [sweep_dir] = (folder / "outputs").iterdir()
+    [in_parallel], [in_stages] = map(read_jsonl, sorted(sweep_dir.glob("*/metrics.jsonl")))
+    assert "tokens/dp_rank_1" in in_parallel and "tokens/dp_rank_1" not in in_stages
+    assert in_parallel["train/loss"] == pytest.approx(in_stages["train/loss"])

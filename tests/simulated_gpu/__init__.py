@@ -1,5 +1,7 @@
 """A simulated CUDA device, so that the product's CUDA branches run on a machine without a GPU.
 
+import multiprocessing
+
 Its tensors are CPU tensors that say they are on CUDA, and its NCCL is gloo. It refuses what CUDA
 refuses, and counts launches, host synchronisations and bytes. It knows nothing of time, of real
 kernels' rounding, or of races between streams.
@@ -14,4 +16,5 @@ def install():
     api.install()
     operators.install()
     nccl.install()
-    launch._start_method = lambda: "fork"  # A spawned rank would start without the simulator.
+    # A spawned rank would start without the simulator.
+    launch._process_context = lambda: multiprocessing.get_context("fork")
