@@ -210,3 +210,18 @@ def test_hydras_run_dir_is_the_default_of_ours(run, tmp_path, monkeypatch):
 def test_the_keys_that_the_user_set_are_no_setting(run, refusal):
     assert replace(run("seed=1"), task="plan").given == {"seed"}
     assert "given is not a setting" in refusal("+given=[seed]")
+
+
+@pytest.mark.parametrize(
+    ("arguments", "digest"),
+    [
+        ("", "a1b94c6f08"),
+        ("experiment=demo device=cpu", "1b71feba5c"),
+        ("algorithm=dapo model=tiny", "42f2007c87"),
+        ("algorithm=grpo lora.rank=8 algorithm.rewards=[math]", "fa55c577eb"),
+        ("lora.rank=4 model.name=a/b data.train=x.jsonl optim.lr=2e-5", "6e719c0025"),
+    ],
+)
+def test_a_job_keeps_the_folder_that_earlier_releases_gave_it(run, monkeypatch, arguments, digest):
+    monkeypatch.setenv("SLURM_JOB_ID", "7")
+    assert run(*arguments.split()).run_dir == f"outputs/slurm-7-{digest}"

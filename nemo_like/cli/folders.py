@@ -180,5 +180,3 @@ def _saved_settings(folder: Path) -> Iterable[dict[str, Any]]:
             yield json.loads(path.read_text())["settings"]
         except (OSError, ValueError, KeyError):
             continue  # A damaged checkpoint says nothing.
-
-

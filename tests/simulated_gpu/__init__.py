@@ -1,11 +1,11 @@
 """A simulated CUDA device, so that the product's CUDA branches run on a machine without a GPU.
 
-import multiprocessing
-
 Its tensors are CPU tensors that say they are on CUDA, and its NCCL is gloo. It refuses what CUDA
 refuses, and counts launches, host synchronisations and bytes. It knows nothing of time, of real
 kernels' rounding, or of races between streams.
 """
+
+import multiprocessing
 
 from nemo_like.runtime import launch
 from tests.simulated_gpu import api, nccl, operators
