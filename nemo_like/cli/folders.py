@@ -83,7 +83,7 @@ def find_job(sweep_dir: Path, config: Config, composed: DictConfig) -> Path | No
         as_trained = replace(config, task="train", checkpoint=replace(config.checkpoint, load=None))
         digests = [digest(as_trained, composed), digest(config, composed, ignored), *digests]
     for ending in digests:
-        if matches := sorted(sweep_dir.glob(f"*-{ending}")):
+        if matches := sorted(sweep_dir.glob(f"[!.]*-{ending}")):  # Not the hidden stop markers.
             return matches[0]
     for folder in sorted(sweep_dir.glob("[0-9]*")):
         if folder.name.isdigit() and _belongs_to(folder, config, digests, ignored):

@@ -127,7 +127,7 @@ def _with_own_outputs(config: Config, composed: DictConfig) -> Config:
     name = job_name(config, composed)
     job_digest = digest(config, composed)
     folder = Path(hydra.runtime.output_dir)
-    marker = config.trainer.stop_marker or str(folder / f".stopped-{job_digest}")
+    marker = config.trainer.stop_marker or str(folder / f".{job_digest}.stopped")
     if not _reads_one_run(config):
         if hydra.sweep.subdir == ".":  # Otherwise the user has named the jobs' folders.
             folder = find_job(folder, config, composed) or folder / name

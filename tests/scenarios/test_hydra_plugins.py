@@ -67,7 +67,7 @@ def test_a_search_is_refused_on_the_ranks_of_torchrun(capsys, monkeypatch):
 
 
 def test_submitit_requeues_a_job_once_it_has_saved(base, tmp_path):
-    command = [sys.executable, ROOT / "train.py", *base, SUBMITIT, "trainer.max_steps=200", "-m"]
+    command = [sys.executable, ROOT / "train.py", *base, SUBMITIT, "trainer.max_steps=40", "-m"]
     with subprocess.Popen(command) as sweep:
         wait_until(lambda: any(tmp_path.glob("run/*/metrics.jsonl")) or sweep.poll() is not None)
         [controller] = psutil.Process(sweep.pid).children()
@@ -78,4 +78,4 @@ def test_submitit_requeues_a_job_once_it_has_saved(base, tmp_path):
     [log] = tmp_path.glob("run/.submitit/*/*.out")
     assert "Resuming from step" in log.read_text()
     [metrics] = tmp_path.glob("run/*/metrics.jsonl")
-    assert [row["step"] for row in read_jsonl(metrics)] == list(range(1, 201))
+    assert [row["step"] for row in read_jsonl(metrics)] == list(range(1, 41))

@@ -59,6 +59,13 @@ def test_a_widened_sweep_keeps_each_job_in_its_folder():
     assert len({path for paths in wide.values() for path in paths}) == 12
 
 
+def test_a_job_that_a_signal_stopped_finds_its_folder_again():
+    [stopped] = configs_of("-m", "run_dir=sweep")
+    Path(stopped.run_dir).mkdir()
+    Path(stopped.trainer.stop_marker).touch()
+    assert configs_of("-m", "run_dir=sweep")[0].run_dir == stopped.run_dir
+
+
 def test_an_export_dir_that_names_the_job_is_taken_as_it_is():
     configs = configs_of("-m", "seed=1,2", "export.dir='models/${seed}'")
     assert [config.export.dir for config in configs] == ["models/1", "models/2"]
