@@ -1,4 +1,8 @@
-"""Small exchanges among all ranks, on the host. Outside a process group there is one rank."""
+"""Small exchanges among all ranks, on the host.
+
+They let code that knows nothing of the layout agree on a value. Outside a process group there is
+one rank, so the same code runs in a plain process too.
+"""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -41,6 +45,15 @@ def from_all_ranks(value: T) -> list[T]:
     if len(values) > 1:
         dist.all_gather_object(values, value, current_group())
     return values
+
+
+def gather_on_rank_0(value: T) -> list[T]:
+    """Every rank's value on rank 0, and an empty list on the others."""
+    if rank_count() == 1:
+        return [value]
+    values = [value] * rank_count() if own_rank() == 0 else None
+    dist.gather_object(value, values, dst=0, group=current_group())
+    return values or []
 
 
 def on_any_rank(*conditions: bool) -> list[bool]:

@@ -48,7 +48,7 @@ def stop_requested() -> bool:
 
 @contextmanager
 def interruptible() -> Iterator[None]:
-    """In this block a request to stop makes `Policy.generate` and `.logprobs` raise Interrupted.
+    """In this block a request to stop makes `sample` and `logprobs` raise Interrupted.
 
     All ranks enter it alike.
     """

@@ -1,44 +1,98 @@
-"""The seam between algorithms and the engine.
+"""All that an algorithm sees of the engine: a `Model`, a `Trainer` and a `Sampler`.
 
-Every rank calls each method with the same arguments and gets the same result, so an algorithm
-reads as a single-process program. "One value a target" means a flat tensor, in the order of the
-samples and then of their target positions. `needed` lists the samples that matter, if not all do:
-the others may be left out, and then add nothing to a loss and get logprobs of 0.
+Every rank calls each method with the same arguments and gets the same answer, so an algorithm reads
+as a single-process program and works in every layout. The answers are a few numbers for each
+sample. Anything that has a value for each token stays on the ranks that need it.
 
-Inside `heartbeat.interruptible()`, a request to stop makes `generate` and `logprobs` raise
+Inside `heartbeat.interruptible()`, a request to stop makes `logprobs` and `sample` raise
 `heartbeat.Interrupted` on every rank.
 """
 
+from __future__ import annotations
+
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
-from typing import Protocol, TypeVar
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Protocol
 
-from torch import Tensor
+import numpy as np
+from numpy.typing import NDArray
 
-from nemo_like.sample import Sample, Tokens
+from nemo_like.metrics import Metrics
+from nemo_like.sample import Samples, Tokens, Trajectory
 
-Item = TypeVar("Item")
-Result = TypeVar("Result")
-Metrics = dict[str, float]
+if TYPE_CHECKING:  # Reading a config imports its algorithm, and should not have to wait for torch.
+    from torch import Tensor
 
-VALIDATION_ROWS = 1024  # The most that validation gives the policy at once.
+VALIDATION_ROWS = 1024  # The most rows that validation hands to the engine at once.
+
+
+class Batch(Protocol):
+    """Samples that have been given their ranks and microbatches, and have arrived there."""
+
+    @property
+    def target_counts(self) -> Sequence[int]:
+        """One for each sample."""
+
+    @property
+    def global_valid_seqs(self) -> int:
+        """The number of samples that have a target, on all ranks together."""
+
+    @property
+    def global_valid_toks(self) -> int:
+        """The number of targets, on all ranks together."""
+
+    @property
+    def sampler_logprobs(self) -> TargetValues:
+        """For a batch of trajectories: the logprobs with which their targets were sampled."""
+
+
+@dataclass(frozen=True, eq=False)
+class TargetValues:
+    """One value for each target of a batch. Hand it to `Trainer.update`, for the loss to read."""
+
+    batch: Batch
+    held: Mapping[int, NDArray[np.float32]]  # By sample, for those whose loss this rank computes.
+
+
+@dataclass(frozen=True, eq=False)
+class Logprobs(TargetValues):
+    sums: NDArray[np.float64]  # Each sample's sum, which every rank has.
+
+
+# What a loss reads beside the logprobs: one value for each target, or one for each sample.
+LossInputs = Mapping[str, TargetValues | Sequence[float] | NDArray[np.floating]]
 
 
 @dataclass(frozen=True)
 class Targets:
-    """The target tokens of some whole samples, as a loss sees them."""
+    """The target tokens of one microbatch, as a loss sees them. Its samples are always whole.
 
+    A microbatch may be empty, because some layouts need every rank to take part.
+    """
+
+    # These have one value for each target, sample after sample.
     logprobs: Tensor
-    entropy: Tensor | None
-    sample_ids: Tensor  # Each target's sample, as an index into the global batch.
-    inputs: Mapping[str, Tensor]
+    entropy: Tensor | None  # Only if the objective needs it.
+    inputs: Mapping[str, Tensor]  # A sample's one value is repeated for each of its targets.
+    sample_of_target: Tensor  # A position in `samples`.
+
+    samples: Tensor  # The number that each of the microbatch's samples has in the batch.
+
+    def sum_by_sample(self, values: Tensor) -> Tensor:
+        """From one value for each target to one for each of `samples`."""
+        return values.new_zeros(len(self.samples)).index_add(0, self.sample_of_target, values)
+
+    def mean_by_sample(self, values: Tensor) -> Tensor:
+        counts = self.sum_by_sample(values.new_ones(len(values)))
+        return self.sum_by_sample(values) / counts.clamp(min=1)
 
 
 @dataclass(frozen=True)
 class Objective:
-    """`terms` gives scalars that add up over microbatches; "train/loss" is the one minimised.
+    """`terms` gives named scalars for one microbatch. The one named "train/loss" is minimised.
 
-    The engine divides by nothing, so each term carries its own global denominator.
+    The engine adds each term up over all microbatches and ranks, logs it, and divides by nothing.
+    So a term is a sum divided by a count of the whole batch, and never a mean of the microbatch.
     """
 
     terms: Callable[[Targets], dict[str, Tensor]]
@@ -48,13 +102,14 @@ class Objective:
 
 @dataclass(frozen=True)
 class Sampling:
+    """How completions are drawn."""
+
     max_new_tokens: int
     temperature: float  # 0 decodes greedily.
     stop_ids: frozenset[int]
-    kv_cache_bytes: int
+    stop_strings: tuple[str, ...] = ()
     top_p: float = 1.0
     top_k: int = 0  # 0 keeps all.
-    ends: Callable[[list[int]], bool] | None = None  # Has a completion just ended in a stop string?
 
 
 @dataclass(frozen=True)
@@ -63,41 +118,39 @@ class Request:
     identity: tuple[int, ...]  # With a completion's index, this alone seeds its random stream.
 
 
-@dataclass(frozen=True)
-class Completion:
-    tokens: list[int]  # The stop token included.
-    logprobs: list[float]  # At the sampling temperature.
-    entropy: float  # Summed over its positions.
-    truncated: bool
+class Model(Protocol):
+    def logprobs(self, samples: Batch | Samples, temperature: float = 1.0) -> Logprobs:
+        """The logprobs of the targets, without gradients. A loss can read only a `Batch`'s."""
 
 
-class Policy(Protocol):
-    def generate(
-        self, requests: Sequence[Request], count: int, sampling: Sampling
-    ) -> list[list[Completion]]:
-        """`count` completions of each request."""
+class Trainer(Protocol):
+    def place(self, samples: Samples, needed: Sequence[int] | None = None) -> Batch:
+        """Plan the samples' ranks and microbatches, and send their tokens there, once.
 
-    def logprobs(
-        self,
-        samples: Sequence[Sample],
-        temperature: float = 1.0,
-        *,
-        reference: bool = False,
-        needed: Sequence[int] | None = None,
-    ) -> Tensor:
-        """One value a target, from the current model or from the frozen starting one."""
+        `needed` numbers the samples that matter, if not all do. The engine may skip the others.
+        They then add nothing to a loss and get logprobs of 0, but the batch's counts include them.
+        """
 
-    def train_step(
-        self,
-        samples: Sequence[Sample],
-        objective: Objective,
-        lr: float,
-        inputs: Mapping[str, Tensor] | None = None,
-        needed: Sequence[int] | None = None,
+    def update(
+        self, batch: Batch, objective: Objective, inputs: LossInputs | None = None
     ) -> Metrics:
-        """One update. `inputs` hold one value a target, and reach the loss as `Targets.inputs`."""
+        """Take one optimizer step. Its metrics are logged, and returned as well."""
 
-    def map(
-        self, function: Callable[[Sequence[Item]], Result], items: Sequence[Item]
-    ) -> list[Result]:
-        """Split `items` into consecutive runs, and call `function` on each run on one rank only."""
+
+class Sampler(Protocol):
+    def sample(
+        self, requests: Sequence[Request], count: int, sampling: Sampling
+    ) -> list[list[Trajectory]]:
+        """`count` trajectories for each request. Those of one request have the same owner."""
+
+    def update_weights(self, version: int) -> None:
+        """Sample from the trainer's present weights from now on. The training loop calls this."""
+
+
+@dataclass(frozen=True)
+class Models:
+    """What an algorithm can ask at any time. Only its `update` is also given the trainer."""
+
+    policy: Model  # The model that is being trained.
+    sampler: Sampler
+    frozen: Mapping[str, Model] = field(default_factory=dict)  # Those that the algorithm declared.

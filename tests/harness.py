@@ -121,11 +121,39 @@ def cut_finely():
     data_parallel.BUCKET_ELEMENTS, optimizer.SEGMENT_ELEMENTS = 5000, 2000
 
 
-def _on_rank(function, job, folder, device):
-    from nemo_like.training.ranks import make_policy
+class RankEngine:
+    """A job's model, trainer and sampler on one rank, with the calls that tests often make."""
 
+    def __init__(self, job, device):
+        from nemo_like.training.ranks import load_policy, make_models, make_trainer
+
+        self.model = load_policy(job, device)
+        self.trainer = make_trainer(job, self.model)
+        self.models = make_models(job, self.model)
+        self.stages, self.topology = self.model.stages, self.model.topology
+        self.optimizer = self.trainer.optimizer
+
+    def sft_step(self, samples, lr):
+        from nemo_like.algorithms.sft import cross_entropy
+
+        self.trainer.begin_step(lr)
+        batch = self.trainer.place(samples)
+        return self.trainer.update(batch, cross_entropy(batch))
+
+    def logprobs(self, samples, reference=False):
+        """Of all targets, in order."""
+        from nemo_like.collectives import from_all_ranks
+
+        model = self.model.starting_model() if reference else self.model
+        by_sample = {}
+        for held in from_all_ranks(model.logprobs(samples).held):
+            by_sample |= held
+        return torch.cat([torch.empty(0), *(torch.tensor(by_sample[n]) for n in sorted(by_sample))])
+
+
+def _on_rank(function, job, folder, device):
     cut_finely()
-    result = function(make_policy(job, device))
+    result = function(RankEngine(job, device))
     (folder / f"{torch.distributed.get_rank():03}").write_bytes(pickle.dumps(result))
 
 
@@ -138,17 +166,17 @@ def _launch_function(function, overrides, folder):
 
 
 def on_ranks(function, *overrides):
-    """What `function(policy)` returns on each rank."""
+    """What `function(engine)` returns on each rank."""
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         Launch(partial(_launch_function, function, overrides, folder), overrides, folder).finish()
         return [pickle.loads(path.read_bytes()) for path in sorted(folder.iterdir())]
 
 
-def own_pieces(policy, kind):
+def own_pieces(engine, kind):
     return [
         (piece.name, piece.shape, piece.region, piece.data.cpu().clone().numpy())
-        for piece, _ in policy.optimizer.pieces(kind)
+        for piece, _ in engine.optimizer.pieces(kind)
     ]
 
 

@@ -5,7 +5,8 @@ import re
 import pytest
 
 from nemo_like import cli
-from nemo_like.config import Config, GrpoConfig
+from nemo_like.algorithms.grpo.config import GrpoConfig
+from nemo_like.config import Config
 from nemo_like.config.fields import settings
 from nemo_like.engine import policy
 from tests.harness import ROOT, compose

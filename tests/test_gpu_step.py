@@ -7,10 +7,10 @@ from functools import partial
 
 import pytest
 import torch
-
 from nemo_like.algorithms.clipped_loss import clipped_objective
+
+from nemo_like.algorithms.grpo.config import GrpoConfig
 from nemo_like.algorithms.sft import cross_entropy
-from nemo_like.config import GrpoConfig
 from nemo_like.engine.microbatches import process_global_batch
 from nemo_like.engine.scheduling import Schedule
 from tests import reference

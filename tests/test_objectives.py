@@ -6,12 +6,12 @@ from functools import partial
 import numpy as np
 import pytest
 import torch
-
 from nemo_like.algorithms.advantages import group_advantages
-from nemo_like.algorithms.base import Phases
 from nemo_like.algorithms.clipped_loss import clipped_objective
+
+from nemo_like.algorithms.base import Phases
 from nemo_like.algorithms.grpo import _Minibatch, update
-from nemo_like.config import GrpoConfig
+from nemo_like.algorithms.grpo.config import GrpoConfig
 from nemo_like.interfaces import Completion, Targets
 from nemo_like.rollout.scoring import Group
 from nemo_like.sample import Prompt

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 from transformers import TrainerState
 
-from nemo_like.config import GrpoConfig
+from nemo_like.algorithms.grpo.config import GrpoConfig
 from nemo_like.errors import UserError
 from nemo_like.interfaces import Completion
 from nemo_like.models.tiny import byte_tokenizer

@@ -1,42 +1,80 @@
-"""What the training loop needs from an algorithm, and what algorithms share."""
+"""What an algorithm consists of. This is all that the training loop knows about any of them.
 
-import time
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
-from typing import Any, Protocol
+A step has two halves: `collect` gathers what there is to learn from, and `update` learns from it.
+Only the second is given the trainer, so a signal can cut the first one short and leave no trace.
+"""
 
-from nemo_like.data.store.dataset import Dataset
-from nemo_like.interfaces import VALIDATION_ROWS, Metrics, Policy
+from __future__ import annotations
 
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any, ClassVar
 
-class Algorithm(Protocol):
-    records: list[dict[str, Any]]  # Completions worth keeping from the latest call, if any.
+from nemo_like.config.algorithm import AlgorithmConfig
+from nemo_like.interfaces import Models, Trainer
+from nemo_like.metrics import Metrics
 
-    def step(self, policy: Policy, rows: Sequence[int], step: int, lr: float) -> Metrics:
-        """Train on these rows of the training data."""
-
-    def validate(self, policy: Policy, dataset: Dataset, step: int) -> Metrics: ...
-
-
-class Phases:
-    """Where the time of a step goes."""
-
-    def __init__(self) -> None:
-        self.metrics: Metrics = {}
-
-    @contextmanager
-    def timed(self, phase: str) -> Iterator[None]:
-        name, started = f"time/{phase}_s", time.perf_counter()
-        yield
-        self.metrics[name] = self.metrics.get(name, 0.0) + time.perf_counter() - started
+if TYPE_CHECKING:  # Reading a config imports its algorithm, and should not have to wait for these.
+    from nemo_like.config import DataConfig
+    from nemo_like.data.corpus import Corpus
+    from nemo_like.data.store.dataset import Dataset
+    from nemo_like.models.source import ModelSource
 
 
-def validation_batches(dataset: Dataset) -> Iterator[range]:
-    for start in range(0, len(dataset), VALIDATION_ROWS):
-        yield range(start, min(start + VALIDATION_ROWS, len(dataset)))
+@dataclass(frozen=True)
+class RunContext:
+    """What an algorithm knows of its run. It is built from this before any weights load."""
+
+    corpus: Corpus
+    data_config: DataConfig
+    source: ModelSource
+    seed: int
+    total_steps: int
 
 
-def with_parts(metric: str, parts: Mapping[str, range]) -> dict[str, slice]:
-    """The rows behind a validation metric, and behind its version for each source."""
-    by_source = {f"{metric}/{name}": slice(rows.start, rows.stop) for name, rows in parts.items()}
-    return {metric: slice(None), **by_source}
+@dataclass(frozen=True)
+class Experience:
+    """What `collect` has gathered for one step."""
+
+    data: Any  # What `update` is given.
+    metrics: Metrics = field(default_factory=dict)
+    # Metrics from users' code. One whose name is taken gets `logged/` before it.
+    logged: Metrics = field(default_factory=dict)
+    records: Sequence[dict[str, Any]] = ()  # Completions for people to read, on rank 0.
+    is_unscored: bool = False  # There were completions to score, and none got a reward.
+
+
+@dataclass(frozen=True)
+class Validation:
+    metrics: Metrics
+    records: Sequence[dict[str, Any]] = ()
+    is_unscored: bool = False
+
+
+class Algorithm(ABC):
+    # The schema of its `algorithm.*` keys, whose `needs` declares all that it asks of the job.
+    Config: ClassVar[type[AlgorithmConfig]]
+
+    def __init__(self, config: Any, context: RunContext) -> None:
+        self.config = config
+        self.context = context
+
+    @abstractmethod
+    def collect(self, rows: Sequence[int], step: int, models: Models) -> Experience:
+        """Gather what there is to learn from these rows of the training data."""
+
+    @abstractmethod
+    def update(self, data: Any, models: Models, trainer: Trainer) -> Metrics | None:
+        """Make the step's updates. What it returns is logged beside the trainer's own metrics."""
+
+    @abstractmethod
+    def validate(self, dataset: Dataset, step: int, models: Models) -> Validation:
+        """Score the policy on every row of `dataset`."""
+
+    def validation_rows(self, metric: str) -> dict[str, slice]:
+        """The rows behind a validation metric, and behind its version for each named source."""
+        rows = {metric: slice(None)}
+        for source, part in self.context.corpus.validation_parts.items():
+            rows[f"{metric}/{source}"] = slice(part.start, part.stop)
+        return rows

@@ -1,37 +1,58 @@
-"""Supervised fine-tuning: the mean cross-entropy of the global batch's target tokens."""
+"""Supervised fine-tuning: minimise the mean cross-entropy of the global batch's target tokens."""
+
+from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 import numpy as np
 
-from nemo_like.algorithms.base import validation_batches, with_parts
-from nemo_like.data.corpus import Corpus
+from nemo_like.algorithms.base import Algorithm, Experience, Validation
+from nemo_like.config.algorithm import AlgorithmConfig, Needs
+from nemo_like.config.fields import one_of
 from nemo_like.data.store.dataset import Dataset
-from nemo_like.interfaces import Metrics, Objective, Policy
+from nemo_like.interfaces import VALIDATION_ROWS, Batch, Models, Objective, Targets, Trainer
+from nemo_like.metrics import LOSS, Metric
 from nemo_like.sample import Sample
 
-
-def cross_entropy(samples: Sequence[Sample]) -> Objective:
-    count = sum(len(sample.target_positions) for sample in samples)
-    return Objective(lambda targets: {"train/loss": -targets.logprobs.sum() / count})
+if TYPE_CHECKING:
+    from torch import Tensor
 
 
-class Sft:
-    def __init__(self, corpus: Corpus) -> None:
-        self.dataset, self._parts = corpus.train, corpus.validation_parts
-        self.records: list[dict[str, Any]] = []
+@dataclass
+class SftConfig(AlgorithmConfig):
+    name: str = one_of("sft")
 
-    def step(self, policy: Policy, rows: Sequence[int], step: int, lr: float) -> Metrics:
-        samples = [self.dataset.sample(row) for row in rows]
-        return policy.train_step(samples, cross_entropy(samples), lr)
+    @property
+    def needs(self) -> Needs:
+        return Needs("samples", [Metric("val/loss", better="lower", headline="val/loss {:.4f}")])
 
-    def validate(self, policy: Policy, dataset: Dataset, step: int) -> Metrics:
-        losses, counts = np.zeros(len(dataset)), dataset.target_counts
-        for rows in validation_batches(dataset):
-            logprobs = policy.logprobs([dataset.sample(row) for row in rows])
-            np.subtract.at(losses, np.repeat(rows, counts[rows]), logprobs.numpy())
-        parts = with_parts("val/loss", self._parts).items()
-        return {
-            name: float(losses[rows].sum() / max(counts[rows].sum(), 1)) for name, rows in parts
-        }
+
+class Sft(Algorithm):
+    Config = SftConfig
+
+    def collect(self, rows: Sequence[int], step: int, models: Models) -> Experience:
+        dataset = self.context.corpus.train
+        return Experience([dataset.sample(row) for row in rows])
+
+    def update(self, data: Sequence[Sample], models: Models, trainer: Trainer) -> None:
+        batch = trainer.place(data)
+        trainer.update(batch, cross_entropy(batch))
+
+    def validate(self, dataset: Dataset, step: int, models: Models) -> Validation:
+        losses = np.zeros(len(dataset))
+        for rows in dataset.row_ranges(VALIDATION_ROWS):
+            samples = [dataset.sample(row) for row in rows]
+            losses[rows] = -models.policy.logprobs(samples).sums
+        metrics = {}
+        for name, part in self.validation_rows("val/loss").items():
+            metrics[name] = float(losses[part].sum() / max(dataset.target_counts[part].sum(), 1))
+        return Validation(metrics)
+
+
+def cross_entropy(batch: Batch) -> Objective:
+    def terms(targets: Targets) -> dict[str, Tensor]:
+        return {LOSS: -targets.logprobs.sum() / batch.global_valid_toks}
+
+    return Objective(terms)

@@ -13,16 +13,15 @@ from hydra.plugins.config_source import ConfigResult, ConfigSource
 from omegaconf import DictConfig, OmegaConf, open_dict
 from omegaconf.errors import OmegaConfBaseException
 
+from nemo_like.algorithms.table import ALGORITHMS, load_algorithm
 from nemo_like.cli.origins import origins_of
-from nemo_like.config import Config, GrpoConfig, SftConfig
+from nemo_like.config import Config
 from nemo_like.config.fields import is_setting
 from nemo_like.errors import UserError
 
-ALGORITHMS = {"sft": SftConfig, "grpo": GrpoConfig}
-
 
 def load_config_class(name: str) -> Any:
-    return ALGORITHMS[name]
+    return load_algorithm(name).Config
 
 
 # A name with this ending means the built-in config, even where the user has a file of that name.

@@ -2,9 +2,7 @@
 
 from dataclasses import dataclass, field
 
-from nemo_like.config.algorithm import AlgorithmConfig
-from nemo_like.config.algorithm import GrpoConfig as GrpoConfig
-from nemo_like.config.algorithm import SftConfig as SftConfig
+from nemo_like.config.algorithm import REFERENCE, AlgorithmConfig
 from nemo_like.config.data import DataConfig
 from nemo_like.config.fields import bounded, not_a_setting, one_of
 from nemo_like.config.planning import PartitionConfig, PlanConfig
@@ -159,23 +157,18 @@ class Config:
         if self.optim.lr is None:
             self.optim.lr = self._default_lr()
 
-    def _default_lr(self) -> float:
-        """RL's gradients are noisy and need small steps. Adapters need ten times larger ones."""
-        if isinstance(self.algorithm, GrpoConfig):
-            return 1e-5 if self.lora.rank else 1e-6
-        return 2e-4 if self.lora.rank else 2e-5
+    def _default_lr(self) -> float | None:
+        if type(self.algorithm) is AlgorithmConfig:  # The bare schema, before one is chosen.
+            return None
+        needs = self.algorithm.needs
+        return needs.lora_lr if self.lora.rank else needs.lr
 
     @property
     def new_tokens(self) -> int:
-        """The most that generation adds to a row."""
-        return self.algorithm.max_new_tokens if isinstance(self.algorithm, GrpoConfig) else 0
-
-    @property
-    def needs_entropy(self) -> bool:
-        return isinstance(self.algorithm, GrpoConfig) and self.algorithm.entropy_coef > 0
+        """The most that sampling adds to a row."""
+        return self.algorithm.needs.new_tokens
 
     @property
     def has_reference_model(self) -> bool:
         """Under LoRA the reference is the model itself, with its adapters off."""
-        has_kl = isinstance(self.algorithm, GrpoConfig) and self.algorithm.kl_coef > 0
-        return has_kl and not self.lora.rank
+        return REFERENCE in self.algorithm.needs.frozen_models and not self.lora.rank

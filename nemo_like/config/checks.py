@@ -2,7 +2,7 @@
 
 import math
 
-from nemo_like.config import Config, GrpoConfig, LoraConfig
+from nemo_like.config import Config, LoraConfig
 from nemo_like.config.fields import settings
 from nemo_like.errors import UserError
 
@@ -29,15 +29,13 @@ def check(config: Config) -> None:
         raise UserError("packing.rows applies to padded microbatches. Add packing=padded.")
     if config.trainer.validate_every and not config.data.validates:
         raise UserError("trainer.validate_every has nothing to validate on. Set data.validation.")
-    if isinstance(config.algorithm, GrpoConfig):
-        config.algorithm.check(config.trainer.batch_size)
+    config.algorithm.check(config.trainer.batch_size)
+    needs = config.algorithm.needs
     if config.checkpoint.load and config.task == "train":
         raise UserError(
             "checkpoint.load is not for training, which resumes the newest checkpoint of run_dir."
         )
-    metrics = ["val/loss"]
-    if isinstance(config.algorithm, GrpoConfig):
-        metrics = config.algorithm.validation_metrics
+    metrics = needs.directions
     if config.checkpoint.best not in (None, *metrics):
         raise UserError(f"checkpoint.best={config.checkpoint.best}: use {' or '.join(metrics)}.")
     if config.checkpoint.best and not config.data.validates:
@@ -55,7 +53,7 @@ def check(config: Config) -> None:
         raise UserError(f"lora.targets={config.lora.targets}: list attention, mlp or both.")
     if config.verify.shrink and config.task != "verify":
         raise UserError("verify.shrink applies to task=verify only.")
-    if config.partition.lookahead > 1 and isinstance(config.algorithm, GrpoConfig):
+    if config.partition.lookahead > 1 and needs.sampling:
         raise UserError(
-            "partition.lookahead needs lengths in advance, as only SFT has. Set it to 1."
+            "partition.lookahead needs lengths in advance, and this algorithm samples. Set it to 1."
         )

@@ -1,4 +1,8 @@
-"""The stage-aware broadcast: TP rank 0 builds a microbatch, and its TP group gets what it needs."""
+"""The stage-aware broadcast: TP rank 0 builds a microbatch, and its TP group gets what it needs.
+
+Only the first stage needs the tokens and only the last needs the targets, but every stage needs the
+packing metadata. Keeping that rule in one table is what stops a middle stage from going without.
+"""
 
 from dataclasses import dataclass
 
@@ -6,8 +10,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-# What each (virtual) stage needs. Sender and receivers read this one table, so they cannot
-# disagree. Every stage runs attention, and so every stage needs the packing metadata.
+# What each (virtual) stage needs. Sender and receivers both read this, so they cannot disagree.
 NEEDS = {
     "cu_seqlens": ("every", torch.int32),
     "cu_seqlens_padded": ("every", torch.int32),
@@ -16,9 +19,9 @@ NEEDS = {
     "input_ids": ("first", torch.int32),
     "target_rows": ("last", torch.int32),
     "target_tokens": ("last", torch.int32),
-    "target_slots": ("last", torch.int32),
-    "target_ids": ("last", torch.int32),
-    "sample_ids": ("last", torch.int32),
+    "target_indices": ("last", torch.int32),
+    "sample_of_target": ("last", torch.int32),
+    "samples": ("last", torch.int32),
     "loss_inputs": ("last", torch.float32),
 }
 
@@ -43,14 +46,13 @@ def broadcast_microbatch(
     names = role.needs()
     if fields is None:
         sizes = torch.empty(len(names), dtype=torch.int64)
+        dist.broadcast(sizes, group=tp, group_src=0)
+        buffer = torch.empty(int(sizes.sum()), dtype=torch.int32)
     elif tp.size() == 1:
         return {name: fields[name] for name in names}
     else:
         sizes = torch.tensor([len(fields[name]) for name in names])
-    dist.broadcast(sizes, group=tp, group_src=0)
-    if fields is None:
-        buffer = torch.empty(int(sizes.sum()), dtype=torch.int32)
-    else:
+        dist.broadcast(sizes, group=tp, group_src=0)
         buffer = torch.cat([fields[name].view(torch.int32) for name in names])
     dist.broadcast(buffer, group=tp, group_src=0)
     parts = zip(names, buffer.split(sizes.tolist()), strict=True)

@@ -1,4 +1,8 @@
-"""Passing activations and gradients between pipeline stages, in shapes known from the plan."""
+"""Passing activations and gradients between pipeline stages, in shapes known from the plan.
+
+Every microbatch has another length. megatron would send each shape ahead of its tensor, and wait
+for the device in order to read it. All stages have the same plan, so they need not.
+"""
 
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -12,8 +16,6 @@ _Shape = tuple[int, int, int]
 
 
 class PlannedExchange(P2PCommunicator):
-    """Knows each shape. megatron's class sends it ahead, and waits for the device to read it."""
-
     def __init__(
         self, pp: dist.ProcessGroup, config: TransformerConfig, rows: Sequence[int]
     ) -> None:

@@ -1,4 +1,7 @@
-"""Agreeing to cut work short. Ranks hear of a request to stop at different times."""
+"""Agreeing to cut work short. Ranks hear of a request to stop at different times.
+
+A rank that left a pass on its own would leave the others waiting in a collective.
+"""
 
 import torch
 import torch.distributed as dist

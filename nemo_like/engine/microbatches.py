@@ -6,7 +6,7 @@ validation alike. The forward step only consumes the result.
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import accumulate
 
 import numpy as np
@@ -22,7 +22,7 @@ from nemo_like.engine.topology import Topology
 from nemo_like.engine.transfer import to_device
 from nemo_like.planning.bundles import Bundle
 from nemo_like.planning.packing import Packing
-from nemo_like.sample import Sample
+from nemo_like.sample import Sample, Trajectory
 
 StragglerTimer = Callable[[], AbstractContextManager[object]]
 _LAYOUT_FIELDS = ("cu_seqlens", "cu_seqlens_padded", "parents")
@@ -30,14 +30,16 @@ _LAYOUT_FIELDS = ("cu_seqlens", "cu_seqlens_padded", "parents")
 
 @dataclass(frozen=True)
 class GlobalBatch:
-    samples: Sequence[Sample]
+    """A rank knows the size of every sample, and has the tokens of those that it needs."""
+
+    samples: Mapping[int, Sample]  # By their numbers in the batch.
     lengths: list[int]
     prefixes: list[int]  # The tokens that a sample shares with the others of its bundle.
     target_counts: list[int]
-    target_offsets: list[int]
-    loss_inputs: Mapping[str, Tensor]  # One value a target.
     global_valid_seqs: int  # Samples with at least one target.
     global_valid_toks: int  # Targets.
+    # On the last stage, by name and then by sample: one value for each target.
+    loss_inputs: Mapping[str, Mapping[int, NDArray[np.float32]]] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -55,11 +57,12 @@ class ProcessedTargets:
     # The targets whose position lies on this CP rank:
     rows: Tensor  # The local token that predicts it.
     tokens: Tensor
-    slots: Tensor  # Its place among the microbatch's targets.
+    target_indices: Tensor  # Its place among the microbatch's targets.
     # All targets of the microbatch:
-    ids: Tensor  # Its place among the global batch's targets.
-    sample_ids: Tensor
+    sample_of_target: Tensor  # A position in `samples`.
     loss_inputs: dict[str, Tensor]
+
+    samples: Tensor  # The number that each of the microbatch's samples has in the batch.
 
 
 @dataclass(frozen=True)
@@ -83,23 +86,16 @@ class Prefetcher(Iterator[ProcessedMicrobatch]):
         return ready or next(self._microbatches)
 
 
-def process_global_batch(
-    samples: Sequence[Sample], loss_inputs: Mapping[str, Tensor] | None = None
-) -> GlobalBatch:
-    counts = [len(sample.target_positions) for sample in samples]
-    offsets = [0, *accumulate(counts)]
-    for name, values in (loss_inputs or {}).items():
-        if values.shape != (offsets[-1],):
-            raise ValueError(f"{name} has shape {values.shape} for {offsets[-1]} targets")
+def process_global_batch(samples: Sequence[Sample | Trajectory]) -> GlobalBatch:
+    """The trajectories' tokens are not in it yet. `engine/delivery.py` brings them."""
+    counts = [sample.target_count for sample in samples]
     return GlobalBatch(
-        samples=samples,
+        samples={number: item for number, item in enumerate(samples) if isinstance(item, Sample)},
         lengths=[len(sample) for sample in samples],
-        prefixes=[sample.prefix for sample in samples],
+        prefixes=[0] * len(samples),
         target_counts=counts,
-        target_offsets=offsets,
-        loss_inputs=loss_inputs or {},
-        global_valid_seqs=sum(count > 0 for count in counts),
-        global_valid_toks=offsets[-1],
+        global_valid_seqs=len(counts) - counts.count(0),
+        global_valid_toks=sum(counts),
     )
 
 
@@ -115,9 +111,11 @@ def get_microbatch_iterator(
 
     Size and length are the largest. Stages exchange each microbatch in its own shape.
     """
-    slots = [padded_lengths(batch, bundles, packing) for bundles in microbatches]
-    size = max(map(len, slots)) if packing.padded else 1
-    length = max(map(max if packing.padded else sum, slots))
+    by_microbatch = [padded_lengths(batch, bundles, packing) for bundles in microbatches]
+    if packing.padded:
+        size, length = max(map(len, by_microbatch)), max(map(max, by_microbatch))
+    else:
+        size, length = 1, max(map(sum, by_microbatch))
     iterator = make_processed_microbatch_iterator(
         batch, microbatches, packing, role, topology, straggler_timer
     )
@@ -168,13 +166,14 @@ def process_microbatch(
         )
         if not role.last:
             return ProcessedMicrobatch(inputs, None)
-        values = on_device("loss_inputs").view(len(batch.loss_inputs), len(fields["target_ids"]))
+        target_count = len(fields["sample_of_target"])
+        values = on_device("loss_inputs").view(len(batch.loss_inputs), target_count)
         targets = ProcessedTargets(
             rows=on_device("target_rows"),
             tokens=on_device("target_tokens"),
-            slots=on_device("target_slots"),
-            ids=on_device("target_ids"),
-            sample_ids=on_device("sample_ids"),
+            target_indices=on_device("target_indices"),
+            sample_of_target=on_device("sample_of_target"),
+            samples=on_device("samples"),
             loss_inputs=dict(zip(batch.loss_inputs, values, strict=True)),
         )
         return ProcessedMicrobatch(inputs, targets)
@@ -185,43 +184,48 @@ def build_fields(
 ) -> dict[str, Tensor]:
     """Everything in the broadcast's table, for one CP rank."""
     segments = _Segments(batch, bundles, packing)
-    layout, members = segments.layout, [member for bundle in bundles for member in bundle]
-    samples = [batch.samples[member] for member in members]
+    layout = segments.layout
+    members = [member for bundle in bundles for member in bundle]
     local = layout.shard_index(cp, cp_rank)
 
     # Targets shift within each sample, before the pack and the CP split can separate neighbours.
-    positions = [sample.target_positions for sample in samples]
-    tokens = _joined(sample.labels[at + 1] for sample, at in zip(samples, positions, strict=True))
-    rows = _joined(map(segments.rows, members, positions))
-    owners, local_rows = np.divmod(layout.gather_index(cp)[rows], len(local))
-    slots = np.flatnonzero(owners == cp_rank)
-    ids = _joined(np.arange(*batch.target_offsets[member : member + 2]) for member in members)
+    target_tokens, target_rows = [], []
+    for member, buffer_rows in zip(members, segments.rows_of_samples(), strict=True):
+        sample = batch.samples[member]
+        positions = sample.target_positions
+        target_tokens.append(sample.labels[positions + 1])
+        target_rows.append(buffer_rows[positions])
+    cp_ranks, local_rows = np.divmod(layout.gather_index(cp)[_joined(target_rows)], len(local))
+    own_targets = np.flatnonzero(cp_ranks == cp_rank)
 
+    loss_inputs = []
+    for by_sample in batch.loss_inputs.values():
+        loss_inputs += [by_sample[member] for member in members]
     arrays = {
         **{name: getattr(layout, name) for name in _LAYOUT_FIELDS},
         "position_ids": layout.pack(segments.positions)[local],
         "input_ids": layout.pack(segments.input_ids)[local],
-        "target_rows": local_rows[slots],
-        "target_tokens": tokens[slots],
-        "target_slots": slots,
-        "target_ids": ids,
-        "sample_ids": np.repeat(members, [len(at) for at in positions]),
-        "loss_inputs": _joined(values.numpy()[ids] for values in batch.loss_inputs.values()),
+        "target_rows": local_rows[own_targets],
+        "target_tokens": _joined(target_tokens)[own_targets],
+        "target_indices": own_targets,
+        "sample_of_target": np.repeat(range(len(members)), list(map(len, target_tokens))),
+        "samples": members,
+        "loss_inputs": _joined(loss_inputs),
     }
     return {name: torch.tensor(array, dtype=NEEDS[name][1]) for name, array in arrays.items()}
 
 
-def _joined(arrays: Iterable[NDArray]) -> NDArray:
-    return np.concatenate(list(arrays) or [np.empty(0, dtype=np.int64)])
+def _joined(arrays: list[NDArray]) -> NDArray:
+    return np.concatenate(arrays or [np.empty(0, dtype=np.int64)])
 
 
 class _Segments:
-    """A microbatch's sequences: whole samples, or a shared prompt and then its completions."""
+    """A microbatch's sequences: whole samples, or a shared prefix and then each sample's rest."""
 
     def __init__(self, batch: GlobalBatch, bundles: Sequence[Bundle], packing: Packing) -> None:
         self.input_ids: list[NDArray] = []
         self.positions: list[NDArray] = []
-        self._own: dict[int, int] = {}
+        self._last_segments: list[int] = []  # For each sample, the segment that it ends in.
         parents: list[int] = []
 
         def add(sample: Sample, start: int, stop: int, parent: int) -> int:
@@ -231,23 +235,28 @@ class _Segments:
             return len(parents) - 1
 
         for bundle in bundles:
-            first = batch.samples[bundle[0]]
-            prefix = batch.prefixes[bundle[0]] if len(bundle) > 1 else 0
-            parent = add(first, 0, prefix, -1) if prefix else -1
+            prefix, parent = 0, -1
+            if len(bundle) > 1 and batch.prefixes[bundle[0]]:
+                prefix = batch.prefixes[bundle[0]]
+                parent = add(batch.samples[bundle[0]], 0, prefix, -1)
             for member in bundle:
-                self._own[member] = add(
-                    batch.samples[member], prefix, batch.lengths[member], parent
-                )
+                segment = add(batch.samples[member], prefix, batch.lengths[member], parent)
+                self._last_segments.append(segment)
         lengths = [len(positions) for positions in self.positions]
-        # An empty microbatch is all padding, and still joins every collective.
-        slots = packing.slots(lengths) if lengths else [packing.multiple]
-        self.layout = PackLayout.of(lengths or [0], slots, parents)
+        if lengths:
+            self.layout = PackLayout.of(lengths, packing.slots(lengths), parents)
+        else:  # An empty microbatch is all padding, and still joins every collective.
+            self.layout = PackLayout.of([0], [packing.multiple])
 
-    def rows(self, member: int, positions: NDArray) -> NDArray:
-        """Where these positions of a sample lie in the buffer."""
-        own, starts = self._own[member], self.layout.cu_seqlens_padded
-        prefix, parent_start = self.positions[own][0], starts[self.layout.parents[own]]
-        return positions + np.where(positions < prefix, parent_start, starts[own] - prefix)
+    def rows_of_samples(self) -> Iterator[NDArray]:
+        """For each sample in turn, the buffer row of each of its tokens."""
+        rows = self.layout.unpack(np.arange(self.layout.cu_seqlens_padded[-1]))
+        for segment in self._last_segments:
+            parent = self.layout.parents[segment]
+            if parent < 0:
+                yield rows[segment]
+            else:
+                yield np.concatenate([rows[parent], rows[segment]])
 
 
 def _padding(layout: PackLayout, topology: Topology) -> Tensor:

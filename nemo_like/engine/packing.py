@@ -1,4 +1,8 @@
-"""The geometry of a microbatch's buffer: pack, shard over CP, and the way back."""
+"""The geometry of a microbatch's buffer: pack, shard over CP, and the way back.
+
+A microbatch is one flat buffer of sequences, each followed by its padding. This is index arithmetic
+on the host, kept apart from the tensors so that it can be tested on its own.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -16,11 +20,11 @@ class PackLayout:
 
     @classmethod
     def of(
-        cls, lengths: Sequence[int], slots: Sequence[int], parents: Sequence[int] = ()
+        cls, lengths: Sequence[int], padded_lengths: Sequence[int], parents: Sequence[int] = ()
     ) -> "PackLayout":
-        return cls(
-            [0, *accumulate(lengths)], [0, *accumulate(slots)], list(parents) or [-1] * len(lengths)
-        )
+        cu_seqlens = [0, *accumulate(lengths)]
+        cu_seqlens_padded = [0, *accumulate(padded_lengths)]
+        return cls(cu_seqlens, cu_seqlens_padded, list(parents) or [-1] * len(lengths))
 
     @property
     def lengths(self) -> list[int]:
@@ -42,11 +46,14 @@ class PackLayout:
         Each sequence is cut into 2·CP chunks, and rank r takes the r-th from either end, which
         evens out the work of causal attention.
         """
-        chunks, own = (1, [0]) if cp == 1 else (2 * cp, [rank, 2 * cp - 1 - rank])
+        chunks, own_chunks = 1, [0]
+        if cp > 1:
+            chunks, own_chunks = 2 * cp, [rank, 2 * cp - 1 - rank]
         runs = []
         for sequence, (start, stop) in enumerate(pairwise(self.cu_seqlens_padded)):
             size = (stop - start) // chunks
-            runs += [(sequence, start + chunk * size, start + (chunk + 1) * size) for chunk in own]
+            for chunk in own_chunks:
+                runs.append((sequence, start + chunk * size, start + (chunk + 1) * size))
         return runs
 
     def shard_index(self, cp: int, rank: int) -> NDArray[np.int64]:

@@ -1,6 +1,11 @@
-"""Running a rank's microbatches through megatron-core's pipeline schedule."""
+"""Running a rank's microbatches through megatron-core's pipeline schedule.
+
+Logprobs and training both come through here. They differ only in what happens to the last stage's
+output, and in whether there is a backward pass.
+"""
 
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from functools import partial
 from typing import Any
 
@@ -17,25 +22,26 @@ from nemo_like.engine.layers.stage import Stage
 from nemo_like.engine.microbatches import (
     Prefetcher,
     ProcessedTargets,
+    StragglerTimer,
     get_microbatch_iterator,
     padded_lengths,
 )
-from nemo_like.engine.scheduling import Schedule
-from nemo_like.planning.packing import Packing
+from nemo_like.engine.scheduling import PlacedBatch
+from nemo_like.metrics import LOSS
 from nemo_like.planning.pipeline import interleave_group
 
 Terms = dict[str, Tensor]
-# From the last stage's hidden states to scalars, of which "train/loss" is differentiated.
+# From the last stage's hidden states to scalars, of which the loss is differentiated.
 LastStage = Callable[[Tensor, ProcessedTargets], Terms]
 
 
 def run_passes(
     stages: Sequence[Stage],
-    plan: Schedule,
-    packing: Packing,
+    batch: PlacedBatch,
     on_last_stage: LastStage,
     trained: Sequence[torch.nn.Module] | None = None,
     interruptible: bool = False,
+    straggler_timer: StragglerTimer = nullcontext,
 ) -> list[Terms]:
     """Each microbatch's terms. Given the stages' data-parallel wrappers, it also runs backward.
 
@@ -43,50 +49,58 @@ def run_passes(
     stop they compute nothing, and hand on zeros. The caller must then discard the result.
     """
     topology, config = stages[0].topology, stages[0].config
-    microbatches = plan.ranks[topology.dp.rank()]
-    token_shares = topology.tp.size() if topology.sequence_parallel else 1
 
     def loss(targets: ProcessedTargets, hidden: Tensor) -> tuple[Tensor, int, Terms]:
         terms = on_last_stage(hidden, targets)
         report = {name: value.detach() for name, value in terms.items()}
-        return terms.get("train/loss", hidden), 0, report
+        return terms.get(LOSS, hidden), 0, report
 
     def forward_step(
         iterator: Prefetcher, model: torch.nn.Module
     ) -> tuple[Tensor, Callable[..., Any] | None]:
         microbatch = next(iterator)
-        inputs, targets = microbatch.inputs, microbatch.targets
+        inputs = microbatch.inputs
         if interruptible and stage_is_interrupted(topology):
-            size = len(inputs.position_ids) // token_shares, 1, config.hidden_size
+            size = len(inputs.position_ids) // topology.sequence_shards, 1, config.hidden_size
             return torch.zeros(size, dtype=config.params_dtype, device=topology.device), None
         output = model(inputs.input_ids, inputs.position_ids, inputs.visibility, inputs.padding)
         heartbeat.beat()
         if output.requires_grad:  # A pipeline ends its step with backward passes alone.
             output.register_hook(lambda _: heartbeat.beat())
         iterator.prefetch()
-        return output, None if targets is None else partial(loss, targets)
+        if microbatch.targets is None:
+            return output, None
+        return output, partial(loss, microbatch.targets)
 
-    feeds = []
+    iterators = []
     for stage in stages:
         role = StageRole(stage.pre_process, stage.post_process)
-        feeds.append(get_microbatch_iterator(plan.batch, microbatches, packing, role, topology))
-    _, count, size, length = feeds[0]
+        iterator, count, size, length = get_microbatch_iterator(
+            batch.data, batch.microbatches, batch.packing, role, topology, straggler_timer
+        )
+        iterators.append(iterator)
     config.microbatch_group_size_per_vp_stage = interleave_group(count, topology.pp.size())
-    exchange = None
-    if topology.pp.size() > 1:
-        shares = topology.cp.size() * token_shares
-        rows = [sum(padded_lengths(plan.batch, one, packing)) // shares for one in microbatches]
-        exchange = PlannedExchange(topology.pp, config, rows)
     return get_forward_backward_func()(
         forward_step_func=forward_step,
-        data_iterator=[iterator for iterator, *_ in feeds],
+        data_iterator=iterators,
         model=list(trained or stages),
         num_microbatches=count,
         seq_length=length,
         micro_batch_size=size,
         forward_only=trained is None,
-        p2p_communicator=exchange,
+        p2p_communicator=_exchange_between_stages(stages[0], batch),
         pg_collection=ProcessGroupCollection.use_mpu_process_groups(
             ["tp", "cp", "pp", "dp_cp", "embd", "pos_embd"]
         ),
     )
+
+
+def _exchange_between_stages(stage: Stage, batch: PlacedBatch) -> PlannedExchange | None:
+    topology = stage.topology
+    if topology.pp.size() == 1:
+        return None
+    shards = topology.cp.size() * topology.sequence_shards
+    rows = []
+    for bundles in batch.microbatches:
+        rows.append(sum(padded_lengths(batch.data, bundles, batch.packing)) // shards)
+    return PlannedExchange(topology.pp, stage.config, rows)

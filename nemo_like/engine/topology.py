@@ -1,4 +1,7 @@
-"""This rank's place in the layout."""
+"""This rank's place in the layout, and the process groups that join it to the other ranks.
+
+megatron keeps these in global state. The rest of the engine reads them from one `Topology` instead.
+"""
 
 from contextlib import nullcontext
 from dataclasses import dataclass
@@ -29,9 +32,25 @@ class Topology:
     sequence_parallel: bool
 
     @property
+    def sequence_shards(self) -> int:
+        """Into how many parts sequence parallelism splits the tokens between the layers."""
+        return self.tp.size() if self.sequence_parallel else 1
+
+    def replica_of(self, global_rank: int) -> int:
+        """Its rank in its own `replicas` group. Ranks are numbered by TP, then CP, DP and PP."""
+        return global_rank // self.tp.size() % self.replicas.size()
+
+    def replicas_of_dp_rank(self, dp_rank: int) -> range:
+        return range(dp_rank * self.cp.size(), (dp_rank + 1) * self.cp.size())
+
+    @property
+    def has_last_stage(self) -> bool:
+        return self.pp.rank() == self.pp.size() - 1
+
+    @property
     def leads_weights(self) -> bool:
         """True on one rank for each whole copy of the weights: TP rank 0 of the last stage."""
-        return self.tp.rank() == 0 and self.pp.rank() == self.pp.size() - 1
+        return self.tp.rank() == 0 and self.has_last_stage
 
     @property
     def leads_loss(self) -> bool:
@@ -72,6 +91,7 @@ def _create_groups(parallel: ParallelConfig, device: torch.device) -> None:
             context_parallel_size=parallel.cp,
             distributed_timeout_minutes=int(heartbeat.GROUP_TIMEOUT.total_seconds() / 60),
             create_gloo_process_groups=False,
+            order="tp-cp-ep-dp-pp",  # `Topology.replica_of` relies on it.
         )
 
 
@@ -99,18 +119,22 @@ def connect(topology: Topology, architecture: Architecture, interleaves: bool) -
 
 def _connect_stages(topology: Topology, interleaves: bool) -> None:
     """Each pair of neighbours in turn, in both directions, and in each way that it will be used."""
-    pp, value = topology.pp, torch.zeros(1, device=topology.device)
-    # Interleaving sends outside batches, and over the world's group too if there are two ranks.
-    unbatched = [pp, dist.group.WORLD] if pp.size() == 2 else [pp]
-    for first in range(pp.size() if interleaves else pp.size() - 1):
+    pp = topology.pp
+    value = torch.zeros(1, device=topology.device)
+    # Interleaving also sends outside batches, and over the world's group if there are two ranks.
+    unbatched_groups: list[Any] = []
+    if interleaves:
+        unbatched_groups = [pp, dist.group.WORLD] if pp.size() == 2 else [pp]
+    links = pp.size() if interleaves else pp.size() - 1  # An interleaved pipeline is a ring.
+    for first in range(links):
         pair = first, (first + 1) % pp.size()
-        for sender, receiver in (pair, pair[::-1]) if pp.rank() in pair else ():
-            transfer, other = (
-                (dist.isend, receiver) if pp.rank() == sender else (dist.irecv, sender)
-            )
-            peer = dist.get_global_rank(pp, other)
+        if pp.rank() not in pair:
+            continue
+        peer = dist.get_global_rank(pp, sum(pair) - pp.rank())
+        for sender in pair:
+            transfer = dist.isend if pp.rank() == sender else dist.irecv
             works: list[Any] = dist.batch_isend_irecv([dist.P2POp(transfer, value, peer, pp)])
-            for group in unbatched if interleaves else []:
+            for group in unbatched_groups:
                 works.append(transfer(value, peer, group))
             for work in works:
                 work.wait()

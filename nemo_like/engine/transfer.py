@@ -1,4 +1,7 @@
-"""Moving between the host and the device without making the one wait for the other."""
+"""Moving between the host and the device without making the one wait for the other.
+
+A GPU is only kept busy while the host runs ahead of it, and a careless copy ends that.
+"""
 
 import torch
 from torch import Tensor

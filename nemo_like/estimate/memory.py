@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import astuple, dataclass
 from typing import NamedTuple
 
-from nemo_like.config import Config, GrpoConfig
+from nemo_like.config import Config
 from nemo_like.engine.cpu.matmul import REORDERED_BYTES
 from nemo_like.engine.decoding.sampling import ROWS_SAMPLED_AT_ONCE
 from nemo_like.engine.layers.kernels import MOST_KEYS_KEPT, QUERY_BLOCK
@@ -152,16 +152,20 @@ def _saved_by_layer(model: Architecture, tp: int, cp: int, shared: int) -> float
 
 def _decoding(config: Config, model: Architecture, rollout: Rollout, device: int) -> float:
     """The bytes of the KV cache, as the sampler sizes it, and of the largest step beside it."""
-    grpo, parallel, size = config.algorithm, config.parallel, _number_bytes(config)
-    assert isinstance(grpo, GrpoConfig) and config.packing.max_tokens
+    sampling_needs, parallel, size = (
+        config.algorithm.needs.sampling,
+        config.parallel,
+        _number_bytes(config),
+    )
+    assert sampling_needs and config.packing.max_tokens
     assert parallel.stage_layers and parallel.dp
     width = max(1, model.kv_heads // parallel.tp) * model.head_dim
-    limit, pp = grpo.kv_cache_bytes, parallel.pp
+    limit, pp = sampling_needs.kv_cache_bytes, parallel.pp
     room = tokens_per_lane(limit, 2 * width * size, parallel.stage_layers, pp)
     share, lanes = -(-rollout.prompts // (parallel.dp * parallel.cp)), []
     for lane in range(pp):
         own = rollout._replace(prompts=len(range(lane, share, pp)))
-        lanes.append(fit_cache(own, grpo.max_new_tokens, room))
+        lanes.append(fit_cache(own, sampling_needs.max_new_tokens, room))
     layers = sum(parallel.stage_layers[device::pp])
     cache = 2 * width * size * layers * sum(lane.tokens for lane in lanes)
 
@@ -173,7 +177,7 @@ def _decoding(config: Config, model: Architecture, rollout: Rollout, device: int
     scores = 16 * rows * model.heads / parallel.tp * (fullest.prompt_tokens + fullest.new_tokens)
     sampling = 0
     if device == pp - 1:  # Three fp32 tables and two fp64 ones, and top-p's sorted one.
-        logit_bytes = 40 if grpo.top_p < 1 and not grpo.top_k else 28
+        logit_bytes = 40 if sampling_needs.sorts_vocabulary else 28
         sampling = logit_bytes * min(rows, ROWS_SAMPLED_AT_ONCE) * model.vocab
     return cache + max(prefill, scores, sampling)
 

@@ -7,7 +7,8 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from nemo_like.config import Config, GrpoConfig
+from nemo_like.algorithms.grpo.config import GrpoConfig
+from nemo_like.config import Config
 from nemo_like.estimate.memory import Update, estimate_memory
 from nemo_like.estimate.planner_setup import (
     keeps_groups_together,

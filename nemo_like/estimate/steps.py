@@ -6,7 +6,8 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
-from nemo_like.config import Config, GrpoConfig
+from nemo_like.algorithms.grpo.config import GrpoConfig
+from nemo_like.config import Config
 from nemo_like.data.store.order import BatchOrder, Lookahead
 from nemo_like.errors import UserError
 from nemo_like.estimate.sizing import Demand

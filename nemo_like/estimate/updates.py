@@ -2,7 +2,8 @@
 
 from dataclasses import replace
 
-from nemo_like.config import Config, GrpoConfig
+from nemo_like.algorithms.grpo.config import GrpoConfig
+from nemo_like.config import Config
 from nemo_like.estimate.memory import Update
 from nemo_like.estimate.planner_setup import keeps_groups_together
 from nemo_like.planning.bundles import Bundle, Bundler

@@ -1,4 +1,7 @@
-"""Where a row keeps its answer, and whether a built-in reward could ever match it."""
+"""Where a row keeps its answer, and whether a built-in reward could ever match it.
+
+A run whose answers cannot be matched would train for hours on rewards of 0, so it is refused first.
+"""
 
 import reprlib
 from collections.abc import Iterator, Mapping

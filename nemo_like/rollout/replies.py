@@ -1,12 +1,15 @@
-"""The text of a completion: as TRL gives it, and as the whole reply that it is part of."""
+"""The text of a completion: as TRL gives it, and as the whole reply that it is part of.
+
+Users' rewards expect TRL's text. The built-in ones must also see what the template or a prefill
+wrote before the model began, or they could not tell reasoning from the answer.
+"""
 
 from collections.abc import Collection, Sequence
 
 from transformers import PreTrainedTokenizerBase
 
-from nemo_like.interfaces import Completion
 from nemo_like.rewards.reasoning import marks_reasoning, opened_reasoning
-from nemo_like.sample import Prompt
+from nemo_like.sample import Prompt, Trajectory
 
 _CONTEXT_TOKENS = 8  # A tokenizer may drop the first space of a text, so decode from earlier on.
 
@@ -19,7 +22,7 @@ def prefill(prompt: Prompt) -> str:
     return str(message.get("content") or message.get("reasoning_content") or "").strip()
 
 
-class Decoder:
+class CompletionDecoder:
     def __init__(
         self, tokenizer: PreTrainedTokenizerBase | None, stop_ids: Collection[int]
     ) -> None:
@@ -30,7 +33,7 @@ class Decoder:
                 if token.special and not marks_reasoning(token.content):
                     self._hidden_ids.add(number)
 
-    def texts(self, prompt: Prompt, completions: Sequence[Completion]) -> list[str]:
+    def texts(self, prompt: Prompt, completions: Sequence[Trajectory]) -> list[str]:
         """Without special tokens, as in TRL, but with the tags around the reasoning.
 
         A reward that checks the format needs them, also where the template wrote the first.
@@ -44,12 +47,15 @@ class Decoder:
             texts.append(opening + self._decode(shown))
         return texts
 
-    def replies(self, prompt: Prompt, completions: Sequence[Completion]) -> list[str]:
+    def replies(self, prompt: Prompt, completions: Sequence[Trajectory]) -> list[str]:
         """With special tokens, and with the start that the template or a prefill wrote."""
-        ids = prompt.input_ids.tolist()
-        opening, context = self._opening(prompt), ids[-_CONTEXT_TOKENS:]
+        opening = self._opening(prompt)
+        context = prompt.input_ids[-_CONTEXT_TOKENS:].tolist()
         skipped = len(self._decode(context))
-        return [opening + self._decode(context + self._written(x))[skipped:] for x in completions]
+        replies = []
+        for completion in completions:
+            replies.append(opening + self._decode(context + self._written(completion))[skipped:])
+        return replies
 
     def _opening(self, prompt: Prompt) -> str:
         text, given = self._decode(prompt.input_ids.tolist()), prefill(prompt)
@@ -58,8 +64,8 @@ class Decoder:
             return given
         return opened_reasoning(text[:start]) + text[start:]
 
-    def _written(self, completion: Completion) -> list[int]:
-        tokens = completion.tokens
+    def _written(self, completion: Trajectory) -> list[int]:
+        tokens = completion.completion_ids
         return tokens[:-1] if tokens[-1] in self._stop_ids else tokens
 
     def _decode(self, ids: list[int]) -> str:

@@ -1,4 +1,8 @@
-"""The reward functions as a rank sees them: each is in a worker, and has its own keywords."""
+"""The reward functions as a rank sees them: each is in a worker, and has its own keywords.
+
+Users bring functions that were written for TRL or for verl. This module tells which kind each one
+is, and turns a group into the calls that it expects.
+"""
 
 import copy
 import zlib
@@ -7,12 +11,12 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from nemo_like.config import GrpoConfig
 from nemo_like.errors import UserError
 from nemo_like.rewards import calling
 from nemo_like.rewards.built_in import BUILT_IN
 from nemo_like.rewards.calling import Scored, Signature
 from nemo_like.rewards.reasoning import after_reasoning
+from nemo_like.rollout.config import RolloutConfig
 from nemo_like.user_code.messages import Call, Failure
 from nemo_like.user_code.worker import Worker
 
@@ -33,7 +37,7 @@ _LEAST_IMPORT_LIMIT_S = 120.0
 
 
 @dataclass(frozen=True)
-class Question:
+class RewardQuery:
     """One group, as the rewards are asked about it."""
 
     arguments: Arguments  # TRL's keywords and the row's columns.
@@ -42,7 +46,7 @@ class Question:
     identity: tuple[int, ...]  # With a reward's name, this alone seeds its call.
 
 
-def start_rewards(config: GrpoConfig, columns: Collection[str]) -> dict[str, "Reward"]:
+def start_rewards(config: RolloutConfig, columns: Collection[str]) -> dict[str, "Reward"]:
     """By name. The functions of one file or module share a worker, and so its state."""
     by_source = defaultdict(list)
     for spec in config.rewards:
@@ -66,7 +70,7 @@ def start_rewards(config: GrpoConfig, columns: Collection[str]) -> dict[str, "Re
 
 
 def _start(
-    source: str, functions: list[str], config: GrpoConfig
+    source: str, functions: list[str], config: RolloutConfig
 ) -> tuple[Worker, dict[str, Signature]]:
     limit_s = max(10 * config.reward_timeout_s, _LEAST_IMPORT_LIMIT_S)
     worker = Worker(Call(calling.load, (source, functions), seed=0), limit_s)
@@ -86,7 +90,7 @@ def _start(
 
 class Reward:
     def __init__(
-        self, name: str, spec: str, worker: Worker, signature: Signature, config: GrpoConfig
+        self, name: str, spec: str, worker: Worker, signature: Signature, config: RolloutConfig
     ) -> None:
         self.name, self.spec, self.worker = name, spec, worker
         self.built_in = signature.built_in
@@ -121,43 +125,43 @@ class Reward:
                 f"column. {cure}"
             )
 
-    def score(self, questions: Sequence[Question]) -> list[Scored | str]:
+    def score(self, queries: Sequence[RewardQuery]) -> list[Scored | str]:
         """For each group, its scores or what failed."""
-        by_group = [self._calls(question) for question in questions]
+        by_group = [self._calls(query) for query in queries]
         calls = [call for group in by_group for call in group]
         results = iter(self.worker.run(calls, self._config.reward_timeout_s))
         return [self._join([next(results) for _ in group]) for group in by_group]
 
-    def _calls(self, question: Question) -> list[Call]:
+    def _calls(self, query: RewardQuery) -> list[Call]:
         """One for the group; for verl's `compute_score`, one for each completion."""
-        size: int | None = len(question.arguments["completions"])
+        size: int | None = len(query.arguments["completions"])
         if self._is_verl:
-            rows, size = _verl_rows(question), None
+            rows, size = _verl_rows(query), None
             offers = [dict(zip(_VERL_KEYWORDS, row, strict=True)) for row in rows]
         elif self._is_verl_batch:
-            columns = map(list, zip(*_verl_rows(question), strict=True))
+            columns = map(list, zip(*_verl_rows(query), strict=True))
             offers = [dict(zip(_VERL_BATCH_KEYWORDS, columns, strict=True))]
         elif self.built_in:
-            offers = [self._built_in_arguments(question)]
+            offers = [self._built_in_arguments(query)]
         else:
-            offers = [question.arguments]
+            offers = [query.arguments]
         calls = []
         for index, arguments in enumerate(offers):
             if not self._signature.takes_any:
                 arguments = {k: v for k, v in arguments.items() if k in self._signature.names}
-            seed = zlib.crc32(f"{self.name} {question.identity} {index}".encode())
+            seed = zlib.crc32(f"{self.name} {query.identity} {index}".encode())
             calls.append(Call(calling.call, (self._function, arguments, size), seed))
         return calls
 
-    def _built_in_arguments(self, question: Question) -> Arguments:
-        replies = question.arguments["reply_texts"]
+    def _built_in_arguments(self, query: RewardQuery) -> Arguments:
+        replies = query.arguments["reply_texts"]
         if self.built_in == "format":
             return {"completions": replies, "pattern": self._config.format_regex}
-        prefill = question.prefill
+        prefill = query.prefill
         # After a prefill such as "The answer is", the words to match are the model's own.
         if self.built_in != "math" and after_reasoning(prefill) is not None:
             replies = [reply.removeprefix(prefill) for reply in replies]
-        return {"completions": replies, "answer": question.arguments["answer"]}
+        return {"completions": replies, "answer": query.arguments["answer"]}
 
     def _join(self, results: Sequence[Scored | Failure]) -> Scored | str:
         """A group's calls as one."""
@@ -185,13 +189,13 @@ class Reward:
         return UserError(f"algorithm.rewards: {self.spec} returned {returned}{cure}")
 
 
-def _verl_rows(question: Question) -> list[tuple[Any, ...]]:
+def _verl_rows(query: RewardQuery) -> list[tuple[Any, ...]]:
     """The values of _VERL_KEYWORDS for each completion."""
-    arguments = question.arguments
+    arguments = query.arguments
     source = arguments.get("data_source", [None])[0]
     extra_info = arguments.get("extra_info", [None])[0] or {}
     rows = []
     for completion in arguments["completions"]:
         text = completion if isinstance(completion, str) else completion[0]["content"]
-        rows.append((source, text, question.ground_truth, copy.deepcopy(extra_info)))
+        rows.append((source, text, query.ground_truth, copy.deepcopy(extra_info)))
     return rows

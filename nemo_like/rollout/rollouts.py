@@ -1,45 +1,48 @@
-"""Sampling and scoring groups of completions, for training and for evaluation."""
+"""Drawing scored groups of completions: for a training step, and for validation.
+
+Both draw in the same way, so that validation judges a model by the very rewards that train it.
+"""
 
 import logging
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from functools import partial
-from typing import Any
 
 import numpy as np
 from transformers import PreTrainedTokenizerBase
 
-from nemo_like.algorithms.advantages import has_signal
-from nemo_like.algorithms.base import Phases, validation_batches, with_parts
-from nemo_like.config import GrpoConfig
 from nemo_like.data.corpus import Corpus
 from nemo_like.data.store.dataset import Dataset
 from nemo_like.errors import UserError
-from nemo_like.interfaces import Metrics, Policy, Request, Sampling
+from nemo_like.interfaces import VALIDATION_ROWS, Request, Sampler, Sampling
+from nemo_like.metrics import Metrics, Stopwatch
 from nemo_like.rollout.answer_columns import check_answers
-from nemo_like.rollout.scoring import Group, Scorer, mean
-from nemo_like.rollout.validation import Judge
+from nemo_like.rollout.config import RolloutConfig
+from nemo_like.rollout.groups import Group, finite_mean
+from nemo_like.rollout.records import Record, gather_records
+from nemo_like.rollout.scoring import Scorer, logged_metrics
+from nemo_like.rollout.validation import ByRow, ValidationScores
 
 logger = logging.getLogger(__name__)
 
-
-def _ends_in(stops: Sequence[str], tokenizer: PreTrainedTokenizerBase, tokens: list[int]) -> bool:
-    window = max(len(stop.encode()) for stop in stops) + 1  # A token is at least one byte.
-    text = tokenizer.decode(tokens[-window:])
-    return any(stop in text for stop in stops)
+_GROUPS_SHOWN = 2
+_FLAT_STEPS_BEFORE_WARNING = 3
+# No resampling gets this far, so validation has random streams of its own.
+_VALIDATION_ATTEMPT = 2**31
 
 
 @dataclass(frozen=True)
 class Rollout:
     groups: list[Group]  # To train on, after any resampling.
-    own_groups: list[Group]  # Of the step's own rows.
-    metrics: Metrics  # Of those too, since resampling favours some prompts.
+    metrics: Metrics  # These describe the step's own rows, since resampling favours some prompts.
+    logged: Metrics  # What the reward functions logged for those rows.
+    records: list[Record]  # On rank 0, the completions of the first groups.
+    is_unscored: bool  # No completion of those rows got a reward.
 
 
 class Rollouts:
     def __init__(
         self,
-        config: GrpoConfig,
+        config: RolloutConfig,
         corpus: Corpus,
         tokenizer: PreTrainedTokenizerBase | None,
         seed: int,
@@ -48,68 +51,73 @@ class Rollouts:
     ) -> None:
         if config.stop and tokenizer is None:
             raise UserError("algorithm.stop needs a tokenizer, and model.name has none.")
-        self._config, self._corpus, self._seed = config, corpus, seed
-        datasets = [data for data in (corpus.train, corpus.validation) if data is not None]
-        columns = {name for data in datasets for name in data.column_names}
+        self._config = config
+        self._corpus = corpus
+        self._seed = seed
+        columns = set(corpus.train.column_names)
+        if corpus.validation is not None:
+            columns.update(corpus.validation.column_names)
         self._scorer = Scorer(
             config, tokenizer, columns, corpus.stop_ids, total_steps, answer_is_named
         )
         self._check_answers()
-        self._judge = Judge(config, self._scorer.rewards)
+        self._validation = ValidationScores(config, self._scorer.rewards)
         self._sampling = Sampling(
             max_new_tokens=config.max_new_tokens,
             temperature=config.temperature,
             stop_ids=frozenset(corpus.stop_ids),
-            kv_cache_bytes=config.kv_cache_bytes,
+            stop_strings=tuple(config.stop),
             top_p=config.top_p,
             top_k=config.top_k,
-            ends=partial(_ends_in, config.stop, tokenizer) if tokenizer and config.stop else None,
         )
+        self._flat_steps = 0
 
-    def for_training(
-        self, policy: Policy, rows: Sequence[int], step: int, phases: Phases
-    ) -> Rollout:
-        data, count = self._corpus.train, self._config.group_size
-        draw = partial(self._draw, policy, data, count, self._sampling, step - 1, phases)
-        groups = draw(rows, 0)
-        drawn = list(groups)
+    def for_training(self, sampler: Sampler, rows: Sequence[int], step: int) -> Rollout:
+        data = self._corpus.train
+        source = _GroupSource(sampler, self._scorer, data, self._seed, step - 1, Stopwatch())
+        own_groups = source.draw(rows, self._config.group_size, self._sampling, attempt=0)
+        groups = list(own_groups)
+        drawn = list(own_groups)
         rng = np.random.default_rng([self._seed, step])
         for attempt in range(1, self._config.resample_rounds + 1):
-            flat = [index for index, group in enumerate(groups) if not has_signal(group.rewards)]
+            flat = [index for index, group in enumerate(groups) if not group.has_signal]
             if not flat:
                 break
-            others = draw(rng.choice(len(data), len(flat), replace=False).tolist(), attempt)
+            other_rows = rng.choice(len(data), len(flat), replace=False).tolist()
+            others = source.draw(other_rows, self._config.group_size, self._sampling, attempt)
             drawn += others
             for index, other in zip(flat, others, strict=True):
                 groups[index] = other
         self._scorer.stop_if_failing(drawn)
-        self._judge.note_scores(drawn)
-        own = drawn[: len(rows)]
-        metrics = self._describe(own) | {"rollout/resampled_groups": len(drawn) - len(own)}
-        return Rollout(groups, own, metrics)
+        self._validation.note_scores(drawn)
 
-    def evaluate(
-        self, policy: Policy, data: Dataset, step: int
-    ) -> tuple[Metrics, list[dict[str, Any]]]:
-        def draw(count: int, sampling: Sampling) -> list[Group]:
-            share = partial(self._draw, policy, data, count, sampling, step, Phases())
-            # No training attempt has this number, so the random streams are evaluation's own.
-            return [group for rows in validation_batches(data) for group in share(rows, 2**31)]
+        records = gather_records(groups[:_GROUPS_SHOWN])
+        self._warn_if_flat(groups, records)
+        metrics = self._scorer.metrics(own_groups) | _describe(own_groups)
+        metrics["rollout/resampled_groups"] = len(drawn) - len(own_groups)
+        return Rollout(
+            groups=groups,
+            metrics=metrics | source.stopwatch.seconds,
+            logged=logged_metrics(own_groups),
+            records=records,
+            is_unscored=metrics["reward/unscored"] == 1,
+        )
 
-        greedy = draw(1, replace(self._sampling, temperature=0.0))
-        values = self._judge.greedy(greedy)
+    def for_validation(
+        self, sampler: Sampler, data: Dataset, step: int
+    ) -> tuple[dict[str, ByRow], list[Record]]:
+        """Each metric's value for each row, and on rank 0 all the completions."""
+        source = _GroupSource(sampler, self._scorer, data, self._seed, step, Stopwatch())
+        greedy = source.draw_for_every_row(1, replace(self._sampling, temperature=0.0))
+        values = self._validation.greedy(greedy)
         if unscored := values["val/unscored"].sum():
             logger.info("Warning: %d of %d validation rows got no reward.", unscored, len(greedy))
-        records = [{"decoding": "greedy", **row} for group in greedy for row in group.records()]
+        records = [{"decoding": "greedy", **record} for record in gather_records(greedy)]
         if self._config.pass_at:
-            sampled = draw(self._config.pass_at, self._sampling)
-            values |= self._judge.sampled(sampled)
-            records += [{"decoding": "sampled", **row} for g in sampled for row in g.records()]
-        metrics: Metrics = {}
-        for name, by_row in values.items():
-            for key, rows in with_parts(name, self._corpus.validation_parts).items():
-                metrics[key] = mean(by_row[rows])
-        return metrics, records
+            sampled = source.draw_for_every_row(self._config.pass_at, self._sampling)
+            values |= self._validation.sampled(sampled)
+            records += [{"decoding": "sampled", **record} for record in gather_records(sampled)]
+        return values, records
 
     def _check_answers(self) -> None:
         train, validation = self._corpus.train, self._corpus.validation
@@ -123,37 +131,72 @@ class Rollouts:
             if validation is not None:
                 check_answers("data.validation", validation, reward.built_in, may_lack=only_scores)
 
-    def _draw(
-        self,
-        policy: Policy,
-        data: Dataset,
-        count: int,
-        sampling: Sampling,
-        steps_done: int,
-        phases: Phases,
-        rows: Sequence[int],
-        attempt: int,
-    ) -> list[Group]:
-        prompts = [data.prompt(row) for row in rows]
-        identities = [(self._seed, steps_done, attempt, row) for row in rows]
-        requests = [Request(p.input_ids, i) for p, i in zip(prompts, identities, strict=True)]
-        with phases.timed("generate"):
-            completions = policy.generate(requests, count, sampling)
-        with phases.timed("reward"):
-            groups = list(map(Group, rows, prompts, completions))
-            return self._scorer.score(policy, groups, steps_done, (self._seed, attempt))
+    def _warn_if_flat(self, groups: Sequence[Group], records: Sequence[Record]) -> None:
+        if any(group.has_signal for group in groups):
+            self._flat_steps = 0
+            return
+        self._flat_steps += 1
+        if self._flat_steps == _FLAT_STEPS_BEFORE_WARNING and records:
+            logger.info(
+                "Warning: for %d steps every group's rewards have been equal, so nothing is "
+                "learnt. Check algorithm.rewards and algorithm.max_new_tokens.\n"
+                "  completion: %r\n  expected:   %r\n  reward:     %s",
+                self._flat_steps,
+                records[0]["completion"],
+                records[0]["answer"],
+                records[0]["reward"],
+            )
 
-    def _describe(self, groups: Sequence[Group]) -> Metrics:
-        rewards = np.concatenate([group.rewards for group in groups])
-        completions = [completion for group in groups for completion in group.completions]
-        lengths = [len(completion.tokens) for completion in completions]
-        return self._scorer.metrics(groups) | {
-            "reward/mean": mean(rewards),
-            "reward/std": mean((rewards - mean(rewards)) ** 2) ** 0.5,
-            "reward/unscored": mean(np.isnan(rewards)),
-            "reward/groups_without_signal": mean([not has_signal(g.rewards) for g in groups]),
-            "rollout/length_mean": mean(lengths),
-            "rollout/length_max": max(lengths),
-            "rollout/truncated": mean([completion.truncated for completion in completions]),
-            "rollout/entropy": sum(completion.entropy for completion in completions) / sum(lengths),
-        }
+
+@dataclass(frozen=True)
+class _GroupSource:
+    """Samples and scores the rows of one data set, at one point of the run."""
+
+    sampler: Sampler
+    scorer: Scorer
+    data: Dataset
+    seed: int
+    steps_done: int
+    stopwatch: Stopwatch
+
+    def draw(
+        self, rows: Sequence[int], count: int, sampling: Sampling, attempt: int
+    ) -> list[Group]:
+        requests = []
+        for row in rows:
+            identity = (self.seed, self.steps_done, attempt, row)
+            requests.append(Request(self.data.token_ids(row), identity))
+        with self.stopwatch.timing("time/generate_s"):
+            sampled = self.sampler.sample(requests, count, sampling)
+        with self.stopwatch.timing("time/reward_s"):
+            return self.scorer.score(
+                self.data, rows, sampled, self.steps_done, (self.seed, attempt)
+            )
+
+    def draw_for_every_row(self, count: int, sampling: Sampling) -> list[Group]:
+        groups = []
+        for rows in self.data.row_ranges(VALIDATION_ROWS):
+            groups += self.draw(rows, count, sampling, _VALIDATION_ATTEMPT)
+        return groups
+
+
+def _describe(groups: Sequence[Group]) -> Metrics:
+    rewards = np.concatenate([group.rewards for group in groups])
+    mean_reward = finite_mean(rewards)
+    lengths, truncated = [], []
+    entropy = 0.0
+    for group in groups:
+        for trajectory in group.trajectories:
+            lengths.append(trajectory.completion_length)
+            truncated.append(trajectory.truncated)
+            entropy += trajectory.entropy
+    return {
+        "reward/mean": mean_reward,
+        "reward/std": finite_mean((rewards - mean_reward) ** 2) ** 0.5,
+        "reward/unscored": finite_mean(np.isnan(rewards)),
+        "reward/groups_without_signal": finite_mean([not group.has_signal for group in groups]),
+        "rollout/length_mean": finite_mean(lengths),
+        "rollout/length_max": max(lengths),
+        "rollout/truncated": finite_mean(truncated),
+        "rollout/entropy": entropy / sum(lengths),
+    }

@@ -1,125 +1,53 @@
-"""Scoring groups of completions with the weighted sum of the reward functions."""
+"""Scoring groups of completions with the weighted sum of the reward functions.
+
+A group is scored on the rank that owns its tokens. The ranks then share the scores, so that all of
+them compute the same advantages and raise the same errors.
+"""
 
 import logging
 from collections import Counter, defaultdict
 from collections.abc import Collection, Sequence
-from dataclasses import asdict, dataclass, field
-from functools import partial
+from dataclasses import asdict, dataclass
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 from transformers import PreTrainedTokenizerBase
 from transformers.trainer_callback import TrainerState
 
 from nemo_like import heartbeat
-from nemo_like.config import GrpoConfig
+from nemo_like.collectives import from_all_ranks, own_rank
+from nemo_like.data.store.dataset import Dataset
 from nemo_like.errors import RunError
-from nemo_like.interfaces import Completion, Metrics, Policy
+from nemo_like.metrics import Metrics
 from nemo_like.rewards.calling import Scored
 from nemo_like.rollout.answer_columns import row_answer, verl_ground_truth
-from nemo_like.rollout.replies import Decoder, prefill
-from nemo_like.rollout.rewards import Question, start_rewards
-from nemo_like.sample import Prompt
+from nemo_like.rollout.config import RolloutConfig
+from nemo_like.rollout.groups import Group, GroupScores, Scores, finite_mean
+from nemo_like.rollout.records import Record, make_records
+from nemo_like.rollout.replies import CompletionDecoder, prefill
+from nemo_like.rollout.rewards import RewardQuery, start_rewards
+from nemo_like.sample import Prompt, Trajectory
 
 logger = logging.getLogger(__name__)
 
 _MOST_FAILED_STEPS = 3
-# Beside those of a record itself, which validation and wandb's table add.
-_ADDED_COLUMNS = ("step", "decoding")
-# Beside those of a step itself, which the training loop and wandb add.
-_ADDED_METRICS = (
-    "step",
-    "rollouts",
-    "train/lr",
-    "train/mfu",
-    "train/tokens_per_s",
-    "train/flops_per_s",
-    "time/step_s",
-    "time/save_wait_s",
-    "memory/peak_gb",
-)
 
 
-@dataclass
-class Group:
-    """The completions of one prompt, and what scoring found out about them."""
+@dataclass(frozen=True)
+class _OwnedGroup:
+    """A group that this rank scores."""
 
     row: int
     prompt: Prompt
-    completions: list[Completion]
-    texts: list[str] = field(default_factory=list)
-    rewards: NDArray[np.float64] = field(default_factory=lambda: np.empty(0))  # NaN is unscored.
-    outcomes: dict[str, Scored | str] = field(default_factory=dict)  # By reward. Text is a failure.
-
-    def scores(self, reward: str) -> NDArray[np.float64]:
-        """NaN where the reward gave none, or failed."""
-        outcome = self.outcomes[reward]
-        if isinstance(outcome, str):
-            return np.full(len(self.completions), np.nan)
-        return np.array(outcome.scores)
-
-    @property
-    def scored(self) -> dict[str, Scored]:
-        """The outcomes of the rewards that did not fail."""
-        return {name: one for name, one in self.outcomes.items() if isinstance(one, Scored)}
-
-    def records(self) -> list[dict[str, Any]]:
-        """A row for each completion, for people to read."""
-        size = len(self.texts)
-        columns: dict[str, list[Any]] = {
-            "row": [self.row] * size,
-            "prompt": [self.prompt.content] * size,
-            "completion": self.texts,
-            "answer": [row_answer(self.prompt.columns)] * size,
-            "truncated": [completion.truncated for completion in self.completions],
-            "reward": _or_none(self.rewards),
-        }
-        for name in self.outcomes:
-            columns[f"rewards/{name}"] = _or_none(self.scores(name))
-        for name, outcome in self.scored.items():
-            for key, values in outcome.details.items():
-                columns[f"rewards/{name}/{key}"] = values
-        ours = {*columns, *_ADDED_COLUMNS}
-        for reward, outcome in self.scored.items():
-            for name, values in outcome.extras.items():
-                column = f"logged/{name}" if name in ours else name
-                # Two rewards may log columns of one name.
-                columns[f"logged/{reward}/{name}" if column in columns else column] = values
-        return [
-            {name: values[index] for name, values in columns.items() if index < len(values)}
-            for index in range(size)
-        ]
-
-
-def _or_none(scores: NDArray[np.float64]) -> list[float | None]:
-    return [None if np.isnan(score) else float(score) for score in scores]
-
-
-def mean(values: Sequence[float] | NDArray[np.float64]) -> float:
-    """Of the finite values; NaN if there is none."""
-    finite = np.asarray(values, dtype=np.float64)[np.isfinite(values)]
-    return float(finite.mean()) if len(finite) else np.nan
-
-
-def logged_metrics(groups: Sequence[Group], ours: Collection[str]) -> Metrics:
-    """The means of what the rewards logged. A name that is one of ours gets `logged/` before it."""
-    values = defaultdict(list)
-    for group in groups:
-        for reward, outcome in group.scored.items():
-            for name, value in outcome.logged:
-                taken = name in ours or name in _ADDED_METRICS or name.startswith(("val/", "_"))
-                values[f"logged/{name}" if taken else name].append(value)
-            for key, details in outcome.details.items():
-                if numbers := [one for one in details if isinstance(one, int | float)]:
-                    values[f"rewards/{reward}/{key}"] += numbers
-    return {name: mean(found) for name, found in values.items()}
+    trajectories: Sequence[Trajectory]
+    texts: list[str]
+    outcomes: dict[str, Scored | str]  # By reward. Text says why it failed.
 
 
 class Scorer:
     def __init__(
         self,
-        config: GrpoConfig,
+        config: RolloutConfig,
         tokenizer: PreTrainedTokenizerBase | None,
         columns: Collection[str],
         stop_ids: Collection[int],
@@ -127,74 +55,93 @@ class Scorer:
         answer_is_named: bool = False,
     ) -> None:
         """`answer_is_named` says that the user chose the column of the answers."""
-        self._columns = {*columns, "answer"} if "reward_model" in columns else set(columns)
-        self._decoder, self._total_steps = Decoder(tokenizer, stop_ids), total_steps
-        self._weights, self._answer_is_named = np.array(config.weights), answer_is_named
-        self.rewards = start_rewards(config, self._columns)
+        self._columns = set(columns)
+        if "reward_model" in columns:  # verl's rows keep their answer there.
+            self._columns.add("answer")
+        self._decoder = CompletionDecoder(tokenizer, stop_ids)
+        self._total_steps = total_steps
+        self._weights = np.array(config.weights)
+        self._answer_is_named = answer_is_named
         self._failed_steps: Counter[str] = Counter()
-        self._has_had_a_share = False
+        self._has_owned_a_group = False
+        self.rewards = start_rewards(config, self._columns)
 
     def score(
         self,
-        policy: Policy,
-        groups: Sequence[Group],
+        data: Dataset,
+        rows: Sequence[int],
+        sampled: Sequence[Sequence[Trajectory]],
         steps_done: int,
         identity: tuple[int, ...] = (),
     ) -> list[Group]:
         """Raises on all ranks alike. `identity` seeds the rewards, with the step and the row."""
-        shares = policy.map(partial(self._score_share, steps_done, identity), groups)
-        if not self._has_had_a_share:  # Under TP, PP or CP most ranks never score.
-            for reward in self.rewards.values():
-                reward.worker.close()
+        owned = {}
+        for index, (row, trajectories) in enumerate(zip(rows, sampled, strict=True)):
+            if trajectories[0].owner == own_rank():
+                prompt = data.prompt(row)
+                texts = self._decoder.texts(prompt, trajectories)
+                owned[index] = _OwnedGroup(row, prompt, trajectories, texts, {})
+        is_scored = self._call_rewards(list(owned.values()), steps_done, identity)
+        scores = self._share_scores(owned if is_scored else None)
+
         groups = []
-        for share in shares:
-            if share is None:
-                raise heartbeat.Interrupted
-            groups += share
+        for index, (row, trajectories) in enumerate(zip(rows, sampled, strict=True)):
+            rewards = self._weighted_sum(scores[index])
+            records = _records(owned[index], rewards, scores[index]) if index in owned else []
+            groups.append(Group(row, trajectories, rewards, scores[index], records))
         for name in self.rewards:
-            self._check_outcomes(name, groups)
-        for group in groups:
-            group.rewards = self._weighted_sum(group)
+            self._check_scores(name, groups)
         return groups
 
     def stop_if_failing(self, groups: Sequence[Group]) -> None:
         """Call once a step, with all the groups that it scored."""
         for name in self.rewards:
             failures = _failures(name, groups)
-            streak = self._failed_steps[name] + 1 if len(failures) == len(groups) else 0
-            self._failed_steps[name] = streak
-            if streak >= _MOST_FAILED_STEPS:
+            if len(failures) < len(groups):
+                self._failed_steps[name] = 0
+                continue
+            self._failed_steps[name] += 1
+            if (steps := self._failed_steps[name]) >= _MOST_FAILED_STEPS:
                 raise RunError(
-                    f"Reward {name} failed on every group of {streak} steps in a row: {failures[0]}"
+                    f"Reward {name} failed on every group of {steps} steps in a row: {failures[0]}"
                 )
 
     def metrics(self, groups: Sequence[Group]) -> Metrics:
         metrics: Metrics = {"reward/failures": 0}
         for name in self.rewards:
-            metrics[f"rewards/{name}"] = mean(np.concatenate([x.scores(name) for x in groups]))
+            metrics[f"rewards/{name}"] = finite_mean(scores_of(name, groups))
             metrics["reward/failures"] += len(_failures(name, groups))
         return metrics
 
-    def _score_share(
-        self, steps_done: int, identity: tuple[int, ...], groups: Sequence[Group]
-    ) -> Sequence[Group] | None:
-        """On one rank, so it raises nothing. None says that the run should stop."""
-        self._has_had_a_share = True
+    def _call_rewards(
+        self, groups: Sequence[_OwnedGroup], steps_done: int, identity: tuple[int, ...]
+    ) -> bool:
+        """Fills in the outcomes. Only some ranks have work here, so it raises nothing.
+
+        False says that the run should stop.
+        """
+        if not groups:
+            if not self._has_owned_a_group:  # Under TP or PP most ranks never score.
+                for reward in self.rewards.values():
+                    reward.worker.close()
+            return True
+        self._has_owned_a_group = True
         state = asdict(TrainerState(global_step=steps_done, max_steps=self._total_steps))
-        for group in groups:
-            group.texts = self._decoder.texts(group.prompt, group.completions)
-        questions = [self._question(group, state, (*identity, steps_done)) for group in groups]
+        queries = [self._query(group, state, (*identity, steps_done)) for group in groups]
         try:
             for name, reward in self.rewards.items():
-                for group, outcome in zip(groups, reward.score(questions), strict=True):
+                for group, outcome in zip(groups, reward.score(queries), strict=True):
                     group.outcomes[name] = outcome
         except heartbeat.Interrupted:
-            return None
+            return False
         # A signal to the whole job also ends the processes that rewards start, and spoils scores.
-        return None if heartbeat.should_interrupt() else groups
+        return not heartbeat.should_interrupt()
 
-    def _question(self, group: Group, state: dict[str, Any], identity: tuple[int, ...]) -> Question:
-        prompt, size = group.prompt, len(group.completions)
+    def _query(
+        self, group: _OwnedGroup, state: dict[str, Any], identity: tuple[int, ...]
+    ) -> RewardQuery:
+        prompt = group.prompt
+        size = len(group.trajectories)
         row = prompt.columns | {"answer": row_answer(prompt.columns)}
         completions: list[Any] = list(group.texts)
         if not isinstance(prompt.content, str):
@@ -203,8 +150,8 @@ class Scorer:
             **{name: [row.get(name)] * size for name in self._columns},
             "prompts": [prompt.content] * size,
             "completions": completions,
-            "completion_ids": [list(completion.tokens) for completion in group.completions],
-            "reply_texts": self._decoder.replies(prompt, group.completions),
+            "completion_ids": [trajectory.completion_ids for trajectory in group.trajectories],
+            "reply_texts": self._decoder.replies(prompt, group.trajectories),
             "trainer_state": state,
             "log_extra": None,  # The worker makes these two.
             "log_metric": None,
@@ -212,27 +159,89 @@ class Scorer:
         ground_truth = verl_ground_truth(row)
         if ground_truth is None or self._answer_is_named:
             ground_truth = row["answer"]
-        return Question(arguments, ground_truth, prefill(prompt), (*identity, int(group.row)))
+        return RewardQuery(arguments, ground_truth, prefill(prompt), (*identity, int(group.row)))
 
-    def _check_outcomes(self, name: str, groups: Sequence[Group]) -> None:
+    def _share_scores(self, owned: dict[int, _OwnedGroup] | None) -> dict[int, GroupScores]:
+        """The scores of every rank's groups. A rank passes None if it was interrupted."""
+        own_share = None
+        if owned is not None:
+            own_share = {index: _group_scores(group) for index, group in owned.items()}
+        scores: dict[int, GroupScores] = {}
+        for share in from_all_ranks(own_share):
+            if share is None:
+                raise heartbeat.Interrupted
+            scores |= share
+        return scores
+
+    def _check_scores(self, name: str, groups: Sequence[Group]) -> None:
         for group in groups:
-            outcome = group.outcomes[name]
-            if isinstance(outcome, Scored) and outcome.refused:
-                raise self.rewards[name].refusal(outcome.refused, len(group.completions))
+            if returned := group.scores.refusals.get(name):
+                raise self.rewards[name].refusal(returned, len(group.trajectories))
         if failures := _failures(name, groups):
             text = "Warning: reward %s failed on %d of %d groups, which go unscored: %s"
             logger.info(text, name, len(failures), len(groups), failures[0])
 
-    def _weighted_sum(self, group: Group) -> NDArray[np.float64]:
+    def _weighted_sum(self, scores: GroupScores) -> Scores:
         """A function may pass over a completion, but one that fails leaves no honest sum."""
-        rewards = np.full(len(group.completions), np.nan)
-        if len(group.scored) == len(self.rewards):
-            table = np.array([group.scores(name) for name in self.rewards])
-            scored = np.isfinite(table).any(0)
-            rewards[scored] = np.nansum(table.T * self._weights, axis=1)[scored]
+        table = np.array([scores.by_reward[name] for name in self.rewards])
+        rewards = np.nansum(table.T * self._weights, axis=1)
+        rewards[np.isnan(table).all(axis=0) | bool(scores.failures)] = np.nan
         return rewards
 
 
+def scores_of(reward: str, groups: Sequence[Group]) -> Scores:
+    return np.concatenate([group.scores.by_reward[reward] for group in groups])
+
+
+def logged_metrics(groups: Sequence[Group]) -> Metrics:
+    """The means of what the reward functions logged themselves."""
+    values = defaultdict(list)
+    for group in groups:
+        for name, value in group.scores.logged:
+            values[name].append(value)
+    return {name: finite_mean(logged) for name, logged in values.items()}
+
+
+def _group_scores(group: _OwnedGroup) -> GroupScores:
+    """The numbers among the outcomes. The text that rewards log stays on this rank."""
+    scores = GroupScores()
+    for reward, outcome in group.outcomes.items():
+        scores.by_reward[reward] = np.full(len(group.trajectories), np.nan)
+        if isinstance(outcome, str):
+            scores.failures[reward] = outcome
+        elif outcome.refused:
+            scores.refusals[reward] = outcome.refused
+        else:
+            scores.by_reward[reward][:] = outcome.scores
+            scores.logged += outcome.logged + _numeric_details(reward, outcome)
+    return scores
+
+
+def _numeric_details(reward: str, outcome: Scored) -> list[tuple[str, float]]:
+    numbers = []
+    for key, details in outcome.details.items():
+        for detail in details:
+            if isinstance(detail, int | float):
+                numbers.append((f"rewards/{reward}/{key}", float(detail)))
+    return numbers
+
+
+def _records(group: _OwnedGroup, rewards: Scores, scores: GroupScores) -> list[Record]:
+    size = len(group.trajectories)
+    columns: dict[str, Sequence[Any]] = {
+        "prompt": [group.prompt.content] * size,
+        "completion": group.texts,
+        "answer": [row_answer(group.prompt.columns)] * size,
+        "truncated": [trajectory.truncated for trajectory in group.trajectories],
+    }
+    named_scores = {"reward": rewards}
+    outcomes = {}
+    for reward, outcome in group.outcomes.items():
+        named_scores[f"rewards/{reward}"] = scores.by_reward[reward]
+        if isinstance(outcome, Scored):
+            outcomes[reward] = outcome
+    return make_records(group.row, columns, named_scores, outcomes)
+
+
 def _failures(reward: str, groups: Sequence[Group]) -> list[str]:
-    outcomes = [group.outcomes[reward] for group in groups]
-    return [outcome for outcome in outcomes if isinstance(outcome, str)]
+    return [group.scores.failures[reward] for group in groups if reward in group.scores.failures]

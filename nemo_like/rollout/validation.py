@@ -1,4 +1,4 @@
-"""GRPO's validation metrics, by which a model never looks better for being unscorable.
+"""Validation metrics from rewards, by which a model never looks better for being unscorable.
 
 A completion that a reward could not score counts as wrong, and gets the worst score so far. Only
 rows that have no answer for a built-in reward are left out, as that is the same for every model.
@@ -10,16 +10,18 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 from numpy.typing import NDArray
 
-from nemo_like.config import GrpoConfig
+from nemo_like.rollout.config import RolloutConfig
+from nemo_like.rollout.groups import Group
 from nemo_like.rollout.rewards import Reward
-from nemo_like.rollout.scoring import Group
+from nemo_like.rollout.scoring import scores_of
 
 ByRow = NDArray[np.float64]  # NaN for a row that is left out.
 
 
-class Judge:
-    def __init__(self, config: GrpoConfig, rewards: Mapping[str, Reward]) -> None:
-        self._config, self._rewards = config, rewards
+class ValidationScores:
+    def __init__(self, config: RolloutConfig, rewards: Mapping[str, Reward]) -> None:
+        self._config = config
+        self._rewards = rewards
         self._weights = dict(zip(rewards, config.weights, strict=True))
         self._worst: dict[str, float] = defaultdict(float)  # By metric. Never better than 0.
 
@@ -28,9 +30,9 @@ class Judge:
         totals = np.concatenate([group.rewards for group in groups])
         self._worst["val/reward"] = np.fmin.reduce(totals, initial=self._worst["val/reward"])
         for name, weight in self._weights.items():
-            metric, worse = f"val/rewards/{name}", np.fmax if weight < 0 else np.fmin
-            scores = np.concatenate([group.scores(name) for group in groups])
-            self._worst[metric] = worse.reduce(scores, initial=self._worst[metric])
+            metric = f"val/rewards/{name}"
+            worse = np.fmax if weight < 0 else np.fmin
+            self._worst[metric] = worse.reduce(scores_of(name, groups), initial=self._worst[metric])
 
     def greedy(self, groups: Sequence[Group]) -> dict[str, ByRow]:
         """For groups of one completion."""
@@ -45,8 +47,7 @@ class Judge:
         }
         for name in self._rewards:
             metric = f"val/rewards/{name}"
-            scores = np.concatenate([group.scores(name) for group in groups])
-            values[metric] = self._filled(metric, scores, left_out[name])
+            values[metric] = self._filled(metric, scores_of(name, groups), left_out[name])
         return values
 
     def sampled(self, groups: Sequence[Group]) -> dict[str, ByRow]:
@@ -54,15 +55,20 @@ class Judge:
         return {"val/pass@1": shares, f"val/pass@{self._config.pass_at}": np.ceil(shares)}
 
     def _share_passed(self, groups: Sequence[Group]) -> ByRow:
-        """By the first reward alone, unweighted."""
+        """Each group's share of right answers, by the first reward alone and unweighted."""
         first = next(iter(self._rewards))
-        shares = [np.mean(group.scores(first) >= self._config.pass_reward) for group in groups]
+        scores = scores_of(first, groups).reshape(len(groups), -1)
+        shares = np.mean(scores >= self._config.pass_reward, axis=1)
         return np.where(self._left_out(first, groups), np.nan, shares)
 
     def _left_out(self, name: str, groups: Sequence[Group]) -> NDArray[np.bool_]:
-        if not self._rewards[name].reads_answers:
-            return np.zeros(len(groups), dtype=bool)
-        return np.array([name in x.scored and np.isnan(x.scores(name)).all() for x in groups])
+        """A built-in reward that works, and yet scores nothing, has found no answer in the row."""
+        left_out = np.zeros(len(groups), dtype=bool)
+        if self._rewards[name].reads_answers:
+            for index, group in enumerate(groups):
+                has_no_score = np.isnan(group.scores.by_reward[name]).all()
+                left_out[index] = has_no_score and name not in group.scores.failures
+        return left_out
 
     def _filled(self, metric: str, scores: ByRow, left_out: NDArray[np.bool_]) -> ByRow:
         if np.isnan(scores).all():  # With nothing to go by, there is no figure.

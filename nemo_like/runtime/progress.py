@@ -1,28 +1,24 @@
-"""A progress bar on a terminal, and plain lines elsewhere."""
+"""A progress bar on a terminal, and plain lines elsewhere.
+
+A bar that redraws itself would fill a job's log file with control characters.
+"""
 
 import sys
 import time
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from datetime import timedelta
 
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
 
-
-def headline(row: Mapping[str, float]) -> str:
-    shown = {
-        "train/loss": "loss {:z.4f}",
-        "reward/mean": "reward {:.3f}",
-        "val/loss": "val/loss {:.4f}",
-        "val/reward": "val/reward {:.3f}",
-        "train/tokens_per_s": "{:,.0f} tokens/s",
-        "train/mfu": "{:.0%} of peak",
-    }
-    return "  ".join(form.format(row[name]) for name, form in shown.items() if name in row)
+from nemo_like.metrics import Metric
 
 
 class ProgressDisplay:
-    def __init__(self, done: int, total: int) -> None:
-        self._first, self._total, self._started = done, total, time.monotonic()
+    def __init__(self, done: int, total: int, metrics: Sequence[Metric]) -> None:
+        self._first = done
+        self._total = total
+        self._metrics = metrics
+        self._started = time.monotonic()
         self._bar = None
         if sys.stdout.isatty():
             text = TextColumn("{task.description}")
@@ -30,14 +26,15 @@ class ProgressDisplay:
             self._task = self._bar.add_task("", total=total, completed=done)
             self._bar.start()
 
-    def show(self, row: Mapping[str, float]) -> None:
-        step, text = int(row["step"]), headline(row)
+    def show(self, row: Mapping[str, float], stays_on_screen: bool) -> None:
+        step = int(row["step"])
+        text = self._headline(row)
         if step > self._first:
             pace = (time.monotonic() - self._started) / (step - self._first)
             text += f"  {timedelta(seconds=round(pace * (self._total - step)))} left"
         else:
             self._started = time.monotonic()
-        if self._bar is None or any(name.startswith("val/") for name in row):
+        if self._bar is None or stays_on_screen:
             print(f"step {step}/{self._total}  {text}", flush=True)
         if self._bar is not None:
             self._bar.update(self._task, completed=step, description=text, refresh=True)
@@ -45,3 +42,10 @@ class ProgressDisplay:
     def close(self) -> None:
         if self._bar is not None:
             self._bar.stop()
+
+    def _headline(self, row: Mapping[str, float]) -> str:
+        parts = []
+        for metric in self._metrics:
+            if metric.headline and metric.name in row:
+                parts.append(metric.headline.format(row[metric.name]))
+        return "  ".join(parts)

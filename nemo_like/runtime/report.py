@@ -1,4 +1,8 @@
-"""Where each step's metrics go: metrics.jsonl, wandb and the console."""
+"""Where each step's metrics go: metrics.jsonl, wandb and the console.
+
+All three get the same values from this one place. A step's line is written as soon as the step
+ends, and its validation is added to that line later, so that a crash in between loses neither.
+"""
 
 import json
 import logging
@@ -12,7 +16,9 @@ from typing import Any
 
 import wandb
 
+from nemo_like.collectives import own_rank
 from nemo_like.config import Config
+from nemo_like.metrics import Metric
 from nemo_like.runtime.durable import replace_text, writing
 from nemo_like.runtime.metrics_file import MetricsFile, Row, json_ready
 from nemo_like.runtime.progress import ProgressDisplay
@@ -25,7 +31,7 @@ logger = logging.getLogger(__name__)
 
 Records = Sequence[Mapping[str, Any]]
 
-_SUMMARISED = ("train/loss", "reward/mean", "val/loss", "val/reward")
+ROLLOUTS_TABLE = "rollouts"  # The name under which wandb shows completions.
 
 
 def _completion_files(run_dir: Path) -> dict[Path, int]:
@@ -56,8 +62,8 @@ def write_records(path: Path, rows: Records) -> None:
     replace_text(path, text.encode(errors="backslashreplace").decode())  # Lone surrogates.
 
 
-class Report:
-    """Does nothing except on the one rank that `writes`."""
+class Reporter:
+    """All ranks call it, and only rank 0 writes."""
 
     def __init__(
         self,
@@ -65,14 +71,20 @@ class Report:
         run_dir: Path,
         state: RunState,
         total_steps: int,
-        writes: bool,
-        resumes: bool = False,
+        results: Sequence[Metric],
+        speeds: Sequence[Metric],
+        resumes: bool,
     ) -> None:
-        """`resumes` says that there is a checkpoint, which at step 0 `state` cannot tell."""
-        self._writes = writes
-        if not writes:
+        """The console shows the `results` and `speeds` that have a headline, and ends with how
+        those results have changed. `resumes` says that there is a checkpoint, maybe of step 0.
+        """
+        self._writes = own_rank() == 0
+        if not self._writes:
             return
-        self._run_dir, self._state, self._file = run_dir, state, MetricsFile(run_dir)
+        self._run_dir = run_dir
+        self._state = state
+        self._file = MetricsFile(run_dir)
+        self._summarised = [metric.name for metric in results if metric.headline]
         self._rollouts_every = config.logger.rollouts_every
         if not (resumes or state.step):
             _set_earlier_results_aside(run_dir)
@@ -85,11 +97,10 @@ class Report:
         self._wandb_is_gone = False
         self._rollouts: Records = []
         self._unshown: Row = {}  # A step that wandb and the console get once it is complete.
-        self._progress = ProgressDisplay(state.step, total_steps)
+        self._progress = ProgressDisplay(state.step, total_steps, [*results, *speeds])
         self._started = time.monotonic()
         self._first: dict[str, float] = {}
         self._last: dict[str, float] = {}
-        self._tokens = self._seconds = 0.0
         on_abort(lambda: self._close(exit_code=1))
 
     def keep(self, kind: str, step: int, records: Records) -> None:
@@ -110,8 +121,6 @@ class Report:
         self._show()
         self._state.last_metrics = json_ready(row)
         self._file.append(json_ready(row))
-        self._tokens += row.get("train/tokens", 0)
-        self._seconds += row.get("time/step_s", 0)
         self._unshown = dict(row)
         if not more_follows:
             self._show()
@@ -125,9 +134,9 @@ class Report:
         row = self._file.amend(step, json_ready(metrics))
         self._state.last_metrics = row
         self._unshown = {name: math.nan if value is None else value for name, value in row.items()}
-        self._show()
+        self._show(stays_on_screen=True)
 
-    def finish(self, outcome: str) -> None:
+    def finish(self, outcome: str, tokens_per_s: float) -> None:
         if not self._writes:
             return
         where = "disabled"
@@ -135,25 +144,27 @@ class Report:
             where = "offline" if self._wandb.offline else str(self._wandb.url)
         self._close(exit_code=0)
         elapsed = timedelta(seconds=round(time.monotonic() - self._started))
-        lines = {"time": f"{elapsed}, {self._tokens / (self._seconds or 1):,.0f} tokens/s"}
-        for name in _SUMMARISED:
+        lines = {"time": f"{elapsed}, {tokens_per_s:,.0f} tokens/s"}
+        for name in self._summarised:
             if name in self._last:
                 lines[name] = f"{self._first[name]:z.4f} -> {self._last[name]:z.4f}"
         lines |= {"metrics": str(self._file.path), "wandb": where}
-        logger.info("\n".join([outcome, *(f"  {name:<12}{text}" for name, text in lines.items())]))
+        width = max(12, 1 + max(map(len, lines)))
+        summary = [f"  {name:<{width}}{text}" for name, text in lines.items()]
+        logger.info("\n".join([outcome, *summary]))
 
-    def _show(self) -> None:
+    def _show(self, stays_on_screen: bool = False) -> None:
         row, self._unshown = self._unshown, {}
         if not row:
             return
         self._tell_wandb(lambda run: run.log(json_ready(row) | self._tables()))
-        self._progress.show(row)
+        self._progress.show(row, stays_on_screen)
         self._first = {**row, **self._first}
         self._last |= row
 
     def _tables(self) -> dict[str, wandb.Table]:
         records, self._rollouts = self._rollouts, []
-        return {"rollouts": as_table(records)} if records else {}
+        return {ROLLOUTS_TABLE: as_table(records)} if records else {}
 
     def _close(self, exit_code: int) -> None:
         self._show()

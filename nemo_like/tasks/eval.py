@@ -36,7 +36,7 @@ from nemo_like.training.export import (
     saved_lora,
 )
 from nemo_like.training.job import Job, load_source, prepare_job
-from nemo_like.training.ranks import make_algorithm, make_policy, on_all_ranks
+from nemo_like.training.ranks import load_policy, make_algorithm, make_models, on_all_ranks
 from nemo_like.training.run_settings import for_evaluation
 
 logger = logging.getLogger(__name__)
@@ -158,18 +158,19 @@ def _evaluate(job: Job, subject: _Subject, device: torch.device) -> None:
     if subject.adapters:
         shapes = adapter_shapes(job.source.architecture, config.lora)
         adapters = InitialAdapters(shapes, config.seed, read_weights(subject.adapters, shapes))
-    policy = make_policy(job, device, adapters)
+    models = make_models(job, load_policy(job, device, adapters), loads_frozen=False)
     with heartbeat.interruptible():
-        metrics = algorithm.validate(policy, dataset, subject.step)
+        validation = algorithm.validate(dataset, subject.step, models)
+    metrics = validation.metrics
     data = _data_name(config)
     if own_rank() == 0:
         _set_earlier_results_aside(run_dir)
         about = {"model": subject.name, "data": data, "config": as_tree(config)}
         replace_text(run_dir / _ABOUT, json.dumps(about, indent=2))
         write_records(run_dir / _METRICS, [{"step": subject.step, **metrics}])
-        if algorithm.records:
-            write_records(run_dir / _COMPLETIONS, algorithm.records)
-        if metrics.get("val/unscored") == 1:
+        if validation.records:
+            write_records(run_dir / _COMPLETIONS, validation.records)
+        if validation.is_unscored:
             raise RunError(
                 f"No completion got a reward; they are in {run_dir}. Check algorithm.rewards, "
                 "and that the rows have the columns that it reads."

@@ -11,7 +11,7 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from nemo_like.config import Config, GrpoConfig
+from nemo_like.config import Config
 from nemo_like.data.store.dataset import Dataset
 from nemo_like.errors import UserError
 from nemo_like.runtime.console import printable
@@ -35,7 +35,7 @@ def run(config: Config) -> TaskFolders | None:
         return None
     source = load_source(config, weights=False)
     corpus, tokenizer = load_corpus(config, source), source.tokenizer()
-    train, prompts = corpus.train, isinstance(config.algorithm, GrpoConfig)
+    train, prompts = corpus.train, config.algorithm.needs.rows == "prompts"
     folder = Path(config.run_dir or default_run_dir()).expanduser()
     records = [_record(train, row, prompts) for row in range(min(len(train), _ROWS_SAVED))]
     try:

@@ -15,7 +15,8 @@ import numpy as np
 import torch
 
 from nemo_like import heartbeat
-from nemo_like.config import Config, DataConfig, GrpoConfig
+from nemo_like.algorithms.grpo.config import GrpoConfig
+from nemo_like.config import Config, DataConfig
 from nemo_like.errors import RunError
 from nemo_like.models.layout import check_layout
 from nemo_like.models.shrink import VOCAB, write_shrunk

@@ -1,4 +1,8 @@
-"""Starting a job's ranks, and what each of them builds."""
+"""Starting a job's ranks, and what each of them builds.
+
+This is where the algorithm and the engine are put together, so that neither imports the other.
+Training, evaluation and verification all build their parts here, and so run the same code.
+"""
 
 import logging
 from collections.abc import Callable
@@ -7,17 +11,21 @@ from functools import partial
 import torch
 
 from nemo_like import heartbeat
-from nemo_like.algorithms.base import Algorithm
-from nemo_like.algorithms.grpo import Grpo
-from nemo_like.algorithms.sft import Sft
+from nemo_like.algorithms.base import Algorithm, RunContext
+from nemo_like.algorithms.table import load_algorithm
 from nemo_like.collectives import from_all_ranks, own_rank
-from nemo_like.config import GrpoConfig
+from nemo_like.config.algorithm import REFERENCE
 from nemo_like.engine.cpu import adapt_to_cpu
-from nemo_like.engine.policy import MegatronPolicy
+from nemo_like.engine.decoding.sampler import NativeSampler
+from nemo_like.engine.layers.kernel_check import check_fast_kernels
+from nemo_like.engine.model import MegatronModel, ModelSetup
+from nemo_like.engine.scheduling import BatchScheduler
+from nemo_like.engine.topology import connect, create_topology
+from nemo_like.engine.trainer import MegatronTrainer
 from nemo_like.errors import RunError, UserError
 from nemo_like.estimate.sizing import largest_microbatches, memory_advice
-from nemo_like.models.adapters import InitialAdapters
-from nemo_like.rollout.rollouts import Rollouts
+from nemo_like.interfaces import Models
+from nemo_like.models.adapters import InitialAdapters, initial_adapters
 from nemo_like.runtime.hardware import cpu_has_bf16, peak_memory_gb
 from nemo_like.runtime.launch import run_ranks
 from nemo_like.runtime.rank import Work
@@ -39,7 +47,8 @@ def _on_rank(job: Job, function: Callable[[torch.device], None], device: torch.d
     except heartbeat.Interrupted:  # Only training has something to save.
         raise RunError(f"A signal stopped task={job.config.task} before it had a result.") from None
     except torch.OutOfMemoryError as error:
-        details = " ".join([*getattr(error, "__notes__", []), *str(error).split(" Of the")[:1]])
+        shortfall = str(error).partition(" Of the")[0]  # The rest is about torch's allocator.
+        details = " ".join([*getattr(error, "__notes__", []), shortfall])
         raise RunError(
             f"Rank {own_rank()} ran out of GPU memory. {details}\n"
             + memory_advice(job.config, job.demand)
@@ -66,31 +75,65 @@ def _check_agreement(job: Job) -> None:
 
 
 def make_algorithm(job: Job, total_steps: int) -> Algorithm:
-    config = job.config.algorithm
-    if isinstance(config, GrpoConfig):
-        tokenizer = job.source.tokenizer()
-        answer_is_named = any("answer" in one.columns for one in job.config.data.sources("train"))
-        rollouts = Rollouts(
-            config, job.corpus, tokenizer, job.config.seed, total_steps, answer_is_named
-        )
-        return Grpo(config, rollouts)
-    return Sft(job.corpus)
+    config = job.config
+    context = RunContext(job.corpus, config.data, job.source, config.seed, total_steps)
+    return load_algorithm(config.algorithm.name)(config.algorithm, context)
 
 
-def make_policy(
+def load_policy(
     job: Job, device: torch.device, adapters: InitialAdapters | None = None
-) -> MegatronPolicy:
+) -> MegatronModel:
+    """This rank's share of the model. Without `adapters`, LoRA starts from new ones."""
+    config = job.config
     if device.type == "cpu":
-        adapt_to_cpu(job.config.precision, cpu_has_bf16())
-    return MegatronPolicy(job.config, job.source, job.planner, device, adapters)
+        adapt_to_cpu(config.precision, cpu_has_bf16())
+    topology = create_topology(config.parallel, device)
+    if device.type == "cuda":
+        connect(topology, job.source.architecture, config.parallel.vpp > 1)
+    scheduler = BatchScheduler(
+        job.planner,
+        topology,
+        shares_prefixes=config.packing.share_prompts,
+        counts_every_token=config.model.router_aux_coef > 0,
+        trains_all_weights=not config.lora.rank,
+    )
+    setup = ModelSetup(
+        job.source,
+        config.parallel,
+        config.lora,
+        adapters or initial_adapters(job.source, config.lora, config.seed),
+        dtype=torch.bfloat16 if config.precision == "bf16" else torch.float32,
+        recompute=bool(config.trainer.recompute),
+    )
+    policy = MegatronModel(setup, scheduler)
+    if device.type == "cuda" and setup.dtype == torch.bfloat16:
+        max_tokens = job.planner.packing.max_tokens
+        check_fast_kernels(policy.stages[-1], max_tokens, config.algorithm.needs.entropy)
+    return policy
 
 
-def try_largest_microbatch(job: Job, policy: MegatronPolicy) -> None:
+def make_trainer(job: Job, policy: MegatronModel) -> MegatronTrainer:
+    config = job.config
+    metrics = config.algorithm.needs.metrics
+    return MegatronTrainer(policy, config.optim, config.model.router_aux_coef, metrics)
+
+
+def make_models(job: Job, policy: MegatronModel, loads_frozen: bool = True) -> Models:
+    needs = job.config.algorithm.needs
+    sampler = NativeSampler(policy, needs.sampling.kv_cache_bytes if needs.sampling else 0)
+    frozen = {}
+    if loads_frozen and REFERENCE in needs.frozen_models:
+        frozen[REFERENCE] = policy.starting_model()
+    return Models(policy, sampler, frozen)
+
+
+def try_largest_microbatch(job: Job, trainer: MegatronTrainer) -> None:
     """So that a GPU that is too small says so now, and not hours into the run."""
-    config, microbatches = job.config, largest_microbatches(job.config, job.demand)
+    config = job.config
+    microbatches = largest_microbatches(config, job.demand)
     tokens = sum(microbatches[0])
     try:
-        policy.try_microbatches(microbatches)
+        trainer.try_microbatches(microbatches)
     except torch.OutOfMemoryError as error:
         error.add_note(f"It was trying the job's largest microbatch, of {tokens:,} tokens.")
         raise

@@ -8,7 +8,6 @@ from pathlib import Path
 from typing import Any
 
 from nemo_like.collectives import from_all_ranks, own_rank
-from nemo_like.config import GrpoConfig
 from nemo_like.config.fields import settings
 from nemo_like.data.store.order import EpochOrder
 from nemo_like.errors import UserError
@@ -83,7 +82,6 @@ def starting_state(job: Job, checkpoint: Path | None) -> RunState:
 
 def _fresh_state(job: Job) -> RunState:
     config = job.config
-    rewards = config.algorithm.rewards if isinstance(config.algorithm, GrpoConfig) else []
     return RunState(
         data_fingerprint=job.corpus.train.fingerprint,
         data_files_digest=job.corpus.train_files_digest,
@@ -93,7 +91,7 @@ def _fresh_state(job: Job) -> RunState:
         settings={key: value for key, value, _ in settings(config) if key != "run_dir"},
         given=sorted(config.given),
         work_dir=os.getcwd(),
-        reward_code=code_digests(rewards),
+        reward_code=code_digests(config.algorithm.user_functions),
         run_id=secrets.token_hex(8),
     )
 

@@ -8,7 +8,9 @@ from importlib.resources import files
 from pathlib import Path
 from typing import Any
 
-from nemo_like.config import Config, GrpoConfig, SftConfig
+from nemo_like.algorithms.grpo.config import GrpoConfig
+from nemo_like.algorithms.sft import SftConfig
+from nemo_like.config import Config
 from nemo_like.config.fields import settings
 from nemo_like.data.cache import digest
 from nemo_like.errors import UserError

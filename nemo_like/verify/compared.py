@@ -11,8 +11,9 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from nemo_like.algorithms.grpo.config import GrpoConfig
 from nemo_like.collectives import own_rank, rank_count, wait_for_all
-from nemo_like.config import Config, GrpoConfig
+from nemo_like.config import Config
 from nemo_like.engine.policy import MegatronPolicy
 from nemo_like.interfaces import Completion, Metrics, Objective, Request, Sampling, Targets
 from nemo_like.models.source import ModelSource

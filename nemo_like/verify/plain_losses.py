@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from nemo_like.config import GrpoConfig
+from nemo_like.algorithms.grpo.config import GrpoConfig
 from nemo_like.interfaces import Completion, Request
 from nemo_like.rewards.arbitrary import arbitrary_reward
 from nemo_like.sample import IGNORE, Sample

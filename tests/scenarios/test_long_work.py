@@ -8,10 +8,10 @@ from functools import partial
 import numpy as np
 import pytest
 import torch.distributed as dist
+from nemo_like.engine.policy import MegatronPolicy
 
 from nemo_like.algorithms.sft import cross_entropy
 from nemo_like.engine.layers.stage import Stage
-from nemo_like.engine.policy import MegatronPolicy
 from nemo_like.interfaces import Request, Sampling
 from tests import reference
 from tests.harness import layout, on_ranks, write_jsonl

@@ -7,7 +7,7 @@ so that no token is stored twice. `about.json` describes either kind.
 
 import hashlib
 import json
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -88,6 +88,18 @@ class Dataset:
         """For a data set of prompts."""
         ids, rest = self._halves(row)
         return Prompt(ids, *json.loads(rest.tobytes()))
+
+    def token_ids(self, row: int) -> NDArray[np.int32]:
+        """A view where possible, so that a rank reads only the rows that it goes on to use."""
+        source, start, _, length = self.index[row].item()[:4]
+        if source < len(self._mapped):
+            return self._mapped[source][start : start + 4 * length].view("<i4")
+        return self._halves(row)[0]
+
+    def row_ranges(self, size: int) -> Iterator[range]:
+        """All rows, in runs of at most `size`."""
+        for start in range(0, len(self), size):
+            yield range(start, min(start + size, len(self)))
 
     def _halves(self, row: int) -> tuple[NDArray[np.int32], NDArray[np.uint8]]:
         source, start, size, length = self.index[row].item()[:4]

@@ -1,4 +1,8 @@
-"""Keys and values for decoding: one copy of each prompt, and a row for each open completion."""
+"""Keys and values for decoding: one copy of each prompt, and a row for each active completion.
+
+A group's completions all attend to the same prompt, so storing it once saves most of the cache when
+prompts are long. `Prefill` and `Decode` tell the attention module how to read and fill the cache.
+"""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -26,10 +30,10 @@ class CacheShape:
 
 
 class KVCache:
-    """Allocated once. Open completions fill the first rows, so a step reads no finished one."""
+    """Allocated once. Active completions fill the first rows, so a step reads no finished one."""
 
     def __init__(
-        self, shape: CacheShape, slots: int, group: int, prompt_tokens: int, new_tokens: int
+        self, shape: CacheShape, prompt_rows: int, group: int, prompt_tokens: int, new_tokens: int
     ) -> None:
         def zeros(rows: int, tokens: int) -> Tensor:
             size = (len(shape.layers), 2, rows, shape.kv_heads, tokens, shape.dim)
@@ -37,8 +41,8 @@ class KVCache:
 
         self.layer_index = {layer: index for index, layer in enumerate(shape.layers)}
         self.group = group
-        self.prompts = zeros(slots, prompt_tokens)
-        self.completions = zeros(slots * group, new_tokens)
+        self.prompts = zeros(prompt_rows, prompt_tokens)
+        self.completions = zeros(prompt_rows * group, new_tokens)
 
     def move_row(self, source: int, destination: int, length: int) -> None:
         rows = self.completions
@@ -46,39 +50,42 @@ class KVCache:
 
 
 class Prefill:
-    """Packed prompts attend as in training, and leave their keys and values in their slots."""
+    """Packed prompts attend as in training, and leave their keys and values in the cache."""
 
-    def __init__(self, cache: KVCache, slots: Sequence[int], offsets: list[int], rows: int) -> None:
+    def __init__(
+        self, cache: KVCache, prompt_rows: Sequence[int], offsets: list[int], rows: int
+    ) -> None:
         self._cache, device = cache, cache.prompts.device
         padded = offsets if rows == offsets[-1] else [*offsets, rows]
         self._spans = Spans(padded, padded, device)
-        lengths = [stop - start for start, stop in pairwise(offsets)]
-        places = [(slot, at) for slot, n in zip(slots, lengths, strict=True) for at in range(n)]
+        places = []  # The row and position in the cache of each real token.
+        for row, (start, stop) in zip(prompt_rows, pairwise(offsets), strict=True):
+            places += [(row, position) for position in range(stop - start)]
         table = to_device(torch.tensor(places, dtype=torch.int64), device)
-        self._slots, self._positions = table.view(-1, 2).unbind(1)
+        self._prompt_rows, self._positions = table.view(-1, 2).unbind(1)
 
     def attend(self, layer: int, q: Tensor, k: Tensor, v: Tensor, kernel: Kernel) -> Tensor:
         keys, values = self._cache.prompts[self._cache.layer_index[layer]]
-        keys[self._slots, :, self._positions] = k[: len(self._slots)]
-        values[self._slots, :, self._positions] = v[: len(self._slots)]
+        keys[self._prompt_rows, :, self._positions] = k[: len(self._prompt_rows)]
+        values[self._prompt_rows, :, self._positions] = v[: len(self._prompt_rows)]
         return kernel(q, k, v, self._spans)
 
 
 class Decode:
-    """One new token for each open completion, which sees its prompt and its own earlier tokens."""
+    """One new token for each active completion, which sees its prompt and its earlier tokens."""
 
     def __init__(self, cache: KVCache, rows: Sequence[tuple[int, int, int, int]]) -> None:
-        """Each row is (prompt slot, index in its group, prompt length, tokens already cached)."""
+        """Each row is (its prompt's row, index in its group, prompt length, tokens cached)."""
         self._cache, device = cache, cache.prompts.device
-        last_slot, _, self._prompt_width, most_cached = map(max, zip(*rows, strict=True))
-        self._slot_count = last_slot + 1
+        last_prompt_row, _, self._prompt_width, most_cached = map(max, zip(*rows, strict=True))
+        self._prompt_count = last_prompt_row + 1
         self._own_width = min(round_up(most_cached + 1, _LENGTH_STEP), cache.completions.size(4))
-        slots, members, prompt_lengths, cached = to_device(torch.tensor(rows), device).T
+        prompt_rows, members, prompt_lengths, cached = to_device(torch.tensor(rows), device).T
         # Indexing one flat dimension copies whole vectors; indexing several goes by elements.
         kv_heads, capacity = cache.completions.shape[3:5]
         heads = torch.arange(len(rows) * kv_heads, device=device).view(-1, kv_heads)
         self._in_cache = (heads * capacity + cached[:, None]).flatten()
-        prompt_heads = kv_heads * slots[:, None] + heads[0]
+        prompt_heads = kv_heads * prompt_rows[:, None] + heads[0]
         self._in_grid = (prompt_heads * cache.group + members[:, None]).flatten()
         self._count = len(rows)
         unseen = [
@@ -89,7 +96,7 @@ class Decode:
 
     def attend(self, layer: int, q: Tensor, k: Tensor, v: Tensor, kernel: Kernel) -> Tensor:
         index, count = self._cache.layer_index[layer], self._count
-        prompt = self._cache.prompts[index, :, : self._slot_count, :, : self._prompt_width]
+        prompt = self._cache.prompts[index, :, : self._prompt_count, :, : self._prompt_width]
         own = self._cache.completions[index]
         for cached, new in zip(own.flatten(1, 3), (k, v), strict=True):
             cached.index_copy_(0, self._in_cache, new[:count].flatten(0, 1))
@@ -110,9 +117,9 @@ class Decode:
     ) -> Tensor:
         """Multiply each row by its prompt's matrix, in one matmul for each prompt's whole group."""
         count, kv_heads, heads, width = rows.shape
-        grid = rows.new_zeros(self._slot_count * kv_heads * self._cache.group, heads, width)
+        grid = rows.new_zeros(self._prompt_count * kv_heads * self._cache.group, heads, width)
         grid.index_copy_(0, self._in_grid, rows.flatten(0, 1))
-        product = multiply(grid.view(self._slot_count, kv_heads, -1, width), matrices)
+        product = multiply(grid.view(self._prompt_count, kv_heads, -1, width), matrices)
         chosen = product.view(len(grid), heads, -1).index_select(0, self._in_grid)
         return chosen.view(count, kv_heads, heads, -1)
 

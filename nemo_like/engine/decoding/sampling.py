@@ -1,4 +1,8 @@
-"""Choosing tokens from logits."""
+"""Choosing tokens from logits.
+
+Each token comes from one random number that the caller has drawn, and not from torch's generator,
+so that a completion is the same in every layout and batch.
+"""
 
 import torch
 from torch import Tensor
@@ -16,9 +20,8 @@ def sample_tokens(
     A row's token depends on its own draw alone, not on the batch, the device or the layout. Its
     logprob and the row's entropy are from before top-k and top-p, as the trainer computes them.
     """
-    logprobs = (
-        logits if sampling.temperature in (0, 1) else logits / sampling.temperature
-    ).log_softmax(-1)
+    scaled = logits if sampling.temperature in (0, 1) else logits / sampling.temperature
+    logprobs = scaled.log_softmax(-1)
     probabilities = logprobs.exp()
     if sampling.temperature == 0:
         tokens = logits.argmax(-1, keepdim=True)
@@ -26,7 +29,8 @@ def sample_tokens(
         cumulative = _truncated(probabilities, sampling).cumsum(-1, dtype=torch.float64)
         tokens = torch.searchsorted(cumulative, draws[:, None] * cumulative[:, -1:], right=True)
         tokens.clamp_(max=logits.size(1) - 1)
-    return tokens[:, 0], logprobs.gather(1, tokens)[:, 0], -probabilities.mul_(logprobs).nansum(-1)
+    entropy = -probabilities.mul_(logprobs).nansum(-1)
+    return tokens[:, 0], logprobs.gather(1, tokens)[:, 0], entropy
 
 
 def _truncated(probabilities: Tensor, sampling: Sampling) -> Tensor:

@@ -1,0 +1,5 @@
+"""GRPO: sample a group for each prompt, and move towards the completions that beat their group.
+
+`config.py` declares it, `algorithm.py` makes a step's updates, and `advantages.py` and `loss.py`
+hold the formulas. DAPO, Dr. GRPO and GSPO are presets of the same settings.
+"""

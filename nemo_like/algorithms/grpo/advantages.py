@@ -1,0 +1,33 @@
+"""How much better each completion is than the others of its group.
+
+The group's own mean stands in for a value model, which is why GRPO needs none.
+"""
+
+import numpy as np
+
+from nemo_like.algorithms.grpo.config import GrpoConfig
+from nemo_like.rollout.groups import Group, Scores, rewards_differ
+
+_EPSILON = 1e-4  # As in TRL. It bounds the advantage when rewards barely differ.
+
+
+def advantages_of(config: GrpoConfig, group: Group) -> Scores:
+    rewards = group.rewards
+    if ramp := config.overlong_fraction * config.max_new_tokens:
+        # DAPO's penalty grows from 0 to 1 over the last `ramp` tokens that are allowed.
+        lengths = np.array([trajectory.completion_length for trajectory in group.trajectories])
+        rewards = rewards + np.minimum((config.max_new_tokens - lengths) / ramp - 1, 0)
+    return group_advantages(rewards, config.scale_advantages)
+
+
+def group_advantages(rewards: Scores, scale: bool = True) -> Scores:
+    """A reward that is not finite is unscored, and gets no advantage."""
+    advantages = np.zeros_like(rewards)
+    # Equal rewards give exactly zero, where subtracting their mean would leave rounding noise.
+    if rewards_differ(rewards):
+        is_scored = np.isfinite(rewards)
+        scored = rewards[is_scored]
+        advantages[is_scored] = scored - scored.mean()
+        if scale:
+            advantages /= scored.std(ddof=1) + _EPSILON
+    return advantages

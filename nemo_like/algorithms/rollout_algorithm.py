@@ -1,0 +1,49 @@
+"""The base of algorithms that learn from scored completions, such as GRPO.
+
+It does the sampling, the scoring and the validation, so such an algorithm is only its `update`.
+"""
+
+from abc import abstractmethod
+from collections.abc import Sequence
+
+from nemo_like.algorithms.base import Algorithm, Experience, RunContext, Validation
+from nemo_like.data.store.dataset import Dataset
+from nemo_like.interfaces import Models, Trainer
+from nemo_like.metrics import Metrics
+from nemo_like.rollout.config import RolloutConfig
+from nemo_like.rollout.groups import Group, finite_mean
+from nemo_like.rollout.rollouts import Rollouts
+
+
+class RolloutAlgorithm(Algorithm):
+    Config = RolloutConfig
+
+    def __init__(self, config: RolloutConfig, context: RunContext) -> None:
+        super().__init__(config, context)
+        sources = context.data_config.sources("train")
+        self._rollouts = Rollouts(
+            config,
+            context.corpus,
+            context.source.tokenizer(),
+            context.seed,
+            context.total_steps,
+            answer_is_named=any("answer" in source.columns for source in sources),
+        )
+
+    def collect(self, rows: Sequence[int], step: int, models: Models) -> Experience:
+        rollout = self._rollouts.for_training(models.sampler, rows, step)
+        return Experience(
+            rollout.groups, rollout.metrics, rollout.logged, rollout.records, rollout.is_unscored
+        )
+
+    @abstractmethod
+    def update(self, groups: Sequence[Group], models: Models, trainer: Trainer) -> Metrics | None:
+        """Learn from one group for each of the step's rows."""
+
+    def validate(self, dataset: Dataset, step: int, models: Models) -> Validation:
+        values, records = self._rollouts.for_validation(models.sampler, dataset, step)
+        metrics = {}
+        for metric, by_row in values.items():
+            for name, rows in self.validation_rows(metric).items():
+                metrics[name] = finite_mean(by_row[rows])
+        return Validation(metrics, records, is_unscored=metrics["val/unscored"] == 1)

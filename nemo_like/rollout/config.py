@@ -1,0 +1,116 @@
+"""The settings of sampling and scoring, which all algorithms that learn from rewards share."""
+
+import math
+import re
+from dataclasses import dataclass, field, replace
+from typing import Any, Self
+
+from nemo_like.config.algorithm import AlgorithmConfig, Needs, SamplingNeeds
+from nemo_like.config.fields import bounded
+from nemo_like.errors import UserError
+from nemo_like.metrics import Metric
+
+_SCORING_KEYS = (
+    *("rewards", "reward_weights", "format_regex", "pass_reward"),
+    *("max_new_tokens", "stop", "temperature", "top_p", "top_k"),
+)
+_SHRUNK_NEW_TOKENS = 8
+
+
+@dataclass
+class RolloutConfig(AlgorithmConfig):
+    group_size: int = bounded(8, 2)
+    max_new_tokens: int = bounded(256, 1)
+    temperature: float = bounded(1.0, 1e-4)
+    top_p: float = bounded(1.0, 1e-6, 1)
+    top_k: int = bounded(0, 0)
+    stop: list[str] = field(default_factory=list)
+    kv_cache_gb: float = bounded(4.0, 0)
+    resample_rounds: int = bounded(0, 0)
+
+    rewards: list[str] = field(default_factory=lambda: ["exact_match"])
+    reward_weights: list[float] | None = None
+    format_regex: str | None = None
+    reward_timeout_s: float = bounded(60.0, 1e-3)
+
+    pass_at: int = bounded(0, 0)
+    pass_reward: float = 1.0
+
+    @property
+    def needs(self) -> Needs:
+        sampling = SamplingNeeds(
+            group_size=self.group_size,
+            max_new_tokens=self.max_new_tokens,
+            kv_cache_bytes=int(self.kv_cache_gb * 2**30),
+            validation_group_sizes=(1, self.pass_at) if self.pass_at else (1,),
+            sorts_vocabulary=self.top_p < 1 and not self.top_k,
+        )
+        # Gradients that come from rewards are noisy, and need small steps.
+        return Needs("prompts", self._metrics(), sampling, lr=1e-6, lora_lr=1e-5)
+
+    def _metrics(self) -> list[Metric]:
+        metrics = [
+            Metric("reward/mean", headline="reward {:.3f}"),
+            Metric("val/reward", better="higher", headline="val/reward {:.3f}"),
+            Metric("val/accuracy", better="higher"),
+        ]
+        if self.pass_at:
+            metrics.append(Metric("val/pass@1", better="higher"))
+            metrics.append(Metric(f"val/pass@{self.pass_at}", better="higher"))
+        for name, weight in zip(self.reward_names, self.weights, strict=False):
+            if weight >= 0:
+                metrics.append(Metric(f"val/rewards/{name}", better="higher"))
+        return metrics
+
+    @property
+    def reward_names(self) -> list[str]:
+        """As metrics name them. A name that is taken gets its place in the list."""
+        names: list[str] = []
+        for number, spec in enumerate(self.rewards, 1):
+            name = spec.rpartition(":")[2]
+            while name in names:
+                name += f"_{number}"
+            names.append(name)
+        return names
+
+    @property
+    def weights(self) -> list[float]:
+        return self.reward_weights or [1.0] * len(self.rewards)
+
+    @property
+    def user_functions(self) -> list[str]:
+        return self.rewards
+
+    @property
+    def scoring_settings(self) -> dict[str, Any]:
+        return {key: getattr(self, key) for key in _SCORING_KEYS}
+
+    def for_verify(self, shrinks: bool) -> Self:
+        return replace(
+            self,
+            rewards=["nemo_like.rewards.arbitrary:arbitrary_reward"],
+            reward_weights=None,
+            format_regex=None,
+            resample_rounds=0,
+            max_new_tokens=_SHRUNK_NEW_TOKENS if shrinks else self.max_new_tokens,
+        )
+
+    def check(self, batch_size: int) -> None:
+        if not self.rewards:
+            raise UserError("algorithm.rewards is empty. Name a reward, such as [exact_match].")
+        if self.reward_weights is not None and len(self.reward_weights) != len(self.rewards):
+            raise UserError(
+                f"algorithm.reward_weights needs {len(self.rewards)} values, one for each reward."
+            )
+        if not all(map(math.isfinite, self.weights)):
+            raise UserError(f"algorithm.reward_weights={self.weights}: use finite numbers.")
+        if ("format" in self.rewards) != (self.format_regex is not None):
+            raise UserError(
+                "algorithm.format_regex and `format` in algorithm.rewards go together. Set both."
+            )
+        try:
+            re.compile(self.format_regex or "")
+        except re.error as error:
+            raise UserError(f"algorithm.format_regex is no regular expression: {error}.") from None
+        if "" in self.stop:
+            raise UserError("algorithm.stop holds an empty string. Remove it.")

@@ -1,0 +1,49 @@
+"""A prompt's scored completions, which is what an algorithm learns from."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+from numpy.typing import NDArray
+
+from nemo_like.sample import Trajectory
+
+Scores = NDArray[np.float64]  # One for each completion, with NaN where there is none.
+
+
+@dataclass
+class GroupScores:
+    """What the reward functions found for one group. Every rank gets this."""
+
+    by_reward: dict[str, Scores] = field(default_factory=dict)
+    failures: dict[str, str] = field(default_factory=dict)  # Why a reward gave no scores at all.
+    refusals: dict[str, str] = field(default_factory=dict)  # What it returned in place of scores.
+    logged: list[tuple[str, float]] = field(default_factory=list)  # The rewards' own metrics.
+
+
+@dataclass(frozen=True)
+class Group:
+    row: int  # The prompt's row in its data set.
+    trajectories: Sequence[Trajectory]
+    rewards: Scores  # The weighted sum of the reward functions.
+    scores: GroupScores = field(default_factory=GroupScores)
+    records: Sequence[dict[str, object]] = ()  # Its completions as text, on their owner only.
+
+    @property
+    def prompt_length(self) -> int:
+        return self.trajectories[0].prompt_length
+
+    @property
+    def has_signal(self) -> bool:
+        return rewards_differ(self.rewards)
+
+
+def rewards_differ(rewards: Scores) -> bool:
+    scored = rewards[np.isfinite(rewards)]
+    return bool(len(scored) and scored.min() < scored.max())
+
+
+def finite_mean(values: Sequence[float] | NDArray[np.float64]) -> float:
+    """The mean of the finite values, or NaN if there is none."""
+    finite = np.asarray(values, dtype=np.float64)[np.isfinite(values)]
+    return float(finite.mean()) if len(finite) else np.nan
