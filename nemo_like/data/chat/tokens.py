@@ -132,8 +132,9 @@ class ChatTokenizer:
                 for letter in token:
                     real_ids[index] += [part.id for part in model.tokenize(letter)]
         for index, added in self._tokenizer.get_added_tokens_decoder().items():
-            alias = self._aliases.get(added.content, added.content)
-            real_ids[renamed.token_to_id(alias)] = [index]
+            renamed_id = renamed.token_to_id(self._aliases.get(added.content, added.content))
+            if renamed_id is not None:
+                real_ids[renamed_id] = [index]
         return renamed, real_ids
 
     def _is_cut(self, token: str, added: list[str]) -> bool:
