@@ -68,7 +68,9 @@ def test_a_shared_prompts_last_token_predicts_each_completion():
 @given(st.lists(st.integers(1, 40), min_size=1, max_size=8), st.integers(1, 4), st.booleans())
 def test_samples_survive_pack_shard_gather_unpack(lengths, cp, padded):
     sequences = [np.arange(length) + 100 * index for index, length in enumerate(lengths)]
-    pack = PackLayout.of(lengths, Packing(999, 2 * cp if cp > 1 else 1, padded).slots(lengths))
+    pack = PackLayout.of(
+        lengths, Packing(999, 2 * cp if cp > 1 else 1, padded).padded_lengths(lengths)
+    )
     shards = [pack.pack(sequences)[pack.shard_index(cp, rank)] for rank in range(cp)]
     assert len({len(shard) for shard in shards}) == 1
     unpacked = pack.unpack(np.concatenate(shards)[pack.gather_index(cp)])

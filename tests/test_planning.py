@@ -77,7 +77,9 @@ def test_every_sample_runs_once_within_the_constraints(planner, lengths, quick, 
     microbatches = [members for rank in plan for members in rank]
     assert sorted(index for part in microbatches for index in part) == list(range(len(lengths)))
     for members in microbatches:
-        assert sum(packing.slots([lengths[index] for index in members])) <= packing.max_tokens
+        assert (
+            sum(packing.padded_lengths([lengths[index] for index in members])) <= packing.max_tokens
+        )
         assert len(members) <= (packing.rows or len(members))
     counts, pipeline = [len(rank) for rank in plan], planner.pipeline
     assert len(counts) == planner.dp and min(counts) >= (pipeline.pp if pipeline.vpp > 1 else 1)
@@ -133,7 +135,7 @@ def test_given_costs_replace_the_model():
 
 def test_metrics_of_a_plan_worked_by_hand():
     planner = Planner("balanced", Packing(8, 4), CostModel(1, 0, 0), 2, SimulatedPipeline((1, 1)))
-    # A stage takes 2 forward and 4 backward for 4 slots: the ranks end at 18 and at 12.
+    # A stage takes 2 forward and 4 backward for 4 padded tokens: the ranks end at 18 and at 12.
     assert planner.metrics([[[0], [1]], [[2]]], [4, 4, 2], [0] * 3) == pytest.approx(
         {
             "plan/imbalance": 18 / 15,

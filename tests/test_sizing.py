@@ -101,7 +101,7 @@ def test_the_largest_microbatches_are_legal_and_hold_the_longest_sample(
     config = Config(parallel=parallel, packing=packing, trainer=TrainerConfig(batch_size=8))
     packing.max_tokens = least_max_tokens(config, max(lengths)) + room
     microbatches = largest_microbatches(config, Demand.of(config, np.array(lengths), max(lengths)))
-    slots = Packing(packing.max_tokens, parallel.pad_multiple, padded).slots
+    padded_lengths = Packing(packing.max_tokens, parallel.pad_multiple, padded).padded_lengths
     assert max(microbatches[0]) == max(lengths)
-    assert all(sum(slots(one)) <= packing.max_tokens for one in microbatches)
+    assert all(sum(padded_lengths(one)) <= packing.max_tokens for one in microbatches)
     assert len(microbatches) >= (pp if parallel.vpp > 1 else 1)

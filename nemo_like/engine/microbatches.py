@@ -244,7 +244,7 @@ class _Segments:
                 self._last_segments.append(segment)
         lengths = [len(positions) for positions in self.positions]
         if lengths:
-            self.layout = PackLayout.of(lengths, packing.slots(lengths), parents)
+            self.layout = PackLayout.of(lengths, packing.padded_lengths(lengths), parents)
         else:  # An empty microbatch is all padding, and still joins every collective.
             self.layout = PackLayout.of([0], [packing.multiple])
 

@@ -31,7 +31,7 @@ from nemo_like.engine.transfer import wait_for_compute
 from nemo_like.errors import UserError
 from nemo_like.interfaces import Batch, LossInputs, Objective, Targets, TargetValues
 from nemo_like.metrics import LOSS, Metric, MetricLog, Metrics, Stopwatch
-from nemo_like.planning.packing import numbered
+from nemo_like.planning.packing import index_microbatches
 from nemo_like.sample import Sample, Samples
 
 _GRAD_NORM = "train/grad_norm"
@@ -151,7 +151,7 @@ class MegatronTrainer:
         """Take the memory that training on samples of these lengths would, and change nothing."""
         rng = np.random.default_rng(0)
         vocab = self.model.setup.source.architecture.vocab
-        lengths, numbers = numbered(microbatch_lengths)
+        lengths, numbers = index_microbatches(microbatch_lengths)
         samples = []
         for length in lengths:
             ids = rng.integers(vocab, size=length, dtype=np.int32)

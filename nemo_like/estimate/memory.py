@@ -12,7 +12,7 @@ from nemo_like.engine.layers.kernels import MOST_KEYS_KEPT, QUERY_BLOCK
 from nemo_like.engine.layers.lm_head import BLOCK_ELEMENTS, KEPT_BYTES, WIDEST_BLOCK
 from nemo_like.models.adapters import adapter_shapes
 from nemo_like.models.families import Architecture
-from nemo_like.planning.decoding import Rollout, fit_cache, tokens_per_lane
+from nemo_like.planning.decoding import RolloutSize, fit_cache, tokens_per_cache
 from nemo_like.planning.planner import Planner
 from nemo_like.planning.workload import BatchLengths, Plan
 
@@ -76,7 +76,7 @@ def estimate_memory(
     model: Architecture,
     planner: Planner,
     updates: Sequence[Update],
-    rollouts: Sequence[Rollout] = (),
+    rollouts: Sequence[RolloutSize] = (),
 ) -> list[StageMemory]:
     """For the worst moment of these updates and rollouts, on any DP rank."""
     size, offloads = _number_bytes(config), config.optim.offload and config.device == "cuda"
@@ -150,7 +150,7 @@ def _saved_by_layer(model: Architecture, tp: int, cp: int, shared: int) -> float
     return 4 * model.hidden / shared + (attention + mlp) / tp  # Two norms' inputs and outputs.
 
 
-def _decoding(config: Config, model: Architecture, rollout: Rollout, device: int) -> float:
+def _decoding(config: Config, model: Architecture, rollout: RolloutSize, device: int) -> float:
     """The bytes of the KV cache, as the sampler sizes it, and of the largest step beside it."""
     sampling_needs, parallel, size = (
         config.algorithm.needs.sampling,
@@ -161,7 +161,7 @@ def _decoding(config: Config, model: Architecture, rollout: Rollout, device: int
     assert parallel.stage_layers and parallel.dp
     width = max(1, model.kv_heads // parallel.tp) * model.head_dim
     limit, pp = sampling_needs.kv_cache_bytes, parallel.pp
-    room = tokens_per_lane(limit, 2 * width * size, parallel.stage_layers, pp)
+    room = tokens_per_cache(limit, 2 * width * size, parallel.stage_layers, pp)
     share, lanes = -(-rollout.prompts // (parallel.dp * parallel.cp)), []
     for lane in range(pp):
         own = rollout._replace(prompts=len(range(lane, share, pp)))

@@ -18,8 +18,8 @@ from nemo_like.estimate.planner_setup import (
 )
 from nemo_like.interfaces import VALIDATION_ROWS
 from nemo_like.models.families import Architecture
-from nemo_like.planning.decoding import Rollout
-from nemo_like.planning.packing import numbered, round_up
+from nemo_like.planning.decoding import RolloutSize
+from nemo_like.planning.packing import index_microbatches, round_up
 from nemo_like.planning.workload import BatchLengths
 
 # On one CP rank. This many tokens hide the launches of a small model; more only take memory.
@@ -34,7 +34,7 @@ class Demand:
     longest: int  # The longest sample in all the data.
     longest_trained: int
     heaviest_rows: tuple[int, ...]  # Of an update that is made of the longest rows.
-    rollouts: tuple[Rollout, ...]
+    rollouts: tuple[RolloutSize, ...]
 
     @classmethod
     def of(
@@ -48,10 +48,12 @@ class Demand:
         heaviest = sorted(np.partition(train_lengths, -rows)[-rows:].tolist(), reverse=True)
         rollouts = []
         if isinstance(grpo := config.algorithm, GrpoConfig):
-            rollouts.append(Rollout(rows, heaviest[0], grpo.group_size))
+            rollouts.append(RolloutSize(rows, heaviest[0], grpo.group_size))
             if count := min(len(validation_lengths), VALIDATION_ROWS):
                 prompt = int(np.max(validation_lengths))
-                rollouts += [Rollout(count, prompt, group) for group in (1, grpo.pass_at) if group]
+                rollouts += [
+                    RolloutSize(count, prompt, group) for group in (1, grpo.pass_at) if group
+                ]
             del heaviest[-(-rows // grpo.minibatches) :]
         new_tokens = config.new_tokens
         return cls(
@@ -129,7 +131,7 @@ def choose_sizes(
 def _peak_gb(config: Config, model: Architecture, demand: Demand) -> float:
     config = copy.deepcopy(config)
     planner = make_planner(config, model, demand.longest)
-    lengths, microbatches = numbered(largest_microbatches(config, demand))
+    lengths, microbatches = index_microbatches(largest_microbatches(config, demand))
     update = Update(BatchLengths(lengths, lengths), [microbatches], lengths)
     stages = estimate_memory(config, model, planner, [update], demand.rollouts)
     return max(stage.total for stage in stages)

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 
-class Rollout(NamedTuple):
+class RolloutSize(NamedTuple):
     """How much a sampler is asked to decode."""
 
     prompts: int
@@ -32,7 +32,7 @@ class CacheSize:
         return self.prompts * (self.prompt_tokens + self.group * self.new_tokens)
 
 
-def fit_cache(rollout: Rollout, new_tokens: int, max_tokens: int) -> CacheSize:
+def fit_cache(rollout: RolloutSize, new_tokens: int, max_tokens: int) -> CacheSize:
     """The largest useful cache within `max_tokens`.
 
     A group that does not fit is decoded in equal parts. The cache always holds at least one prompt
@@ -46,7 +46,7 @@ def fit_cache(rollout: Rollout, new_tokens: int, max_tokens: int) -> CacheSize:
     return CacheSize(min(rollout.prompts, prompts_that_fit), group, prompt_tokens, new_tokens)
 
 
-def tokens_per_lane(
+def tokens_per_cache(
     cache_bytes: int, layer_bytes: int, stage_layers: Sequence[int], pp: int
 ) -> int:
     """How many tokens each cache may hold. `layer_bytes` is for one token in one layer.

@@ -11,7 +11,7 @@ def round_up(value: int, multiple: int) -> int:
     return -(-value // multiple) * multiple
 
 
-def numbered(microbatches: Sequence[Sequence[int]]) -> tuple[list[int], list[list[int]]]:
+def index_microbatches(microbatches: Sequence[Sequence[int]]) -> tuple[list[int], list[list[int]]]:
     """Turns microbatches of lengths into one list of lengths, and microbatches of indices into it.
 
     For example, [[7, 3], [5]] gives [7, 3, 5] and [[0, 1], [2]].
@@ -33,7 +33,7 @@ class Packing:
     padded: bool = False  # Whether each sample is also padded to the longest in its microbatch.
     rows: int | None = None  # The most samples in a padded microbatch. None takes as many as fit.
 
-    def slots(self, lengths: Sequence[int]) -> list[int]:
+    def padded_lengths(self, lengths: Sequence[int]) -> list[int]:
         """The room that each sample of one microbatch takes, padding included."""
         rounded = [round_up(length, self.multiple) for length in lengths]
         if self.padded and rounded:

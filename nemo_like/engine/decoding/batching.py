@@ -13,7 +13,7 @@ import numpy as np
 from nemo_like.engine.decoding.kv_cache import CacheShape, Decode, KVCache, Prefill
 from nemo_like.engine.layers.attention import Visibility
 from nemo_like.interfaces import Request
-from nemo_like.planning.decoding import Rollout, fit_cache
+from nemo_like.planning.decoding import RolloutSize, fit_cache
 from nemo_like.planning.packing import Packing, round_up
 from nemo_like.sample import IGNORE, Sample, Tokens
 
@@ -69,7 +69,7 @@ class DecodingBatch:
         self._has_stopped = has_stopped
         self._packing = packing
         longest = max((len(request.prompt) for request in requests.values()), default=0)
-        size = fit_cache(Rollout(len(requests), longest, count), max_new_tokens, cached_tokens)
+        size = fit_cache(RolloutSize(len(requests), longest, count), max_new_tokens, cached_tokens)
         self._prompt_rows = size.prompts
         self._cache = KVCache(shape, size.prompts, size.group, size.prompt_tokens, size.new_tokens)
         # Each entry is a request, with those of its completions that are decoded together.

@@ -19,7 +19,7 @@ from nemo_like.engine.decoding.pipelining import DecodingPipeline
 from nemo_like.engine.interruption import raise_if_interrupted
 from nemo_like.engine.model import MegatronModel
 from nemo_like.interfaces import Request, Sampling
-from nemo_like.planning.decoding import tokens_per_lane
+from nemo_like.planning.decoding import tokens_per_cache
 from nemo_like.planning.packing import Packing
 from nemo_like.sample import Trajectory
 
@@ -64,7 +64,9 @@ class NativeSampler:
         pp = self._topology.pp.size()
         shape = self._cache_shape()
         layer_bytes = 2 * shape.kv_heads * shape.dim * shape.dtype.itemsize
-        room = tokens_per_lane(self._kv_cache_bytes, layer_bytes, planner.pipeline.stage_layers, pp)
+        room = tokens_per_cache(
+            self._kv_cache_bytes, layer_bytes, planner.pipeline.stage_layers, pp
+        )
         packing = Packing(planner.packing.max_tokens, self._topology.sequence_shards)
         has_stopped = self._stop_condition(sampling)
         batches = []
