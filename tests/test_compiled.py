@@ -6,7 +6,8 @@ On a CPU it generates C++ and not Triton, but traces and guards in the same way.
 import pytest
 from torch._dynamo.utils import counters
 
-from nemo_like.engine.layers import fused, kernel_check, lm_head, matmul
+from nemo_like.engine.layers import kernel_check, lm_head, matmul, swiglu
+from nemo_like.engine.layers.attention import rotary
 from nemo_like.interfaces import Objective
 from tests import reference
 from tests.harness import on_ranks, write_jsonl
@@ -18,7 +19,8 @@ from tests.test_packing_and_loss import as_samples
 pytestmark = pytest.mark.compiler
 
 KERNELS = [
-    *(fused.swiglu_forward, fused.swiglu_backward, fused.rotate_forward, fused.rotate_backward),
+    *(swiglu.swiglu_forward, swiglu.swiglu_backward),
+    *(rotary.rotate_forward, rotary.rotate_backward),
     *(lm_head.block_sums, lm_head.block_gradient),
 ]
 

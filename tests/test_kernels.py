@@ -11,16 +11,23 @@ from transformers.models.llama.modeling_llama import rotate_half
 
 from nemo_like.engine.cpu import matmul as cpu_matmul
 from nemo_like.engine.decoding import kv_cache
-from nemo_like.engine.layers import fast, fused, kernels, lm_head
+from nemo_like.engine.layers import fast_kernel, lm_head
+from nemo_like.engine.layers.attention.flash import flash_attention
+from nemo_like.engine.layers.attention.kernel_choice import choose_kernel, kernel_error
+from nemo_like.engine.layers.attention.portable import portable_attention
+from nemo_like.engine.layers.attention.rotary import split_and_rotate
+from nemo_like.engine.layers.attention.sequences import PackedSequences
+from nemo_like.engine.layers.norm import rms_norm
+from nemo_like.engine.layers.swiglu import swiglu
 
 pytestmark = pytest.mark.in_process
 
 
-def plain_attention(q, k, v, spans):
+def plain_attention(q, k, v, sequences):
     outputs = []
-    for number, (a, b) in enumerate(pairwise(spans.queries)):
-        prefix = spans.prefixes[number] if spans.prefixes else []
-        seen = [*prefix, *range(*spans.keys[number : number + 2])]
+    for number, (a, b) in enumerate(pairwise(sequences.query_offsets)):
+        prefix = sequences.prefixes[number] if sequences.prefixes else []
+        seen = [*prefix, *range(*sequences.key_offsets[number : number + 2])]
         mask = torch.ones(b - a, len(seen), dtype=torch.bool, device=q.device)
         mask = mask.tril(len(seen) - (b - a))
         heads_first = (x.transpose(0, 1) for x in (q[a:b], k[seen], v[seen]))
@@ -42,11 +49,13 @@ def with_gradients(function, *inputs):
 )
 def test_portable_attention(device, queries, keys):
     torch.manual_seed(0)
-    spans = kernels.Spans([0, *accumulate(queries)], [0, *accumulate(keys)], torch.device(device))
+    sequences = PackedSequences(
+        [0, *accumulate(queries)], [0, *accumulate(keys)], torch.device(device)
+    )
     q = torch.randn(sum(queries), 6, 16, device=device)
     k, v = torch.randn(2, sum(keys), 2, 16, device=device)
-    got = with_gradients(lambda *x: kernels.portable_attention(*x, spans), q, k, v)
-    expected = with_gradients(lambda *x: plain_attention(*x, spans), q, k, v)
+    got = with_gradients(lambda *x: portable_attention(*x, sequences), q, k, v)
+    expected = with_gradients(lambda *x: plain_attention(*x, sequences), q, k, v)
     torch.testing.assert_close(got, expected, atol=2e-5, rtol=1e-4)
 
 
@@ -56,27 +65,27 @@ def test_attention_with_shared_prefixes(device, dtype, tolerance):
     torch.manual_seed(0)
     starts = [0, *accumulate([400, 3, 300, 9, 5])]
     prefixes = [range(0), range(398), range(398), range(0), range(starts[-1], starts[-1] + 20)]
-    spans = kernels.Spans(starts, starts, torch.device(device), prefixes)
+    sequences = PackedSequences(starts, starts, torch.device(device), prefixes)
     q = torch.randn(starts[-1], 6, 16, device=device).to(dtype)
     k, v = torch.randn(2, starts[-1] + 20, 2, 16, device=device).to(dtype)
-    kernel = kernels.choose_kernel(16, dtype, q.device)
-    got = with_gradients(lambda *x: kernel(*x, spans), q, k, v)
+    kernel = choose_kernel(16, dtype, q.device)
+    got = with_gradients(lambda *x: kernel(*x, sequences), q, k, v)
     expected = with_gradients(
-        lambda *x: plain_attention(*x, spans), *(x.float() for x in (q, k, v))
+        lambda *x: plain_attention(*x, sequences), *(x.float() for x in (q, k, v))
     )
-    assert fast.relative_error(got, expected) < tolerance
+    assert fast_kernel.relative_error(got, expected) < tolerance
 
 
 def test_the_start_up_check_catches_a_mask_aligned_top_left():
-    def top_left(q, k, v, spans):
-        starts = zip(spans.keys, pairwise(spans.queries), strict=False)
+    def top_left(q, k, v, sequences):
+        starts = zip(sequences.key_offsets, pairwise(sequences.query_offsets), strict=False)
         rows = torch.cat([torch.arange(key, key + b - a) for key, (a, b) in starts])
-        square = kernels.Spans(spans.queries, spans.queries, spans.device)
+        square = PackedSequences(sequences.query_offsets, sequences.query_offsets, sequences.device)
         return plain_attention(q, k[rows], v[rows], square)
 
     cpu = torch.device("cpu")
-    assert kernels.kernel_error(plain_attention, 64, cpu) < 0.03
-    assert kernels.kernel_error(top_left, 64, cpu) > 0.3
+    assert kernel_error(plain_attention, 64, cpu) < 0.03
+    assert kernel_error(top_left, 64, cpu) > 0.3
 
 
 @pytest.mark.gpu
@@ -84,8 +93,8 @@ def test_the_start_up_check_catches_a_mask_aligned_top_left():
 @pytest.mark.parametrize("dim", [8, 64, 128])
 def test_flash_equals_the_portable_kernel_and_is_chosen(dim):
     cuda = torch.device("cuda", 0)
-    assert kernels.kernel_error(kernels.flash_attention, dim, cuda) < 0.03
-    assert kernels.choose_kernel(dim, torch.bfloat16, cuda) is kernels.flash_attention
+    assert kernel_error(flash_attention, dim, cuda) < 0.03
+    assert choose_kernel(dim, torch.bfloat16, cuda) is flash_attention
 
 
 def test_scores_near_200_keep_their_digits_in_training_and_in_decoding(device):
@@ -94,16 +103,16 @@ def test_scores_near_200_keep_their_digits_in_training_and_in_decoding(device):
     q, k, v = torch.randn(40, 4, 128), *torch.randn(2, 40, 2, 128)
     bias = torch.zeros(128).index_fill_(0, torch.arange(4), 24)
     q, k, v = (x.bfloat16().to(device) for x in (q + bias, k + bias, v))
-    spans = kernels.Spans([0, 40], [0, 40], q.device)
-    expected = plain_attention(q.float(), k.float(), v.float(), spans)
-    kernel = kernels.choose_kernel(128, q.dtype, q.device)
+    sequences = PackedSequences([0, 40], [0, 40], q.device)
+    expected = plain_attention(q.float(), k.float(), v.float(), sequences)
+    kernel = choose_kernel(128, q.dtype, q.device)
     cache = kv_cache.KVCache(kv_cache.CacheShape([0], 2, 128, q.dtype, q.device), 1, 1, 30, 10)
     decoded = [kv_cache.Prefill(cache, [0], [0, 30], 30).attend(0, q[:30], k[:30], v[:30], kernel)]
     for done in range(10):
         token = (x[30 + done][None] for x in (q, k, v))
         decoded.append(kv_cache.Decode(cache, [(0, 0, 30, done)]).attend(0, *token, kernel))
-    assert fast.relative_error([kernels.portable_attention(q, k, v, spans)], [expected]) < 0.005
-    assert fast.relative_error(decoded, expected.split([30] + [1] * 10)) < 0.005
+    assert fast_kernel.relative_error([portable_attention(q, k, v, sequences)], [expected]) < 0.005
+    assert fast_kernel.relative_error(decoded, expected.split([30] + [1] * 10)) < 0.005
 
 
 def _no_compiler(x):
@@ -121,10 +130,13 @@ def _no_compiler(x):
 )
 def test_a_fast_kernel_runs_only_once_it_has_matched(fast_form, warning, monkeypatch):
     logger, fast_form = Mock(spec=logging.Logger), Mock(side_effect=fast_form)
-    monkeypatch.setattr(fast, "logger", logger)
-    kernel, x = fast.FastKernel(lambda x: 2 * x, fast_form), torch.ones(3, dtype=torch.bfloat16)
+    monkeypatch.setattr(fast_kernel, "logger", logger)
+    kernel, x = (
+        fast_kernel.FastKernel(lambda x: 2 * x, fast_form),
+        torch.ones(3, dtype=torch.bfloat16),
+    )
     assert kernel(x).tolist() == [2] * 3 and fast_form.call_count == 0
-    assert fast.approve("Doubling", [kernel], lambda: [kernel(x)], x.device) == (not warning)
+    assert fast_kernel.approve("Doubling", [kernel], lambda: [kernel(x)], x.device) == (not warning)
     assert kernel(x).tolist() == kernel(x.float()).tolist() == [2] * 3
     assert fast_form.call_count == (1 if warning else 2)
     said = [call.args[0] % call.args[1:] for call in logger.warning.call_args_list]
@@ -140,7 +152,7 @@ def test_rotation_equals_transformers(device, with_norm):
 
     def ours(heads, q_norm=None, k_norm=None):
         table = angles.cos(), signs * angles.sin()
-        return torch.cat(fused.split_and_rotate(heads, q_norm, k_norm, table, 0.1), dim=1)
+        return torch.cat(split_and_rotate(heads, q_norm, k_norm, table, 0.1), dim=1)
 
     def plain(heads, *norms):
         q, k, v = heads.split([3, 1, 1], dim=2)
@@ -181,9 +193,9 @@ def test_norm_and_swiglu(device, dtype, tolerance):
     torch.manual_seed(0)
     x, weight = torch.randn(7, 3, 32, device=device) + 1, torch.randn(32, device=device)
     pairs = [
-        (lambda x, w: fused.rms_norm(x, w, 0.1), lambda x, w: torch.rms_norm(x, (32,), w, 0.1)),
+        (lambda x, w: rms_norm(x, w, 0.1), lambda x, w: torch.rms_norm(x, (32,), w, 0.1)),
         (
-            lambda x, w: fused.swiglu(x + w),
+            lambda x, w: swiglu(x + w),
             lambda x, w: silu((x + w)[..., :16]) * (x + w)[..., 16:],
         ),
     ]

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from nemo_like.engine.decoding import kv_cache
-from nemo_like.engine.layers import transformer_layer as layers
+from nemo_like.engine.layers import norm as layers
 from tests import harness
 from tests.harness import layout
 from tests.reference import edit_config

@@ -15,8 +15,8 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from nemo_like.engine.broadcast import NEEDS, StageRole, broadcast_microbatch
-from nemo_like.engine.layers.attention import PackedVisibility
-from nemo_like.engine.layers.kernels import Spans
+from nemo_like.engine.layers.attention.pattern import PackedAttentionPattern
+from nemo_like.engine.layers.attention.sequences import PackedSequences
 from nemo_like.engine.packing import PackLayout
 from nemo_like.engine.topology import Topology
 from nemo_like.engine.transfer import to_device
@@ -48,7 +48,7 @@ class ProcessedInputs:
 
     input_ids: Tensor | None  # First stage only.
     position_ids: Tensor
-    visibility: PackedVisibility
+    attention_pattern: PackedAttentionPattern
     padding: Tensor
 
 
@@ -161,7 +161,7 @@ def process_microbatch(
         inputs = ProcessedInputs(
             input_ids=on_device("input_ids") if role.first else None,
             position_ids=on_device("position_ids"),
-            visibility=_visibility(layout, topology),
+            attention_pattern=_attention_pattern(layout, topology),
             padding=_padding(layout, topology),
         )
         if not role.last:
@@ -265,7 +265,7 @@ def _padding(layout: PackLayout, topology: Topology) -> Tensor:
     return to_device(torch.from_numpy(mask[local]), topology.device)
 
 
-def _visibility(layout: PackLayout, topology: Topology) -> PackedVisibility:
+def _attention_pattern(layout: PackLayout, topology: Topology) -> PackedAttentionPattern:
     """Padding follows its sample's tokens, so the causal mask alone hides it from them."""
     starts, device, cp = layout.cu_seqlens_padded, topology.device, topology.cp
     prefixes, lengths = {-1: range(0)}, layout.lengths
@@ -274,7 +274,7 @@ def _visibility(layout: PackLayout, topology: Topology) -> PackedVisibility:
         for parent in parents:
             prefixes[parent] = range(starts[parent], starts[parent] + lengths[parent])
         seen = [prefixes[parent] for parent in layout.parents]
-        return PackedVisibility(Spans(starts, starts, device, seen))
+        return PackedAttentionPattern(PackedSequences(starts, starts, device, seen))
     runs = layout.runs(cp.size(), cp.rank())
     keys = [np.arange(starts[sequence], stop) for sequence, _, stop in runs]
     key_starts = [0, *accumulate(map(len, keys))]
@@ -283,11 +283,11 @@ def _visibility(layout: PackLayout, topology: Topology) -> PackedVisibility:
         keys.append(starts[parent] + np.arange(lengths[parent]))
         prefixes[parent] = range(end, end + lengths[parent])
         end += lengths[parent]
-    spans = Spans(
-        queries=[0, *accumulate(stop - start for _, start, stop in runs)],
-        keys=key_starts,
+    sequences = PackedSequences(
+        query_offsets=[0, *accumulate(stop - start for _, start, stop in runs)],
+        key_offsets=key_starts,
         device=device,
         prefixes=[prefixes[layout.parents[sequence]] for sequence, _, _ in runs],
     )
     key_index = torch.from_numpy(layout.gather_index(cp.size())[np.concatenate(keys)])
-    return PackedVisibility(spans, to_device(key_index, device), cp)
+    return PackedAttentionPattern(sequences, to_device(key_index, device), cp)

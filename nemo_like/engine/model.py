@@ -17,13 +17,14 @@ from torch import Tensor
 from nemo_like import heartbeat
 from nemo_like.config import LoraConfig, ParallelConfig
 from nemo_like.engine.interruption import raise_if_interrupted
+from nemo_like.engine.layers.linear import adapters_off
 from nemo_like.engine.layers.lm_head import target_logprobs
-from nemo_like.engine.layers.lora import adapters_off
 from nemo_like.engine.layers.stage import Stage, transformer_config
 from nemo_like.engine.microbatches import ProcessedTargets
 from nemo_like.engine.passes import Terms, run_passes
 from nemo_like.engine.scheduling import BatchScheduler, PlacedBatch
-from nemo_like.engine.state.weights import Placement, add_adapters, load_weights, place
+from nemo_like.engine.state.initial_weights import add_adapters, load_weights
+from nemo_like.engine.state.weight_mapping import ParameterMapping, map_parameters
 from nemo_like.interfaces import Batch, Logprobs, Model, Targets
 from nemo_like.models.adapters import InitialAdapters
 from nemo_like.models.source import ModelSource
@@ -53,7 +54,7 @@ class MegatronModel:
             setup.source.architecture, setup.parallel, setup.dtype, setup.recompute
         )
         self.stages: list[Stage] = []  # One for each virtual pipeline stage.
-        self.placements: list[Placement] = []
+        self.parameter_mappings: list[ParameterMapping] = []
         self._load_stages()
         # A trainer sets this, because its updates reach the other replicas in the background.
         self.wait_for_weights: Callable[[], None] | None = None
@@ -106,7 +107,7 @@ class MegatronModel:
             temperature,
             needs_entropy,
             self.topology.tp,
-            stage.head_rows,
+            stage.trained_head_rows,
         )
         logprobs = self._from_all_cp_ranks(logprobs, targets)
         if entropy is not None:
@@ -143,8 +144,8 @@ class MegatronModel:
             if setup.lora.rank:
                 add_adapters(stage, setup.lora, setup.adapters.shapes)
             self.stages.append(stage)
-            self.placements += place(stage, setup.adapters.shapes)
-        load_weights(self.placements, setup.source.weights(), setup.adapters)
+            self.parameter_mappings += map_parameters(stage, setup.adapters.shapes)
+        load_weights(self.parameter_mappings, setup.source.weights(), setup.adapters)
 
 
 @dataclass(frozen=True)

@@ -63,7 +63,9 @@ def run_passes(
         if interruptible and stage_is_interrupted(topology):
             size = len(inputs.position_ids) // topology.sequence_shards, 1, config.hidden_size
             return torch.zeros(size, dtype=config.params_dtype, device=topology.device), None
-        output = model(inputs.input_ids, inputs.position_ids, inputs.visibility, inputs.padding)
+        output = model(
+            inputs.input_ids, inputs.position_ids, inputs.attention_pattern, inputs.padding
+        )
         heartbeat.beat()
         if output.requires_grad:  # A pipeline ends its step with backward passes alone.
             output.register_hook(lambda _: heartbeat.beat())

@@ -25,8 +25,8 @@ from nemo_like.engine.microbatches import ProcessedTargets, process_global_batch
 from nemo_like.engine.model import MegatronModel
 from nemo_like.engine.passes import Terms, run_passes
 from nemo_like.engine.scheduling import Microbatches, PlacedBatch
+from nemo_like.engine.state.initial_weights import load_pieces
 from nemo_like.engine.state.optimizer import ShardedOptimizer
-from nemo_like.engine.state.weights import load_pieces
 from nemo_like.engine.transfer import wait_for_compute
 from nemo_like.errors import UserError
 from nemo_like.interfaces import Batch, LossInputs, Objective, Targets, TargetValues
@@ -73,7 +73,7 @@ class MegatronTrainer:
         self._topology = model.topology
         self._router_aux_coef = router_aux_coef
         self._reductions = {metric.name: metric.reduction for metric in declared_metrics}
-        self.optimizer = ShardedOptimizer(model.stages, model.placements, optim)
+        self.optimizer = ShardedOptimizer(model.stages, model.parameter_mappings, optim)
         model.wait_for_weights = self.optimizer.finish_gathering
         # These are lambdas, because megatron deep-copies its config and would copy a method's self.
         model.megatron_config.no_sync_func = lambda: self.optimizer.no_sync()

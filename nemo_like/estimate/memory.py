@@ -8,7 +8,8 @@ from typing import NamedTuple
 from nemo_like.config import Config
 from nemo_like.engine.cpu.matmul import REORDERED_BYTES
 from nemo_like.engine.decoding.sampling import ROWS_SAMPLED_AT_ONCE
-from nemo_like.engine.layers.kernels import MOST_KEYS_KEPT, QUERY_BLOCK
+from nemo_like.engine.layers.attention.portable import MOST_KEYS_KEPT
+from nemo_like.engine.layers.attention.sequences import QUERY_BLOCK
 from nemo_like.engine.layers.lm_head import BLOCK_ELEMENTS, KEPT_BYTES, WIDEST_BLOCK
 from nemo_like.models.adapters import adapter_shapes
 from nemo_like.models.families import Architecture

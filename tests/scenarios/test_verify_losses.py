@@ -5,7 +5,7 @@ from functools import partial
 import pytest
 
 from nemo_like.algorithms import grpo as grpo_module
-from nemo_like.engine.layers import transformer_layer as layers
+from nemo_like.engine.layers import norm as layers
 from nemo_like.engine.state.optimizer import ShardedOptimizer
 from tests.harness import layout
 from tests.test_families import make

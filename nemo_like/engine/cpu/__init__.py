@@ -21,12 +21,12 @@ These are constants, kept beside the code that they tune:
 5. `BLOCK_ELEMENTS` in `layers/lm_head.py`: a block of logits is small enough for the CPU's cache.
 6. `_NORM_BLOCK` in `state/optimizer.py`: the gradient norm is summed in short blocks, because a
    long sum loses digits on a CPU.
-7. `_SAMPLED_TAG` in `decoding/`: sampled tokens and activations both travel over gloo, so a tag
-   keeps them apart.
+7. The message tags in `decoding/pipelining.py` and `delivery.py`: on a CPU, activations travel over
+   the same gloo groups as sampled tokens and samples do, so tags keep them apart.
 
 In the rest, the CPU takes a portable path that GPUs need too:
 
-8. Attention is the portable kernel in `layers/`, as it is for fp32 on a GPU. Flash needs CUDA.
+8. Attention is `layers/attention/portable.py`, as it is for fp32 on a GPU. Flash needs CUDA.
 9. Every `FastKernel` keeps its plain form, as it does on a GPU where the fast form fails its check.
 10. `DataParallel` in `state/data_parallel.py` exchanges whole buffers and overlaps nothing, as it
     does for a single replica. gloo's reduce-scatter and all-gather would copy the model.

@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from nemo_like.engine.decoding.kv_cache import CacheShape, Decode, KVCache, Prefill
-from nemo_like.engine.layers.attention import Visibility
+from nemo_like.engine.layers.attention.pattern import AttentionPattern
 from nemo_like.interfaces import Request
 from nemo_like.planning.decoding import RolloutSize, fit_cache
 from nemo_like.planning.packing import Packing, round_up
@@ -49,7 +49,7 @@ class DecodingPass:
 
     input_ids: list[int]
     positions: list[int]
-    visibility: Visibility
+    attention_pattern: AttentionPattern
     sequences: list[ActiveSequence]
     rows: list[int]  # For each sequence, the row of the input that predicts its token.
 
@@ -145,8 +145,8 @@ class DecodingBatch:
                 rows.append(len(input_ids) - 1)
         self._active += sequences
         input_ids = self._padded(input_ids)
-        visibility = Prefill(self._cache, free_rows[: len(offsets) - 1], offsets, len(input_ids))
-        return DecodingPass(input_ids, self._padded(positions), visibility, sequences, rows)
+        prefill = Prefill(self._cache, free_rows[: len(offsets) - 1], offsets, len(input_ids))
+        return DecodingPass(input_ids, self._padded(positions), prefill, sequences, rows)
 
     def _decode(self) -> DecodingPass:
         input_ids, positions, places = [], [], []
@@ -160,7 +160,7 @@ class DecodingBatch:
         return DecodingPass(
             input_ids=self._padded(input_ids),
             positions=self._padded(positions),
-            visibility=Decode(self._cache, places),
+            attention_pattern=Decode(self._cache, places),
             sequences=list(self._active),
             rows=list(range(len(self._active))),
         )

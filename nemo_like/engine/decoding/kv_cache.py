@@ -11,7 +11,7 @@ from itertools import pairwise
 import torch
 from torch import Tensor
 
-from nemo_like.engine.layers.kernels import Kernel, Spans
+from nemo_like.engine.layers.attention.sequences import AttentionKernel, PackedSequences
 from nemo_like.engine.layers.matmul import fp32_bmm
 from nemo_like.engine.transfer import to_device
 from nemo_like.planning.packing import round_up
@@ -57,18 +57,20 @@ class Prefill:
     ) -> None:
         self._cache, device = cache, cache.prompts.device
         padded = offsets if rows == offsets[-1] else [*offsets, rows]
-        self._spans = Spans(padded, padded, device)
+        self._sequences = PackedSequences(padded, padded, device)
         places = []  # The row and position in the cache of each real token.
         for row, (start, stop) in zip(prompt_rows, pairwise(offsets), strict=True):
             places += [(row, position) for position in range(stop - start)]
         table = to_device(torch.tensor(places, dtype=torch.int64), device)
         self._prompt_rows, self._positions = table.view(-1, 2).unbind(1)
 
-    def attend(self, layer: int, q: Tensor, k: Tensor, v: Tensor, kernel: Kernel) -> Tensor:
+    def attend(
+        self, layer: int, q: Tensor, k: Tensor, v: Tensor, kernel: AttentionKernel
+    ) -> Tensor:
         keys, values = self._cache.prompts[self._cache.layer_index[layer]]
         keys[self._prompt_rows, :, self._positions] = k[: len(self._prompt_rows)]
         values[self._prompt_rows, :, self._positions] = v[: len(self._prompt_rows)]
-        return kernel(q, k, v, self._spans)
+        return kernel(q, k, v, self._sequences)
 
 
 class Decode:
@@ -94,7 +96,9 @@ class Decode:
         ]
         self._bias = torch.where(torch.cat(unseen, dim=1), -torch.inf, 0.0)[:, None, None]
 
-    def attend(self, layer: int, q: Tensor, k: Tensor, v: Tensor, kernel: Kernel) -> Tensor:
+    def attend(
+        self, layer: int, q: Tensor, k: Tensor, v: Tensor, kernel: AttentionKernel
+    ) -> Tensor:
         index, count = self._cache.layer_index[layer], self._count
         prompt = self._cache.prompts[index, :, : self._prompt_count, :, : self._prompt_width]
         own = self._cache.completions[index]

@@ -82,7 +82,9 @@ class DecodingPipeline:
             stage.set_input_tensor(received)
         if stage is self._stages[0]:
             self._finish_sends(batch)  # The pass that they belong to has come full circle.
-        hidden = stage(input_ids if stage.pre_process else None, positions, current.visibility)
+        hidden = stage(
+            input_ids if stage.pre_process else None, positions, current.attention_pattern
+        )
         if not stage.post_process:
             following = (pp.rank() + 1) % pp.size()
             self._unsent = batch, dist.P2POp(dist.isend, hidden, group=pp, group_peer=following)

@@ -1,1 +1,17 @@
-"""The operators that a pipeline stage is built from."""
+"""The model: megatron's GPTModel, with our own operators in it.
+
+`stage.py` is the part of the model that a rank holds, and `transformer_layer.py` puts one of its
+layers together from `norm.py`, `attention/`, `linear.py` (with LoRA) and `swiglu.py`, or from
+`router.py` and `experts.py`. `embedding.py` and `lm_head.py` are the model's two ends, and
+`token_rows.py` trains a few of their rows under LoRA.
+
+Two conventions run through these files:
+
+- A large weight gets no `grad`. Its operator adds the gradient straight to `weight.main_grad`,
+  megatron's fp32 buffer, which saves a copy of the weight's size.
+- An operator that matters for speed is a `FastKernel` (`fast_kernel.py`): a plain form that runs
+  anywhere, and a fast one that `kernel_check.py` switches on at start-up. `matmul.py` has those for
+  matrix products.
+
+The memory estimate imports constants from here, so this file imports nothing.
+"""

@@ -1,6 +1,7 @@
 """A mixture of experts: tokens are sorted by expert, and all experts run in one grouped matmul.
 
-The host needs to know the routing only to size the exchange between expert-parallel ranks.
+Without Transformer Engine, megatron's own loops over the experts. Here the host needs to know the
+routing only to size the exchange between expert-parallel (EP) ranks.
 """
 
 from typing import Any
@@ -12,105 +13,122 @@ from megatron.core.tensor_parallel import all_to_all
 from megatron.core.transformer import TransformerConfig
 from torch import Tensor
 
-from nemo_like.engine.layers.fused import swiglu
-from nemo_like.engine.layers.matmul import Groups, add_grouped_products, grouped_product
+from nemo_like.engine.layers.matmul import RowGroups, add_grouped_products, grouped_product
 from nemo_like.engine.layers.router import Router
+from nemo_like.engine.layers.swiglu import swiglu
 from nemo_like.models.families import Architecture
 
 
-class _Reorder(torch.autograd.Function):
-    """Row i of the result is row order[i] of `copies` copies of each row. `places` undoes `order`.
-
-    Backward gathers too. torch's would scatter, and add up a token's copies in bf16 in any order.
-    """
-
-    @staticmethod
-    def forward(ctx: Any, rows: Tensor, order: Tensor, places: Tensor, copies: int) -> Tensor:
-        ctx.places, ctx.copies = places, copies
-        return rows.index_select(0, order // copies)
-
-    @staticmethod
-    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
-        grad = grads[0].index_select(0, ctx.places)
-        if ctx.copies > 1:
-            grad = grad.unflatten(0, (-1, ctx.copies)).sum(1)
-        return grad, None, None, None
-
-
-def _sorted(rows: Tensor, groups: Groups, copies: int = 1) -> Tensor:
-    return _Reorder.apply(rows, groups.order, groups.places, copies)
-
-
-def _unsorted(rows: Tensor, groups: Groups) -> Tensor:
-    return _Reorder.apply(rows, groups.places, groups.order, 1)
-
-
-class _GroupedLinear(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, rows: Tensor, weight: Tensor, groups: Groups) -> Tensor:
-        ctx.save_for_backward(rows if ctx.needs_input_grad[1] else None, weight)
-        ctx.groups, ctx.by_expert = groups, (len(groups.ends), -1, weight.size(1))
-        return grouped_product(rows, weight.view(ctx.by_expert).mT, groups)
-
-    @staticmethod
-    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
-        (rows, weight), grad = ctx.saved_tensors, grads[0].contiguous()
-        if ctx.needs_input_grad[1]:
-            add_grouped_products(grad, rows, ctx.groups, weight.main_grad.view(ctx.by_expert))
-        return grouped_product(grad, weight.view(ctx.by_expert), ctx.groups), None, None
-
-
-class ExpertLinear(torch.nn.Module):
-    """One linear layer of each of this rank's experts, with their weights stacked by rows."""
-
-    def __init__(self, experts: int, inputs: int, outputs: int, dtype: torch.dtype) -> None:
-        super().__init__()
-        self.weight = torch.nn.Parameter(torch.empty(experts * outputs, inputs, dtype=dtype))
-        # Megatron then reduces it over the ranks that hold the same experts, TP ranks included.
-        vars(self.weight)["allreduce"] = False
-
-    def forward(self, rows: Tensor, groups: Groups) -> Tensor:
-        return _GroupedLinear.apply(rows, self.weight, groups)
-
-
 class MixtureOfExperts(torch.nn.Module):
+    """Takes the place of a layer's MLP. A "row" is one token on its way to one of its experts."""
+
     def __init__(self, config: TransformerConfig, architecture: Architecture) -> None:
         super().__init__()
         self._ep = parallel_state.get_expert_model_parallel_group()
         count = config.num_moe_experts // self._ep.size()
-        self.own_experts = range(self._ep.rank() * count, (self._ep.rank() + 1) * count)
-        hidden, ffn, dtype = config.hidden_size, config.moe_ffn_hidden_size, config.params_dtype
+        self.local_experts = range(self._ep.rank() * count, (self._ep.rank() + 1) * count)
+        hidden = config.hidden_size
+        ffn = config.moe_ffn_hidden_size
         self.router = Router(config, architecture)
-        self.experts_fc1 = ExpertLinear(count, hidden, 2 * ffn, dtype)
-        self.experts_fc2 = ExpertLinear(count, ffn, hidden, dtype)
+        self.experts_fc1 = ExpertLinear(count, hidden, 2 * ffn, config.params_dtype)
+        self.experts_fc2 = ExpertLinear(count, ffn, hidden, config.params_dtype)
 
     def forward(self, hidden: Tensor, padding_mask: Tensor | None = None) -> tuple[Tensor, None]:
+        """From [tokens, 1, hidden] to the same shape, and the bias that megatron expects."""
         tokens = hidden.squeeze(1)
-        weights, experts = self.router(tokens, padding_mask)
-        groups = Groups(experts.flatten(), len(self.router.weight))
-        rows = _sorted(tokens, groups, copies=experts.size(1))
+        weights, experts = self.router(tokens, padding_mask)  # Both are [tokens, top k].
+        by_expert = RowGroups(experts.flatten(), group_count=len(self.router.weight))
+        rows = _sort(tokens, by_expert, copies=experts.size(1))
         if self._ep.size() == 1:
-            rows = self._run_own_experts(rows, groups)
+            rows = self._run_local_experts(rows, by_expert)
         else:
-            rows = self._run_on_owners(rows, groups)
-        by_choice = _unsorted(rows, groups).unflatten(0, experts.shape)
-        return (by_choice * weights[:, :, None]).sum(1)[:, None], None
+            rows = self._run_across_ranks(rows, by_expert)
+        outputs = _unsort(rows, by_expert).unflatten(0, experts.shape)  # [tokens, top k, hidden]
+        mixed = (outputs * weights[:, :, None]).sum(1)
+        return mixed[:, None], None
 
-    def _run_own_experts(self, rows: Tensor, groups: Groups) -> Tensor:
-        return self.experts_fc2(swiglu(self.experts_fc1(rows, groups)), groups)
+    def _run_local_experts(self, rows: Tensor, by_expert: RowGroups) -> Tensor:
+        return self.experts_fc2(swiglu(self.experts_fc1(rows, by_expert)), by_expert)
 
-    def _run_on_owners(self, rows: Tensor, groups: Groups) -> Tensor:
-        ranks, count = self._ep.size(), len(self.own_experts)
-        arriving = torch.empty_like(groups.counts)
-        dist.all_to_all_single(arriving, groups.counts, group=self._ep)
-        # The layer's one wait for the device. Both tables are [other rank, expert].
-        sent, received = torch.stack([groups.counts, arriving]).view(2, ranks, count).cpu()
-        sent_sizes, received_sizes = sent.sum(1).tolist(), received.sum(1).tolist()
-        rows = all_to_all(self._ep, rows, received_sizes, sent_sizes)
+    def _run_across_ranks(self, rows: Tensor, by_expert: RowGroups) -> Tensor:
+        """Send each row to the rank that holds its expert, and get the result back."""
+        local_count = len(self.local_experts)
+        arriving_counts = torch.empty_like(by_expert.counts)
+        dist.all_to_all_single(arriving_counts, by_expert.counts, group=self._ep)
+        # This is the layer's one wait for the device. Both tables are [other rank, expert].
+        counts = torch.stack([by_expert.counts, arriving_counts])
+        sent, received = counts.view(2, self._ep.size(), local_count).cpu()
+        sent_by_rank = sent.sum(1).tolist()
+        received_by_rank = received.sum(1).tolist()
+        rows = all_to_all(self._ep, rows, received_by_rank, sent_by_rank)
 
         # The rows have come rank by rank, and are sorted again to bring each expert's together.
-        runs = torch.repeat_interleave(arriving.long(), output_size=len(rows))
-        own = Groups(runs % count, count)
-        own.sizes = received.sum(0).tolist()
-        rows = _unsorted(self._run_own_experts(_sorted(rows, own), own), own)
-        return all_to_all(self._ep, rows, sent_sizes, received_sizes)
+        # `cell_of_row` is each row's index in the flattened table `received`.
+        cell_of_row = torch.repeat_interleave(arriving_counts.long(), output_size=len(rows))
+        by_local_expert = RowGroups(cell_of_row % local_count, local_count)
+        by_local_expert.host_counts = received.sum(0).tolist()  # This saves a second wait.
+        rows = self._run_local_experts(_sort(rows, by_local_expert), by_local_expert)
+        rows = _unsort(rows, by_local_expert)
+        return all_to_all(self._ep, rows, sent_by_rank, received_by_rank)
+
+
+class ExpertLinear(torch.nn.Module):
+    """One linear layer of each local expert. The weight is [experts x outputs, inputs]."""
+
+    def __init__(self, experts: int, inputs: int, outputs: int, dtype: torch.dtype) -> None:
+        super().__init__()
+        self.weight = torch.nn.Parameter(torch.empty(experts * outputs, inputs, dtype=dtype))
+        # megatron then reduces it over the ranks that hold the same experts, TP ranks included.
+        vars(self.weight)["allreduce"] = False
+
+    def forward(self, rows: Tensor, by_expert: RowGroups) -> Tensor:
+        return _GroupedLinear.apply(rows, self.weight, by_expert)
+
+
+class _GroupedLinear(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, rows: Tensor, weight: Tensor, groups: RowGroups) -> Tensor:
+        # Only the weight's gradient needs the rows, so they are not kept if it is frozen.
+        ctx.save_for_backward(rows if ctx.needs_input_grad[1] else None, weight)
+        ctx.groups = groups
+        ctx.matrices_shape = len(groups.ends), -1, weight.size(1)  # [experts, outputs, inputs]
+        return grouped_product(rows, weight.view(ctx.matrices_shape).mT, groups)
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
+        rows, weight = ctx.saved_tensors
+        grad = grads[0].contiguous()
+        if ctx.needs_input_grad[1]:
+            add_grouped_products(grad, rows, ctx.groups, weight.main_grad.view(ctx.matrices_shape))
+        return grouped_product(grad, weight.view(ctx.matrices_shape), ctx.groups), None, None
+
+
+def _sort(rows: Tensor, groups: RowGroups, copies: int = 1) -> Tensor:
+    return _Permute.apply(rows, groups.order, groups.inverse_order, copies)
+
+
+def _unsort(rows: Tensor, groups: RowGroups) -> Tensor:
+    return _Permute.apply(rows, groups.inverse_order, groups.order, 1)
+
+
+class _Permute(torch.autograd.Function):
+    """Equals `rows.repeat_interleave(copies, 0)[order]`.
+
+    Its backward pass gathers too. torch's would scatter, and so add up a token's copies in bf16 and
+    in any order.
+    """
+
+    @staticmethod
+    def forward(
+        ctx: Any, rows: Tensor, order: Tensor, inverse_order: Tensor, copies: int
+    ) -> Tensor:
+        ctx.inverse_order = inverse_order
+        ctx.copies = copies
+        return rows.index_select(0, order // copies)
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
+        grad = grads[0].index_select(0, ctx.inverse_order)
+        if ctx.copies > 1:
+            grad = grad.unflatten(0, (-1, ctx.copies)).sum(1)
+        return grad, None, None, None

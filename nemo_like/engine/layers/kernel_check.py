@@ -1,6 +1,7 @@
 """The start-up check of the fast kernels, on random values in the shapes of this rank's model.
 
-The compiled ones are compiled here, in the very forms that training and decoding then call.
+The compiled ones are compiled here, in the very forms that training and decoding then call, so no
+step has to wait for the compiler.
 """
 
 from collections.abc import Sequence
@@ -9,21 +10,29 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from nemo_like.engine.layers import fused, lm_head, matmul
-from nemo_like.engine.layers.attention import Attention, HeadNorm, Rotary
-from nemo_like.engine.layers.fast import approve
+from nemo_like.engine.layers import lm_head, matmul, swiglu
+from nemo_like.engine.layers.attention import rotary
+from nemo_like.engine.layers.attention.self_attention import Attention, HeadNorm
+from nemo_like.engine.layers.fast_kernel import approve
 from nemo_like.engine.layers.stage import Stage
 
-_TOKENS = range(64, 4096)  # The compiler tunes a kernel for the size that it first meets.
-_GROUPED_KERNEL_MAJORS = (9, 10)  # On other GPUs torch loops, and waits for the device each call.
+# The compiler tunes a kernel for the size that it first meets, so the check uses the job's own
+# number of tokens, within these limits.
+_FEWEST_TOKENS = 64
+_MOST_TOKENS = 4096
+# Major compute capabilities. On other GPUs torch loops, and waits for the device in each call.
+_GPUS_WITH_GROUPED_KERNEL = (9, 10)
 
 
 def check_fast_kernels(stage: Stage, max_tokens: int, needs_entropy: bool) -> None:
     """Switch on each fast kernel that matches. `stage` is the rank's last one, and in bf16."""
-    model, device = stage.architecture, stage.topology.device
-    tokens = min(max(max_tokens, _TOKENS.start), _TOKENS.stop)
+    model = stage.architecture
+    device = stage.topology.device
+    tokens = min(max(max_tokens, _FEWEST_TOKENS), _MOST_TOKENS)
     attention = stage.decoder.layers[0].self_attention
-    ffn = model.ffn if model.experts else model.ffn // stage.topology.tp.size()
+    ffn = model.ffn
+    if not model.experts:  # TP splits a dense MLP, but not an expert.
+        ffn //= stage.topology.tp.size()
 
     check = partial(approve, device=device)
 
@@ -33,81 +42,95 @@ def check_fast_kernels(stage: Stage, max_tokens: int, needs_entropy: bool) -> No
     check(
         "The matmul into fp32",
         [matmul.add_product, matmul.fp32_bmm],
-        partial(_products, normal(3, 72, 40), normal(3, 72, 56)),
+        partial(_run_products, normal(3, 72, 40), normal(3, 72, 56)),
     )
     check(
         "Compiled SwiGLU",
-        [fused.swiglu_forward, fused.swiglu_backward],
-        partial(_swiglu, normal(tokens, 2 * ffn)),
+        [swiglu.swiglu_forward, swiglu.swiglu_backward],
+        partial(_run_swiglu, normal(tokens, 2 * ffn)),
     )
     check(
         "The compiled rotary embedding",
-        [fused.rotate_forward, fused.rotate_backward],
-        partial(_rotation, attention, stage.rotary, normal(tokens, *attention.heads_shape)),
+        [rotary.rotate_forward, rotary.rotate_backward],
+        partial(_run_rotation, attention, stage.rotary, normal(tokens, *attention.heads_shape)),
     )
     if stage.post_process:
-        rows = lm_head.real_rows(stage.head_weight, model.vocab, stage.topology.tp.rank())
-        # One whole block and the last, narrower one are all the widths that there are.
+        rows = lm_head.unpadded_rows(stage.head_weight, model.vocab, stage.topology.tp.rank())
+        # Each width of block is compiled once. There are two: a whole block, and the last one.
         rows = min(max(rows, 1), lm_head.WIDEST_BLOCK + rows % lm_head.WIDEST_BLOCK)
         # Logits this large make a few tokens likely, without which the softmax would hardly count.
         hidden = normal(tokens, model.hidden) * 4 * model.hidden**-0.5
         check(
             "The compiled LM head",
             [lm_head.block_sums, lm_head.block_gradient],
-            partial(_head, hidden, normal(rows, model.hidden), needs_entropy),
+            partial(_run_lm_head, hidden, normal(rows, model.hidden), needs_entropy),
         )
     if model.experts and _has_grouped_kernel(device, model.hidden, ffn):
         check(
             "The grouped matmul",
             [matmul.grouped_product, matmul.add_grouped_products],
-            partial(_grouped_products, normal(tokens, model.hidden), normal(4, ffn, model.hidden)),
+            partial(_run_grouped, normal(tokens, model.hidden), normal(4, ffn, model.hidden)),
         )
 
 
-def _has_grouped_kernel(device: torch.device, *widths: int) -> bool:
-    aligned = all(width % 8 == 0 for width in widths)
-    is_cuda = device.type == "cuda"
-    return aligned and is_cuda and torch.cuda.get_device_capability()[0] in _GROUPED_KERNEL_MAJORS
+def _has_grouped_kernel(device: torch.device, hidden: int, ffn: int) -> bool:
+    if device.type != "cuda" or hidden % 8 or ffn % 8:  # The kernel needs aligned rows.
+        return False
+    return torch.cuda.get_device_capability()[0] in _GPUS_WITH_GROUPED_KERNEL
 
 
 def _with_gradients(outputs: Sequence[Tensor], inputs: Sequence[Tensor]) -> list[Tensor]:
-    """Any values but constant ones do as the outputs' gradients."""
-    grads = [output.detach().sin() for output in outputs]
-    return [*outputs, *torch.autograd.grad(outputs, inputs, grads)]
+    """The outputs, followed by the gradients of the inputs."""
+    output_grads = [output.detach().sin() for output in outputs]  # Any varied values would do.
+    return [*outputs, *torch.autograd.grad(outputs, inputs, output_grads)]
 
 
-def _products(left: Tensor, right: Tensor) -> list[Tensor]:
+def _run_products(left: Tensor, right: Tensor) -> list[Tensor]:
     total = torch.full((left.size(2), right.size(2)), 5.0, device=left.device)
     matmul.add_product(left[0].T, right[0], total)
     return [total, matmul.fp32_bmm(left.mT, right)]
 
 
-def _swiglu(gate_and_up: Tensor) -> list[Tensor]:
-    return _with_gradients([fused.swiglu(gate_and_up.requires_grad_())], [gate_and_up])
+def _run_swiglu(gate_and_up: Tensor) -> list[Tensor]:
+    gate_and_up.requires_grad_()
+    return _with_gradients([swiglu.swiglu(gate_and_up)], [gate_and_up])
 
 
-def _rotation(attention: Attention, rotary: Rotary, heads: Tensor) -> list[Tensor]:
-    angles = rotary(torch.arange(len(heads), device=heads.device))
-    norms = [module.weight for module in attention.modules() if isinstance(module, HeadNorm)]
-    trained = [weight for weight in norms if weight.requires_grad]
-    return _with_gradients(attention.rotated(heads.requires_grad_(), angles), [heads, *trained])
+def _run_rotation(
+    attention: Attention, embedding: rotary.RotaryEmbedding, heads: Tensor
+) -> list[Tensor]:
+    angles = embedding(torch.arange(len(heads), device=heads.device))
+    inputs = [heads.requires_grad_()]
+    for module in attention.modules():
+        if isinstance(module, HeadNorm) and module.weight.requires_grad:
+            inputs.append(module.weight)
+    return _with_gradients(attention.split_and_rotate(heads, angles), inputs)
 
 
-def _head(hidden: Tensor, weight: Tensor, needs_entropy: bool) -> list[Tensor]:
-    tokens = torch.arange(len(hidden), device=hidden.device) * 7919 % len(weight)
-    weight_grad = vars(weight)["main_grad"] = torch.zeros_like(weight, dtype=torch.float32)
+def _run_lm_head(hidden: Tensor, weight: Tensor, needs_entropy: bool) -> list[Tensor]:
+    vocab = len(weight)
+    # Steps of a large prime spread the targets over all blocks.
+    targets = torch.arange(len(hidden), device=hidden.device) * 7919 % vocab
+    weight_grad = torch.zeros_like(weight, dtype=torch.float32)
+    vars(weight)["main_grad"] = weight_grad
+    hidden.requires_grad_()
+    weight.requires_grad_()
     results = [weight_grad]
-    for with_entropy in {False, needs_entropy}:
-        outputs = lm_head.target_logprobs(
-            hidden.requires_grad_(), weight.requires_grad_(), tokens, len(weight), 0.7, with_entropy
+    for with_entropy in {False, needs_entropy}:  # Passes that only score never ask for entropy.
+        logprobs, entropy = lm_head.target_logprobs(
+            hidden, weight, targets, vocab, temperature=0.7, needs_entropy=with_entropy
         )
-        results += _with_gradients([output for output in outputs if output is not None], [hidden])
+        outputs = [logprobs]
+        if entropy is not None:
+            outputs.append(entropy)
+        results += _with_gradients(outputs, [hidden])
     return results
 
 
-def _grouped_products(rows: Tensor, matrices: Tensor) -> list[Tensor]:
-    # Three groups of unequal sizes, and an empty one.
-    groups = matmul.Groups(torch.arange(len(rows), device=rows.device) ** 2 % 7 % 3, len(matrices))
+def _run_grouped(rows: Tensor, matrices: Tensor) -> list[Tensor]:
+    # This makes three groups of unequal sizes, and leaves the fourth empty.
+    group_of_row = torch.arange(len(rows), device=rows.device) ** 2 % 7 % 3
+    groups = matmul.RowGroups(group_of_row, len(matrices))
     output = matmul.grouped_product(rows, matrices.mT, groups)
     total = torch.ones_like(matrices, dtype=torch.float32)
     matmul.add_grouped_products(output, rows, groups, total)

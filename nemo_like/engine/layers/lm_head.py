@@ -1,143 +1,29 @@
-"""The LM head: logprobs of target tokens, in memory that does not grow with the vocabulary."""
+"""The LM head: logprobs of target tokens, in memory that does not grow with the vocabulary.
+
+All logits at once, [targets, vocabulary], would be the largest tensor of a step. So the head takes
+one block of the vocabulary at a time, and keeps a few sums for each target. It then combines those
+over the blocks and over the TP ranks, each of which holds a share of the vocabulary.
+
+Below, z is a logit divided by the temperature, and `total` sums exp(z) over the vocabulary.
+Then logprob = z[target] - log(total), and entropy = log(total) - (the mean of z under the softmax).
+"""
 
 import math
-from collections.abc import Iterator
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from nemo_like.engine.layers.fast import compiled
+from nemo_like.engine.layers.fast_kernel import compiled
 from nemo_like.engine.layers.matmul import add_product
-from nemo_like.engine.layers.trained_rows import TrainedRows
+from nemo_like.engine.layers.token_rows import TrainedTokenRows
 
 WIDEST_BLOCK = 8192
-# Logits alive at once. A CPU wants them in its cache; a GPU wants one width to compile for.
+_WIDTH_STEP = 256  # Every block but the last is a multiple of this.
+# The most logits in a block. A CPU wants them in its cache; a GPU wants one width to compile for.
 BLOCK_ELEMENTS = {"cpu": 2**20, "cuda": math.inf}
-KEPT_BYTES = 2**27  # This much of the logits is kept for backward, which computes the rest.
-
-
-def _blocks(hidden: Tensor, rows: int) -> Iterator[slice]:
-    """Blocks run along the vocabulary, so each row of the weight's gradient is written once."""
-    fitting = min(BLOCK_ELEMENTS[hidden.device.type] / max(len(hidden), 1), WIDEST_BLOCK)
-    width = max(256, int(fitting) // 256 * 256)
-    return (slice(start, min(start + width, rows)) for start in range(0, rows, width))
-
-
-def _clamped(columns: Tensor, width: int) -> tuple[Tensor, Tensor]:
-    """Each target's nearest column in the block, and whether it really lies there."""
-    nearest = columns.clamp(0, width - 1)
-    return nearest[:, None], (nearest == columns)[:, None]
-
-
-@compiled
-def block_sums(
-    logits: Tensor, columns: Tensor, *, temperature: Tensor, needs_entropy: bool
-) -> tuple[Tensor, ...]:
-    """For each row: its largest logit, two sums relative to that, and its target's logit or 0.
-
-    The sums are of exp(logit), and of logit x exp(logit).
-    """
-    logits = logits / temperature  # This also makes them fp32.
-    nearest, inside = _clamped(columns, logits.size(1))
-    chosen = (logits.gather(1, nearest) * inside)[:, 0]
-    peak = logits.amax(1)
-    if needs_entropy:
-        masses = (logits - peak[:, None]).exp_()
-        return peak, masses.sum(1), logits.mul_(masses).sum(1), chosen
-    return peak, logits.sub_(peak[:, None]).exp_().sum(1), torch.zeros_like(peak), chosen
-
-
-@compiled
-def block_gradient(
-    logits: Tensor,
-    columns: Tensor,
-    log_total: Tensor,
-    logprob_grad: Tensor,
-    *entropy_terms: Tensor,
-    temperature: Tensor,
-) -> Tensor:
-    """`entropy_terms` are the entropy's gradient and the mean logit, if the loss uses them."""
-
-    def through_softmax(some_logits: Tensor) -> Tensor:
-        tempered, factor = some_logits / temperature, -logprob_grad[:, None]
-        if entropy_terms:
-            entropy_grad, mean_logit = entropy_terms
-            factor = factor - entropy_grad[:, None] * (tempered - mean_logit[:, None])
-        return tempered.sub_(log_total[:, None]).exp_().mul_(factor)
-
-    # A likely target's two terms nearly cancel, so they are added before they are rounded.
-    nearest, inside = _clamped(columns, logits.size(1))
-    of_target = through_softmax(logits.gather(1, nearest)) + logprob_grad[:, None] * inside
-    grad = through_softmax(logits).to(logits.dtype)
-    return grad.scatter_(1, nearest, of_target.to(logits.dtype))
-
-
-class _TargetLogprobs(torch.autograd.Function):
-    """The weight's gradient goes straight into its fp32 buffer, `main_grad`."""
-
-    @staticmethod
-    def forward(
-        ctx: Any,
-        hidden: Tensor,
-        weight: Tensor,
-        tokens: Tensor,
-        rows: int,
-        temperature: Tensor,
-        needs_entropy: bool,
-        tp: dist.ProcessGroup | None,
-        trained_rows: TrainedRows | None,
-        rows_weight: Tensor | None,  # Only so that autograd knows that it gets a gradient.
-    ) -> tuple[Tensor, Tensor]:
-        zeros = torch.zeros(len(hidden), device=hidden.device)
-        # An empty block comes first, as a rank may hold only padding.
-        by_block: list[tuple[Tensor, ...]] = [(zeros - torch.inf, zeros, zeros, zeros)]
-        kept, room = [], KEPT_BYTES if any(ctx.needs_input_grad) else 0
-        options = {"temperature": temperature, "needs_entropy": needs_entropy}
-        for block in _blocks(hidden, rows):
-            logits = hidden @ weight[block].T
-            room -= logits.nbytes
-            kept.append(logits if room >= 0 else None)
-            by_block.append(block_sums(logits, tokens - block.start, **options))
-        peaks, totals, weighted, chosen = map(torch.stack, zip(*by_block, strict=True))
-        peak = peaks.amax(0)
-        if tp is not None and len(hidden):
-            dist.all_reduce(peak, dist.ReduceOp.MAX, tp)
-        scales = (peaks - peak).exp_()
-        sums = torch.stack([totals * scales, weighted * scales, chosen]).sum(1)
-        if tp is not None and len(hidden):
-            dist.all_reduce(sums, group=tp)
-        log_total, mean_logit = peak + sums[0].log(), sums[1] / sums[0]
-        ctx.save_for_backward(hidden, weight, tokens, temperature, log_total, mean_logit, *kept)
-        ctx.rows, ctx.trained_rows = rows, trained_rows
-        ctx.set_materialize_grads(False)
-        return sums[2] - log_total, log_total - mean_logit
-
-    @staticmethod
-    def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
-        hidden, weight, tokens, temperature, log_total, mean_logit, *kept = ctx.saved_tensors
-        logprob_grad, entropy_grad = grads
-        if logprob_grad is None:
-            logprob_grad = torch.zeros_like(log_total)
-        terms = [log_total, logprob_grad / temperature]
-        if entropy_grad is not None:
-            terms += [entropy_grad / temperature, mean_logit]
-        hidden_grad = torch.zeros_like(hidden, dtype=torch.float32)
-        for block, logits in zip(_blocks(hidden, ctx.rows), kept, strict=True):
-            logits = hidden @ weight[block].T if logits is None else logits
-            grad = block_gradient(logits, tokens - block.start, *terms, temperature=temperature)
-            add_product(grad, weight[block], hidden_grad)
-            if ctx.needs_input_grad[1]:
-                add_product(grad.T, hidden, weight.main_grad[block])
-            if ctx.trained_rows is not None:
-                ctx.trained_rows.add_logit_gradient(block, grad, hidden)
-        return hidden_grad.to(hidden.dtype), *(None,) * 8
-
-
-def real_rows(weight: Tensor, vocab: int, tp_rank: int) -> int:
-    """How many of a TP rank's rows of the head are not padding."""
-    return max(0, min(len(weight), vocab - tp_rank * len(weight)))
+KEPT_BYTES = 2**27  # This much of the logits is kept for backward, which recomputes the rest.
 
 
 def target_logprobs(
@@ -148,23 +34,30 @@ def target_logprobs(
     temperature: float = 1.0,
     needs_entropy: bool = False,
     tp: dist.ProcessGroup | None = None,
-    trained_rows: TrainedRows | None = None,
+    trained_rows: TrainedTokenRows | None = None,
 ) -> tuple[Tensor, Tensor | None]:
-    """The logprob of each token, and its position's entropy. `weight` is this TP rank's rows."""
-    tp = tp if tp is not None and tp.size() > 1 else None
-    rank = 0 if tp is None else tp.rank()
+    """The logprob of each of the `tokens`, and the entropy at its position, both in fp32.
+
+    `hidden` is [targets, hidden], and `weight` is this TP rank's rows of the head.
+    """
+    if tp is not None and tp.size() == 1:
+        tp = None
+    tp_rank = 0 if tp is None else tp.rank()
     logprobs, entropy = _TargetLogprobs.apply(
         hidden,
         weight,
-        tokens - rank * len(weight),
-        real_rows(weight, vocab, rank),
-        torch.full((1,), temperature, device=hidden.device),  # A number would be compiled in.
+        tokens - tp_rank * len(weight),
+        unpadded_rows(weight, vocab, tp_rank),
+        # As a Python number, each new temperature would compile the kernels again.
+        torch.full((1,), temperature, device=hidden.device),
         needs_entropy,
         tp,
         trained_rows,
         None if trained_rows is None else trained_rows.weight,
     )
-    return logprobs, entropy if needs_entropy else None
+    if not needs_entropy:
+        return logprobs, None
+    return logprobs, entropy
 
 
 def whole_logits(hidden: Tensor, weight: Tensor, vocab: int, tp: dist.ProcessGroup) -> Tensor:
@@ -175,3 +68,160 @@ def whole_logits(hidden: Tensor, weight: Tensor, vocab: int, tp: dist.ProcessGro
         dist.all_gather(shares, logits, tp)
         logits = torch.cat(shares, dim=1)
     return logits[:, :vocab].float()
+
+
+def unpadded_rows(weight: Tensor, vocab: int, tp_rank: int) -> int:
+    """How many of a TP rank's rows are real tokens, and not padding that lets TP divide them."""
+    return max(0, min(len(weight), vocab - tp_rank * len(weight)))
+
+
+class _TargetLogprobs(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any,
+        hidden: Tensor,
+        weight: Tensor,
+        target_rows: Tensor,  # Each target's row of `weight`. It may lie on another TP rank.
+        row_count: int,
+        temperature: Tensor,
+        needs_entropy: bool,
+        tp: dist.ProcessGroup | None,
+        trained_rows: TrainedTokenRows | None,
+        trained_weight: Tensor | None,  # Unused, but autograd must know that it gets a gradient.
+    ) -> tuple[Tensor, Tensor]:
+        zeros = torch.zeros(len(hidden), device=hidden.device)
+        # The sums of an empty block come first, because a rank may hold nothing but padding.
+        sums_by_block: list[tuple[Tensor, ...]] = [(zeros - torch.inf, zeros, zeros, zeros)]
+        kept_logits = []
+        free_bytes = KEPT_BYTES if any(ctx.needs_input_grad) else 0
+        for block in _blocks(hidden, row_count):
+            logits = hidden @ weight[block].T
+            free_bytes -= logits.nbytes
+            kept_logits.append(logits if free_bytes >= 0 else None)
+            columns = target_rows - block.start
+            sums_by_block.append(
+                block_sums(logits, columns, temperature=temperature, needs_entropy=needs_entropy)
+            )
+        log_total, mean_z, target_z = _combine_blocks(sums_by_block, tp)
+
+        ctx.save_for_backward(
+            hidden, weight, target_rows, temperature, log_total, mean_z, *kept_logits
+        )
+        ctx.row_count = row_count
+        ctx.trained_rows = trained_rows
+        ctx.set_materialize_grads(False)  # An output that the loss ignores then costs nothing.
+        return target_z - log_total, log_total - mean_z
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
+        hidden, weight, target_rows, temperature, log_total, mean_z, *kept_logits = (
+            ctx.saved_tensors
+        )
+        logprob_grad, entropy_grad = grads
+        if logprob_grad is None:
+            logprob_grad = torch.zeros_like(log_total)
+        # Dividing here turns the gradient of z into that of the logits.
+        by_target = [log_total, logprob_grad / temperature]
+        if entropy_grad is not None:
+            by_target += [entropy_grad / temperature, mean_z]
+
+        hidden_grad = torch.zeros_like(hidden, dtype=torch.float32)
+        for block, logits in zip(_blocks(hidden, ctx.row_count), kept_logits, strict=True):
+            if logits is None:
+                logits = hidden @ weight[block].T
+            columns = target_rows - block.start
+            logits_grad = block_gradient(logits, columns, *by_target, temperature=temperature)
+            add_product(logits_grad, weight[block], hidden_grad)
+            if ctx.needs_input_grad[1]:
+                add_product(logits_grad.T, hidden, weight.main_grad[block])
+            if ctx.trained_rows is not None:
+                ctx.trained_rows.add_logit_gradient(block, logits_grad, hidden)
+        return hidden_grad.to(hidden.dtype), None, None, None, None, None, None, None, None
+
+
+def _blocks(hidden: Tensor, row_count: int) -> list[slice]:
+    """Blocks run along the vocabulary, so each row of the weight's gradient is written once."""
+    widest = min(BLOCK_ELEMENTS[hidden.device.type] / max(len(hidden), 1), WIDEST_BLOCK)
+    width = max(int(widest) // _WIDTH_STEP, 1) * _WIDTH_STEP
+    return [slice(start, min(start + width, row_count)) for start in range(0, row_count, width)]
+
+
+@compiled
+def block_sums(
+    logits: Tensor, columns: Tensor, *, temperature: Tensor, needs_entropy: bool
+) -> tuple[Tensor, ...]:
+    """Four numbers for each target, from one block's [targets, width] of logits:
+
+    - the largest z, called the peak,
+    - the sum of exp(z - peak),
+    - the sum of z * exp(z - peak), or 0 if the entropy is not needed,
+    - the target's own z, or 0 if its column lies outside the block.
+    """
+    z = logits / temperature  # This also makes an fp32 copy, which may be overwritten.
+    nearest, is_inside = _nearest_columns(columns, z.size(1))
+    target_z = (z.gather(1, nearest) * is_inside)[:, 0]
+    peak = z.amax(1)
+    if needs_entropy:
+        exp_z = (z - peak[:, None]).exp_()
+        return peak, exp_z.sum(1), z.mul_(exp_z).sum(1), target_z
+    exp_z = z.sub_(peak[:, None]).exp_()
+    return peak, exp_z.sum(1), torch.zeros_like(peak), target_z
+
+
+def _combine_blocks(
+    sums_by_block: list[tuple[Tensor, ...]], tp: dist.ProcessGroup | None
+) -> tuple[Tensor, Tensor, Tensor]:
+    """From each block's `block_sums` to log(total), the mean of z and the target's z."""
+    # Each of these is [blocks, targets].
+    peaks, totals, weighted_totals, target_zs = map(torch.stack, zip(*sums_by_block, strict=True))
+    peak = peaks.amax(0)
+    spans_ranks = tp is not None and len(peak) > 0
+    if spans_ranks:
+        dist.all_reduce(peak, dist.ReduceOp.MAX, tp)
+    # The sums are relative to their own block's peak. Make them relative to the highest.
+    scales = (peaks - peak).exp_()
+    sums = torch.stack([totals * scales, weighted_totals * scales, target_zs]).sum(1)
+    if spans_ranks:
+        dist.all_reduce(sums, group=tp)
+    total, weighted_total, target_z = sums
+    return peak + total.log(), weighted_total / total, target_z
+
+
+@compiled
+def block_gradient(
+    logits: Tensor,
+    columns: Tensor,
+    log_total: Tensor,
+    logprob_grad: Tensor,
+    entropy_grad: Tensor | None = None,
+    mean_z: Tensor | None = None,
+    *,
+    temperature: Tensor,
+) -> Tensor:
+    """The gradient of one block's logits. With p = softmax(z), its two parts are:
+
+    - d logprob / dz = (1 at the target's column) - p
+    - d entropy / dz = -p * (z - the mean of z), if the loss uses the entropy.
+    """
+
+    def terms_with_p(some_logits: Tensor) -> Tensor:
+        z = some_logits / temperature
+        factor = -logprob_grad[:, None]
+        if entropy_grad is not None and mean_z is not None:
+            factor = factor - entropy_grad[:, None] * (z - mean_z[:, None])
+        return z.sub_(log_total[:, None]).exp_().mul_(factor)
+
+    # For a likely target, 1 and p nearly cancel. So its column is computed apart, and rounded last.
+    nearest, is_inside = _nearest_columns(columns, logits.size(1))
+    target_grad = terms_with_p(logits.gather(1, nearest)) + logprob_grad[:, None] * is_inside
+    grad = terms_with_p(logits).to(logits.dtype)
+    return grad.scatter_(1, nearest, target_grad.to(logits.dtype))
+
+
+def _nearest_columns(columns: Tensor, width: int) -> tuple[Tensor, Tensor]:
+    """Each target's nearest column in the block, and whether it really lies there: [targets, 1].
+
+    Selecting only the targets inside the block would make the host wait to learn their number.
+    """
+    nearest = columns.clamp(0, width - 1)
+    return nearest[:, None], (nearest == columns)[:, None]

@@ -1,4 +1,8 @@
-"""Matmuls of bf16 values whose results stay in fp32, and the grouped matmuls of experts."""
+"""Matrix products that a GPU can do in one kernel, each beside its plain form.
+
+Gradients and attention scores are products of bf16 values that must stay in fp32. Experts multiply
+each group of rows by a different matrix.
+"""
 
 from functools import cached_property
 
@@ -6,69 +10,84 @@ import torch
 from torch import Tensor
 from torch.nn.functional import grouped_mm
 
-from nemo_like.engine.layers.fast import FastKernel
+from nemo_like.engine.layers.fast_kernel import FastKernel
 
 
-def _add_product(left: Tensor, right: Tensor, into: Tensor) -> None:
+def _plain_add_product(left: Tensor, right: Tensor, into: Tensor) -> None:
+    """into += left @ right, where `into` is in fp32."""
     if left.dtype == into.dtype:
         into.addmm_(left, right)
     else:
         into.add_(left @ right)
 
 
-def _add_product_in_one_kernel(left: Tensor, right: Tensor, into: Tensor) -> None:
+def _fast_add_product(left: Tensor, right: Tensor, into: Tensor) -> None:
     if left.numel():
         torch.addmm(into, left, right, out_dtype=torch.float32, out=into)
 
 
-def _fp32_bmm(left: Tensor, right: Tensor) -> Tensor:
+add_product = FastKernel(_plain_add_product, _fast_add_product)
+
+
+def _plain_fp32_bmm(left: Tensor, right: Tensor) -> Tensor:
+    """A batched matmul whose result is in fp32."""
     return torch.bmm(left.float(), right.float())
 
 
-def _fp32_bmm_without_copies(left: Tensor, right: Tensor) -> Tensor:
+def _fast_fp32_bmm(left: Tensor, right: Tensor) -> Tensor:
     return torch.bmm(left, right, out_dtype=torch.float32)
 
 
-add_product = FastKernel(_add_product, _add_product_in_one_kernel)
-fp32_bmm = FastKernel(_fp32_bmm, _fp32_bmm_without_copies)
+fp32_bmm = FastKernel(_plain_fp32_bmm, _fast_fp32_bmm)
 
 
-class Groups:
-    """Rows sorted by their group, worked out on the device."""
+class RowGroups:
+    """How to sort rows by their group, worked out without making the host wait for the device."""
 
-    def __init__(self, group_of_row: Tensor, count: int) -> None:
-        in_order, self.order = group_of_row.sort(stable=True)
-        self.places = self.order.argsort()  # Where each row is after sorting.
-        groups = torch.arange(count + 1, device=group_of_row.device)
-        starts = torch.searchsorted(in_order, groups, out_int32=True)
-        self.ends, self.counts = starts[1:], starts.diff()
+    def __init__(self, group_of_row: Tensor, group_count: int) -> None:
+        # Row i after sorting is row order[i] before it. `inverse_order` is the way back.
+        sorted_groups, self.order = group_of_row.sort(stable=True)
+        self.inverse_order = self.order.argsort()
+        groups = torch.arange(group_count + 1, device=group_of_row.device)
+        offsets = torch.searchsorted(sorted_groups, groups, out_int32=True)
+        self.ends = offsets[1:]
+        self.counts = offsets.diff()
 
     @cached_property
-    def sizes(self) -> list[int]:
-        """The counts on the host, which waits for them. Only the plain forms need them."""
+    def host_counts(self) -> list[int]:
+        """Reading this waits for the device. Only the plain forms need it."""
         return self.counts.tolist()
 
 
-def _grouped_product(rows: Tensor, matrices: Tensor, groups: Groups) -> Tensor:
-    pairs = zip(rows.split(groups.sizes), matrices, strict=True)
-    return torch.cat([own_rows @ matrix for own_rows, matrix in pairs])
+def _plain_grouped_product(rows: Tensor, matrices: Tensor, groups: RowGroups) -> Tensor:
+    """rows[group g] @ matrices[g] for each g. The rows are sorted by group."""
+    products = []
+    for group_rows, matrix in zip(rows.split(groups.host_counts), matrices, strict=True):
+        products.append(group_rows @ matrix)
+    return torch.cat(products)
 
 
-def _grouped_product_in_one_kernel(rows: Tensor, matrices: Tensor, groups: Groups) -> Tensor:
+def _fast_grouped_product(rows: Tensor, matrices: Tensor, groups: RowGroups) -> Tensor:
     if not len(rows):
         return rows.new_empty(0, matrices.size(2))
     return grouped_mm(rows, matrices, offs=groups.ends)
 
 
-def _add_grouped_products(left: Tensor, right: Tensor, groups: Groups, into: Tensor) -> None:
-    """into[g] += left[rows of g].T @ right[rows of g]"""
-    parts = zip(left.split(groups.sizes), right.split(groups.sizes), into, strict=True)
-    for own_left, own_right, total in parts:
-        add_product(own_left.T, own_right, total)
+grouped_product = FastKernel(_plain_grouped_product, _fast_grouped_product)
 
 
-def _add_grouped_products_at_once(
-    left: Tensor, right: Tensor, groups: Groups, into: Tensor
+def _plain_add_grouped_products(
+    left: Tensor, right: Tensor, groups: RowGroups, into: Tensor
+) -> None:
+    """into[g] += left[group g].T @ right[group g] for each g. The rows are sorted by group."""
+    lefts = left.split(groups.host_counts)
+    rights = right.split(groups.host_counts)
+    for group_left, group_right, total in zip(lefts, rights, into, strict=True):
+        add_product(group_left.T, group_right, total)
+
+
+def _fast_add_grouped_products(
+    left: Tensor, right: Tensor, groups: RowGroups, into: Tensor
 ) -> None:
     if len(left):
         products = grouped_mm(left.T, right, offs=groups.ends)  # It has no fp32 output.
@@ -76,5 +95,4 @@ def _add_grouped_products_at_once(
         into.add_(products.masked_fill_(groups.counts[:, None, None] == 0, 0))
 
 
-grouped_product = FastKernel(_grouped_product, _grouped_product_in_one_kernel)
-add_grouped_products = FastKernel(_add_grouped_products, _add_grouped_products_at_once)
+add_grouped_products = FastKernel(_plain_add_grouped_products, _fast_add_grouped_products)

@@ -1,10 +1,12 @@
-"""The transformer layer: megatron's, with our norm, attention and MLP, on CPU and CUDA alike."""
+"""The spec from which megatron builds each transformer layer, with our norm, attention and MLP.
+
+megatron keeps the layer's wiring: its residual connections, and recomputation in backward.
+"""
 
 from typing import Any
 
-import torch
 from megatron.core.fusions.fused_bias_dropout import get_bias_dropout_add
-from megatron.core.transformer import ModuleSpec, TransformerConfig
+from megatron.core.transformer import ModuleSpec
 from megatron.core.transformer.attention import SelfAttentionSubmodules
 from megatron.core.transformer.enums import AttnMaskType
 from megatron.core.transformer.identity_op import IdentityOp
@@ -16,55 +18,48 @@ from megatron.core.transformer.transformer_layer import (
 )
 from torch import Tensor
 
-from nemo_like.engine.layers.attention import Attention, HeadNorm
+from nemo_like.engine.layers.attention.self_attention import Attention, HeadNorm
 from nemo_like.engine.layers.experts import MixtureOfExperts
-from nemo_like.engine.layers.fused import rms_norm, swiglu
-from nemo_like.engine.layers.lora import ColumnLinear, RowLinear
+from nemo_like.engine.layers.linear import ColumnLinear, RowLinear
+from nemo_like.engine.layers.norm import RMSNorm
+from nemo_like.engine.layers.swiglu import swiglu
 from nemo_like.models.families import Architecture
 
 
-class RMSNorm(torch.nn.Module):
-    """Megatron's own torch norm refuses sequence parallelism."""
-
-    def __init__(self, config: TransformerConfig, hidden_size: int, eps: float) -> None:
-        super().__init__()
-        self.eps = eps
-        self.weight = torch.nn.Parameter(torch.empty(hidden_size, dtype=config.params_dtype))
-        # Under SP each TP rank sees other tokens, so megatron must sum this gradient over TP.
-        vars(self.weight)["sequence_parallel"] = config.sequence_parallel
-
-    def forward(self, x: Tensor) -> Tensor:
-        return rms_norm(x, self.weight, self.eps)
-
-
 class DenseMLP(MLP):
+    """megatron's two linear layers, around our SwiGLU."""
+
     def forward(self, hidden: Tensor, **unused: Any) -> tuple[Tensor, Tensor | None]:
+        # Each linear layer returns its output and a bias, which is None.
         return self.linear_fc2(swiglu(self.linear_fc1(hidden)[0]))
 
 
-def block_spec(architecture: Architecture, layers: int) -> TransformerBlockSubmodules:
+def block_spec(architecture: Architecture, layer_count: int) -> TransformerBlockSubmodules:
+    """The layers of one pipeline stage. megatron builds the final norm only on the last stage."""
     qk_norm = HeadNorm if architecture.qk_norm else None
     attention = SelfAttentionSubmodules(
         linear_qkv=ColumnLinear,
-        core_attention=IdentityOp,
+        core_attention=IdentityOp,  # Our Attention never calls it.
         linear_proj=RowLinear,
         q_layernorm=qk_norm,
         k_layernorm=qk_norm,
     )
-    linears = MLPSubmodules(linear_fc1=ColumnLinear, linear_fc2=RowLinear)
-    mlp = ModuleSpec(DenseMLP, submodules=linears)
     if architecture.experts:
         mlp = ModuleSpec(MixtureOfExperts, params={"architecture": architecture})
+    else:
+        linears = MLPSubmodules(linear_fc1=ColumnLinear, linear_fc2=RowLinear)
+        mlp = ModuleSpec(DenseMLP, submodules=linears)
     layer = TransformerLayerSubmodules(
         input_layernorm=RMSNorm,
         self_attention=ModuleSpec(
             Attention, params={"attn_mask_type": AttnMaskType.causal}, submodules=attention
         ),
-        self_attn_bda=get_bias_dropout_add,
+        self_attn_bda=get_bias_dropout_add,  # With no bias or dropout, this adds the residual.
         pre_mlp_layernorm=RMSNorm,
         mlp=mlp,
         mlp_bda=get_bias_dropout_add,
     )
     return TransformerBlockSubmodules(
-        layer_specs=[ModuleSpec(TransformerLayer, submodules=layer)] * layers, layer_norm=RMSNorm
+        layer_specs=[ModuleSpec(TransformerLayer, submodules=layer)] * layer_count,
+        layer_norm=RMSNorm,
     )

@@ -25,11 +25,11 @@ from torch.distributed.checkpoint.storage import WriteResult
 from torch.futures import Future
 
 from nemo_like.collectives import current_group, own_rank
+from nemo_like.engine.state.checkpoint_reader import CheckpointReader
 from nemo_like.engine.state.optimizer import MOMENTS, ShardedOptimizer
-from nemo_like.engine.state.safe_reader import SafeReader
 from nemo_like.engine.state.snapshot import Snapshot
 
-_Shards = dict[str, list[ShardedTensor]]
+_ShardedState = dict[str, list[ShardedTensor]]
 
 
 class _StreamingWriter(dcp.FileSystemWriter):
@@ -41,17 +41,21 @@ class _StreamingWriter(dcp.FileSystemWriter):
 
     def __init__(self, folder: Path, snapshot: Snapshot) -> None:
         super().__init__(folder)
-        self._folder, self._snapshot = folder, snapshot
+        self._folder = folder
+        self._snapshot = snapshot
         self.checksums: dict[str, int] = {}
 
     def write_data(self, plan: dcp.SavePlan, planner: dcp.SavePlanner) -> Future[list[WriteResult]]:
-        name, checksum, results = f"__{own_rank()}_0.distcp", 0, []
+        name = f"__{own_rank()}_0.distcp"  # As torch would name this rank's file.
+        checksum = 0
+        results = []
         with (self._folder / name).open("wb") as file:
             for item in plan.items:
+                # The snapshot's keys are a piece's name and its offset in the whole tensor.
                 record = io.BytesIO()
                 torch.save(self._snapshot.take((item.index.fqn, item.index.offset)), record)
-                place = _StorageInfo(name, file.tell(), record.tell())
-                results.append(WriteResult(item.index, place.length, place))
+                storage = _StorageInfo(name, offset=file.tell(), length=record.tell())
+                results.append(WriteResult(item.index, storage.length, storage))
                 checksum = zlib.crc32(record.getbuffer(), checksum)
                 file.write(record.getbuffer())
             file.flush()
@@ -62,17 +66,24 @@ class _StreamingWriter(dcp.FileSystemWriter):
         return written
 
 
-def _shards(optimizer: ShardedOptimizer, *, with_copies: bool) -> _Shards:
-    shards: _Shards = {}
+def _sharded_state(optimizer: ShardedOptimizer, *, with_copies: bool) -> _ShardedState:
+    """Where several ranks hold the same piece, only one of them saves it, but all load it."""
+    state: _ShardedState = {}
     for kind in ("weight", *MOMENTS):
         for piece, is_copy in optimizer.pieces(kind):
-            if with_copies or not is_copy:
-                key, data = f"{kind}/{piece.name}", piece.data
-                shard = ShardedTensor(
-                    key, data, data.dtype, tuple(data.shape), piece.shape, piece.offset, None
-                )
-                shards.setdefault(key, []).append(shard)
-    return shards
+            if is_copy and not with_copies:
+                continue
+            shard = ShardedTensor(
+                key=f"{kind}/{piece.name}",
+                data=piece.data,
+                dtype=piece.data.dtype,
+                local_shape=tuple(piece.data.shape),
+                global_shape=piece.shape,
+                global_offset=piece.offset,
+                axis_fragmentations=None,  # The pieces do not form a regular grid.
+            )
+            state.setdefault(shard.key, []).append(shard)
+    return state
 
 
 class PendingSave:
@@ -82,39 +93,42 @@ class PendingSave:
     """
 
     def __init__(self, optimizer: ShardedOptimizer, buffer_bytes: float) -> None:
-        self._shards = _shards(optimizer, with_copies=False)
+        self._state = _sharded_state(optimizer, with_copies=False)
         tensors: dict[Hashable, torch.Tensor] = {}
-        for key, shards in self._shards.items():
-            tensors |= {(key, shard.global_offset): shard.data for shard in shards}
-        self._snapshot = optimizer.snapshot = Snapshot(tensors, buffer_bytes)
+        for key, shards in self._state.items():
+            for shard in shards:
+                tensors[key, shard.global_offset] = shard.data
+        self._snapshot = Snapshot(tensors, buffer_bytes)
+        optimizer.snapshot = self._snapshot
 
     def write(self, folder: Path) -> dict[str, int]:
         """All ranks call this, from any thread. Returns the CRC-32 of this rank's tensor file."""
         writer = _StreamingWriter(folder, self._snapshot)
         # torch's planner checks that the ranks' pieces tile each tensor.
         dcp.save(
-            mcore_to_pyt_state_dict(self._shards),
+            mcore_to_pyt_state_dict(self._state),
             storage_writer=writer,
             planner=MCoreSavePlanner(flatten_state_dict=False),
             process_group=current_group(),
         )
-        if own_rank() == 0:  # By these two files megatron knows its format.
+        if own_rank() == 0:  # megatron recognises its format by these two files.
             TorchCommonSaveStrategy("torch", 1).save_common({}, folder)
             save_config(CheckpointingConfig("torch_dist", 1), str(folder))
         return writer.checksums
 
 
 def load_state(optimizer: ShardedOptimizer, folder: Path, updates: int) -> None:
+    """All ranks call this. `updates` is the number of updates that the checkpoint has had."""
     dcp.load(
-        mcore_to_pyt_state_dict(_shards(optimizer, with_copies=True), is_loading=True),
-        storage_reader=SafeReader(folder),
+        mcore_to_pyt_state_dict(_sharded_state(optimizer, with_copies=True), is_loading=True),
+        storage_reader=CheckpointReader(folder),
         planner=MCoreLoadPlanner(),
     )
-    optimizer.restored(updates)
+    optimizer.finish_loading(updates)
 
 
 def read_weights(folder: Path, shapes: dict[str, tuple[int, ...]]) -> dict[str, torch.Tensor]:
-    """Some whole fp32 weights, in one process."""
+    """Read these weights whole, in fp32. This needs no other process."""
     tensors = {f"weight/{name}": torch.empty(shape) for name, shape in shapes.items()}
-    dcp.load(tensors, storage_reader=SafeReader(folder), no_dist=True)
+    dcp.load(tensors, storage_reader=CheckpointReader(folder), no_dist=True)
     return dict(zip(shapes, tensors.values(), strict=True))

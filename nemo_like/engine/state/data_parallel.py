@@ -1,4 +1,8 @@
-"""Summing gradients over the replicas of a stage, and gathering the weights that each updated."""
+"""Summing gradients over the replicas of a stage, and gathering the weights that each updated.
+
+megatron's DistributedDataParallel keeps weights and gradients in flat buffers, which it cuts into
+buckets. These subclasses adapt it to our optimizer, and to layers that fill `main_grad` themselves.
+"""
 
 from collections.abc import Callable
 from typing import Any
@@ -14,7 +18,8 @@ BUCKET_ELEMENTS: int | None = None  # None leaves it to megatron, which goes by 
 class DataParallel(DistributedDataParallel):
     """Exchanges whole buffers in place, after backward and after the update.
 
-    That suits gloo, whose reduce-scatter and all-gather would copy the model, and a lone replica.
+    This is for a single replica, which has nothing to overlap, and for gloo, whose reduce-scatter
+    and all-gather would copy the model.
     """
 
     overlaps = False
@@ -31,6 +36,7 @@ class DataParallel(DistributedDataParallel):
 
     @property
     def all_buffers(self) -> list[Any]:
+        """Experts have buffers of their own, because other ranks are their replicas."""
         return self.buffers + self.expert_parallel_buffers
 
     def _make_backward_post_hook(self, parameter: Any) -> Callable[..., None]:
@@ -46,21 +52,21 @@ class DataParallel(DistributedDataParallel):
         return hook
 
     def finish_grad_sync(self, *args: Any, **kwargs: Any) -> None:
-        for buffer in self._shared_buffers():
+        for buffer in self._replicated_buffers():
             dist.all_reduce(buffer.grad_data, group=buffer.data_parallel_group)
 
     def start_gathering(self) -> None:
-        """Call when this rank has changed its shard of the weights."""
-        for buffer in self._shared_buffers():
+        """Call this when this rank has changed its shard of the weights."""
+        for buffer in self._replicated_buffers():
             group = buffer.data_parallel_group
             for bucket in buffer.buckets:
                 for owner, shard in enumerate(bucket.param_data.chunk(group.size())):
                     dist.broadcast(shard, group=group, group_src=owner)
 
     def finish_gathering(self) -> None:
-        """Afterwards all weights are whole and current."""
+        """Afterwards all weights are current. In this class they already are."""
 
-    def _shared_buffers(self) -> list[Any]:
+    def _replicated_buffers(self) -> list[Any]:
         return [buffer for buffer in self.all_buffers if buffer.data_parallel_group.size() > 1]
 
 
@@ -71,30 +77,31 @@ class OverlappedDataParallel(DataParallel):
     finish_grad_sync = DistributedDataParallel.finish_grad_sync
 
     def enable_forward_pre_hook(self) -> None:
-        """A module waits for the buckets of its own weights, and starts on the next bucket."""
+        """Make each module wait for the buckets of its weights, and start gathering the next."""
         for module in self.module.modules():
             if any(weight.requires_grad for weight in module.parameters(recurse=False)):
                 module.register_forward_pre_hook(self._make_forward_pre_hook())
-        # The LM head's weight is used after the stage, and by no module.
+        # The LM head's weight is used after the stage's forward pass, where no hook would wait.
         self.module.register_forward_hook(lambda *_: self.finish_gathering())
 
     def start_gathering(self) -> None:
-        # The buckets are in the order of the backward pass.
-        for buckets in (self.bucket_groups, self.expert_parallel_bucket_groups):
-            for bucket in buckets:
-                bucket.param_gather_dispatched = False
-            if buckets:
-                buckets[-1].start_param_sync()
+        for bucket_groups in (self.bucket_groups, self.expert_parallel_bucket_groups):
+            for bucket_group in bucket_groups:
+                bucket_group.param_gather_dispatched = False
+            if bucket_groups:
+                # They are in the order of the backward pass, so forward needs the last one first.
+                bucket_groups[-1].start_param_sync()
 
     def finish_gathering(self) -> None:
-        for bucket in reversed(self.bucket_groups + self.expert_parallel_bucket_groups):
-            bucket.finish_param_sync()
+        for bucket_group in reversed(self.bucket_groups + self.expert_parallel_bucket_groups):
+            bucket_group.finish_param_sync()
 
 
-def wrap(stage: Stage) -> DataParallel:
+def make_data_parallel(stage: Stage) -> DataParallel:
     topology = stage.topology
     replicas = topology.replicas.size()
     if stage.architecture.experts:
         replicas = max(replicas, topology.expert_replicas.size())
-    overlaps = topology.device.type == "cuda" and replicas > 1
-    return OverlappedDataParallel(stage) if overlaps else DataParallel(stage)
+    if topology.device.type == "cuda" and replicas > 1:
+        return OverlappedDataParallel(stage)
+    return DataParallel(stage)

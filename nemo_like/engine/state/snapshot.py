@@ -14,33 +14,41 @@ from nemo_like import heartbeat
 
 
 class Snapshot:
-    def __init__(self, tensors: Mapping[Hashable, Tensor], room: float) -> None:
-        """`room` is the most bytes to set aside."""
-        self._unread, self._room = dict(tensors), room
+    def __init__(self, tensors: Mapping[Hashable, Tensor], buffer_bytes: float) -> None:
+        """No more than `buffer_bytes` are ever set aside."""
+        self._unread = dict(tensors)
         self._unread_bytes = sum(tensor.nbytes for tensor in tensors.values())
-        self._set_aside = False
+        self._buffer_bytes = buffer_bytes
+        self._is_set_aside = False
         self._progress = threading.Condition()
         # On a stream of its own, a copy need not queue behind the next step's kernels.
-        on_gpu = any(tensor.is_cuda for tensor in tensors.values())
-        self._stream = torch.cuda.Stream() if on_gpu else None
+        self._stream = None
+        if any(tensor.is_cuda for tensor in tensors.values()):
+            self._stream = torch.cuda.Stream()
 
     def take(self, key: Hashable) -> Tensor:
-        """For the writer: a copy in host memory. Each tensor is given once."""
+        """For the writer: a copy in host memory. Each tensor can be taken once."""
         heartbeat.beat()
         with self._progress:
             tensor = self._unread.pop(key)
             self._unread_bytes -= tensor.nbytes
             self._progress.notify()
-            return tensor if self._set_aside else self._copy(tensor)
+            if self._is_set_aside:
+                return tensor
+            return self._copy_to_host(tensor)
 
     def release(self) -> None:
-        """For the trainer: once this returns, it may change the tensors."""
-        with self._progress:
-            self._progress.wait_for(lambda: self._unread_bytes <= self._room)
-            self._unread = {key: self._copy(tensor) for key, tensor in self._unread.items()}
-            self._set_aside = True
+        """For the trainer, which may change the tensors once this returns.
 
-    def _copy(self, tensor: Tensor) -> Tensor:
+        It waits until what the writer has not taken fits in the buffer, and then copies that.
+        """
+        with self._progress:
+            while self._unread_bytes > self._buffer_bytes:
+                self._progress.wait()
+            self._unread = {key: self._copy_to_host(tensor) for key, tensor in self._unread.items()}
+            self._is_set_aside = True
+
+    def _copy_to_host(self, tensor: Tensor) -> Tensor:
         if not tensor.is_cuda:
             return tensor.clone()
         with torch.cuda.stream(self._stream):

@@ -1,4 +1,8 @@
-"""Reading a checkpoint without trusting it: its `.metadata` is a pickle, which could run code."""
+"""Reads a checkpoint without trusting it.
+
+torch reads the tensors themselves with `weights_only`. But it reads `.metadata`, and any entry that
+is not a tensor, as a pickle, which could run code. This reader allows only what we write.
+"""
 
 import pickle
 from enum import Enum, EnumType
@@ -10,7 +14,8 @@ from torch.distributed.checkpoint.metadata import Metadata, TensorStorageMetadat
 
 from nemo_like.errors import UserError
 
-_ALLOWED = {
+# For each module, the names that `.metadata` may use.
+_ALLOWED_NAMES = {
     "torch": {"Size", "float32"},
     "torch.serialization": {"_get_layout"},
     "torch.distributed.checkpoint.filesystem": {"_StorageInfo"},
@@ -33,28 +38,26 @@ def _enum_member(owner: Any, name: str) -> Enum:
     return owner[name]
 
 
-class _Unpickler(pickle.Unpickler):
+class _RestrictedUnpickler(pickle.Unpickler):
     def find_class(self, module: str, name: str) -> Any:
         if name == "PosixPath":  # Its module depends on the Python that saved it.
             return PurePosixPath
         if (module, name) == ("builtins", "getattr"):
             return _enum_member
-        if name not in _ALLOWED.get(module, ()):
+        if name not in _ALLOWED_NAMES.get(module, ()):
             raise pickle.UnpicklingError(f"it names {module}.{name}")
         return super().find_class(module, name)
 
 
-class SafeReader(dcp.FileSystemReader):
-    """torch reads the tensors themselves with `weights_only`, but anything else as a pickle."""
-
+class CheckpointReader(dcp.FileSystemReader):
     def __init__(self, folder: Path) -> None:
         super().__init__(folder)
         # Read here, because dcp.load would wrap the refusal in an error of its own.
         path = folder / ".metadata"
         try:
             with path.open("rb") as file:
-                self._metadata: Metadata = _Unpickler(file).load()
-            _check(self._metadata)
+                self._metadata: Metadata = _RestrictedUnpickler(file).load()
+            _check_entries(self._metadata)
         except Exception as error:  # A pickle can fail with any type of error.
             raise UserError(
                 f"{path} is not as nemo-like writes it, and is not loaded: {error}. "
@@ -65,10 +68,11 @@ class SafeReader(dcp.FileSystemReader):
         return self._metadata
 
 
-def _check(metadata: Metadata) -> None:
+def _check_entries(metadata: Metadata) -> None:
+    """Every entry must be a tensor, stored in a file of the checkpoint's own folder."""
     for name, entry in metadata.state_dict_metadata.items():
         if not isinstance(entry, TensorStorageMetadata):
             raise ValueError(f"{name} is no tensor")
-    for place in metadata.storage_data.values():
-        if Path(place.relative_path).name != place.relative_path:
-            raise ValueError(f"{place.relative_path} lies outside the checkpoint")
+    for storage in metadata.storage_data.values():
+        if Path(storage.relative_path).name != storage.relative_path:
+            raise ValueError(f"{storage.relative_path} lies outside the checkpoint")

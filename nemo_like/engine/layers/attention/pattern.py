@@ -1,0 +1,44 @@
+"""Which keys each query of a forward pass sees.
+
+This is all that differs between training on packed samples and decoding from a cache, so the model
+itself is the same for both. The patterns for decoding are in `decoding/`.
+"""
+
+from dataclasses import dataclass
+from typing import Protocol
+
+import torch
+import torch.distributed as dist
+from megatron.core.tensor_parallel import gather_from_sequence_parallel_region
+from torch import Tensor
+
+from nemo_like.engine.layers.attention.sequences import AttentionKernel, PackedSequences
+
+
+class AttentionPattern(Protocol):
+    def attend(
+        self, layer: int, q: Tensor, k: Tensor, v: Tensor, kernel: AttentionKernel
+    ) -> Tensor:
+        """Attention for this rank's tokens, whose q and k are already rotated."""
+
+
+@dataclass(frozen=True)
+class PackedAttentionPattern:
+    """Causal attention within each sequence of a microbatch.
+
+    Under CP, a rank's queries also see other ranks' keys. `key_index` then lists the keys that
+    `sequences` refers to, as rows of all CP ranks' tokens in rank order.
+    """
+
+    sequences: PackedSequences
+    key_index: Tensor | None = None
+    cp: dist.ProcessGroup | None = None
+
+    def attend(
+        self, layer: int, q: Tensor, k: Tensor, v: Tensor, kernel: AttentionKernel
+    ) -> Tensor:
+        if self.key_index is not None:
+            # Keys and values share one all-gather, whose backward sums their gradients over CP.
+            all_kv = gather_from_sequence_parallel_region(torch.stack([k, v], dim=1), group=self.cp)
+            k, v = all_kv.index_select(0, self.key_index).unbind(1)
+        return kernel(q, k, v, self.sequences)
