@@ -14,7 +14,8 @@ from pathlib import Path
 
 import psutil
 
-from nemo_like.config import DataConfig, ModelConfig
+from nemo_like.config.data import DataConfig
+from nemo_like.config.model import ModelConfig
 from nemo_like.data.corpus import prepare_corpus
 from nemo_like.data.store.order import BatchOrder
 from nemo_like.models.source import open_model

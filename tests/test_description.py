@@ -5,7 +5,7 @@ import json
 import pytest
 from transformers import AutoTokenizer, GenerationConfig
 
-from nemo_like.config import ModelConfig
+from nemo_like.config.model import ModelConfig
 from nemo_like.models.description import write_description
 from nemo_like.models.source import open_model
 from nemo_like.models.tiny import byte_tokenizer

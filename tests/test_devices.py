@@ -7,7 +7,7 @@ from functools import partial
 import pytest
 import torch
 
-from nemo_like.config import ParallelConfig
+from nemo_like.config.parallel import ParallelConfig
 from nemo_like.errors import UserError
 from nemo_like.runtime import devices
 from nemo_like.runtime.world import find_world

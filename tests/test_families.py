@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from nemo_like.algorithms.sft import cross_entropy
-from nemo_like.config import ParallelConfig
+from nemo_like.config.parallel import ParallelConfig
 from nemo_like.models.families import Architecture
 from nemo_like.models.layout import split_layers
 from nemo_like.models.tiny import byte_tokenizer

@@ -12,7 +12,7 @@ import pytest
 from huggingface_hub import constants, hf_api, snapshot_download
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from nemo_like.config import ModelConfig
+from nemo_like.config.model import ModelConfig
 from nemo_like.errors import UserError
 from nemo_like.models.source import open_model
 from nemo_like.models.tiny import byte_tokenizer

@@ -5,7 +5,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from nemo_like.config import Config, PackingConfig, ParallelConfig, TrainerConfig
+from nemo_like.config import Config
+from nemo_like.config.parallel import PackingConfig, ParallelConfig
+from nemo_like.config.training import TrainerConfig
 from nemo_like.estimate.planner_setup import least_max_tokens, make_planner
 from nemo_like.estimate.sizing import Demand, choose_sizes, largest_microbatches
 from nemo_like.models.families import Architecture

@@ -16,7 +16,7 @@ import transformers
 from safetensors.torch import load_file, save_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 
-from nemo_like.config import ModelConfig
+from nemo_like.config.model import ModelConfig
 from nemo_like.errors import UserError
 from nemo_like.models.source import open_model
 from tests import reference

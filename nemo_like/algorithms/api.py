@@ -6,6 +6,7 @@ Import them from here. The modules that define them are internal, and may move.
 from nemo_like.algorithms.base import Algorithm, Experience, RunContext, Validation
 from nemo_like.algorithms.rollout_algorithm import RolloutAlgorithm
 from nemo_like.config.algorithm import AlgorithmConfig, Needs, SamplingNeeds
+from nemo_like.config.fields import setting
 from nemo_like.interfaces import (
     Batch,
     Logprobs,
@@ -50,4 +51,5 @@ __all__ = [
     "Trainer",
     "Trajectory",
     "Validation",
+    "setting",
 ]

@@ -16,7 +16,7 @@ from nemo_like.interfaces import Models, Trainer
 from nemo_like.metrics import Metrics
 
 if TYPE_CHECKING:  # Reading a config imports its algorithm, and should not have to wait for these.
-    from nemo_like.config import DataConfig
+    from nemo_like.config.data import DataConfig
     from nemo_like.data.corpus import Corpus
     from nemo_like.data.store.dataset import Dataset
     from nemo_like.models.source import ModelSource

@@ -10,7 +10,7 @@ import numpy as np
 
 from nemo_like.algorithms.base import Algorithm, Experience, Validation
 from nemo_like.config.algorithm import AlgorithmConfig, Needs
-from nemo_like.config.fields import one_of
+from nemo_like.config.fields import setting
 from nemo_like.data.store.dataset import Dataset
 from nemo_like.interfaces import VALIDATION_ROWS, Batch, Models, Objective, Targets, Trainer
 from nemo_like.metrics import LOSS, Metric
@@ -22,7 +22,11 @@ if TYPE_CHECKING:
 
 @dataclass
 class SftConfig(AlgorithmConfig):
-    name: str = one_of("sft")
+    """Supervised fine-tuning has nothing to set. See docs/data.md for what it trains on."""
+
+    name: str = setting(
+        "sft", "The algorithm's name, which the group `algorithm=` sets.", choices=["sft"]
+    )
 
     @property
     def needs(self) -> Needs:

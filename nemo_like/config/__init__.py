@@ -1,140 +1,66 @@
-"""The typed schema of every setting, with its default. docs/configuration.md explains each key."""
+"""`Config`, the typed schema of a whole job, which is put together from one dataclass a section.
+
+The sections are in data.py, model.py, parallel.py, planning.py, training.py and outputs.py, and
+algorithm.py has the base of each algorithm's own section. They declare each key with `setting` from
+fields.py. checks.py refuses bad values, and `make docs` writes docs/keys.md from the same fields.
+"""
 
 from dataclasses import dataclass, field
 
 from nemo_like.config.algorithm import REFERENCE, AlgorithmConfig
 from nemo_like.config.data import DataConfig
-from nemo_like.config.fields import bounded, not_a_setting, one_of
+from nemo_like.config.fields import not_a_setting, setting
+from nemo_like.config.model import LoraConfig, ModelConfig
+from nemo_like.config.outputs import CheckpointConfig, ExportConfig, LoggerConfig
+from nemo_like.config.parallel import PackingConfig, ParallelConfig
 from nemo_like.config.planning import PartitionConfig, PlanConfig
-
-
-@dataclass
-class ModelConfig:
-    name: str = "HuggingFaceTB/SmolLM2-135M-Instruct"
-    revision: str | None = None
-    trust_remote_code: bool = False
-    router_aux_coef: float = bounded(0.0, 0)
-
-
-@dataclass
-class ParallelConfig:
-    tp: int = bounded(1, 1)
-    pp: int = bounded(1, 1)
-    cp: int = bounded(1, 1)
-    dp: int | None = bounded(None, 1)
-    ep: int = bounded(1, 1)
-    vpp: int = bounded(1, 1)
-    sp: bool = True
-    stage_layers: list[int] | None = None
-
-    @property
-    def replica_size(self) -> int:
-        """The ranks that work on one microbatch."""
-        return self.tp * self.pp * self.cp
-
-    @property
-    def sequence_parallel(self) -> bool:
-        return self.sp and self.tp > 1
-
-    @property
-    def pad_multiple(self) -> int:
-        """Each sample pads to this, so that CP's zigzag and SP split it evenly."""
-        return (2 * self.cp if self.cp > 1 else 1) * (self.tp if self.sequence_parallel else 1)
-
-
-@dataclass
-class PackingConfig:
-    name: str = one_of("packed", "padded")
-    max_tokens: int | None = bounded(None, 1)
-    rows: int | None = bounded(None, 1)
-    share_prompts: bool = True
-
-
-@dataclass
-class TrainerConfig:
-    batch_size: int = bounded(16, 1)
-    epochs: float = bounded(1.0, 1e-9)
-    max_steps: int | None = bounded(None, 1)
-    validate_every: int = bounded(0, 0)
-    recompute: bool | None = None
-    peak_tflops: float | None = bounded(None, 1e-6)
-    profile_step: int | None = bounded(None, 1)
-    stop_after: int | None = bounded(None, 1)
-    stop_marker: str | None = None
-    max_skipped_updates: int = bounded(5, 1)
-    timeout_s: float = bounded(1800.0, 1, 1e7)
-
-
-@dataclass
-class OptimConfig:
-    lr: float | None = bounded(None, 0)
-    betas: list[float] = field(default_factory=lambda: [0.9, 0.999])
-    eps: float = bounded(1e-8, 1e-30)
-    weight_decay: float = bounded(0.0, 0)
-    clip_grad: float = bounded(1.0, 0)
-    warmup_steps: int = bounded(0, 0)
-    schedule: str = one_of("constant", "linear", "cosine")
-    offload: bool = False
-
-    @property
-    def peak_lr(self) -> float:
-        assert self.lr is not None  # Config fills it in.
-        return self.lr
-
-
-@dataclass
-class LoraConfig:
-    rank: int = bounded(0, 0)
-    alpha: float | None = bounded(None, 1e-6)
-    targets: list[str] = field(default_factory=lambda: ["attention", "mlp"])
-    tokens: list[int] | None = None
-
-    @property
-    def scale(self) -> float:
-        return self.alpha / self.rank if self.alpha else 2.0
-
-
-@dataclass
-class VerifyConfig:
-    steps: int = bounded(3, 1)
-    shrink: bool = False
-
-
-@dataclass
-class CheckpointConfig:
-    every: int = bounded(0, 0)
-    minutes: float = bounded(30.0, 0)
-    keep: int = bounded(2, 1)
-    buffer_gb: float = bounded(4.0, 0)
-    best: str | None = None
-    load: str | None = None
-
-
-@dataclass
-class ExportConfig:
-    dir: str | None = None
-    dtype: str = one_of("auto", "source", "bf16", "fp16", "fp32")
-    shard_gb: float = bounded(2.0, 0)
-
-
-@dataclass
-class LoggerConfig:
-    mode: str = one_of("auto", "offline", "disabled")
-    project: str | None = None
-    entity: str | None = None
-    name: str | None = None
-    timeout_s: float = bounded(20.0, 1)
-    rollouts_every: int = bounded(10, 0)
+from nemo_like.config.training import OptimConfig, TrainerConfig, VerifyConfig
 
 
 @dataclass
 class Config:
-    task: str = one_of("train", "eval", "plan", "preview", "prepare", "verify", "export")
-    run_dir: str | None = None
-    cache_dir: str | None = None
-    seed: int = bounded(0, 0, 2**32 - 1)
-    device: str = one_of("auto", "cuda", "cpu")
-    precision: str = one_of("auto", "bf16", "fp32")
+    """The keys that belong to no section. See docs/configuration.md."""
+
+    task: str = setting(
+        "train",
+        "What the job does. Besides training, it can score a model (docs/evaluation.md), estimate "
+        "a job (docs/planning.md#taskplan), show the tokenised rows (docs/data.md), download and "
+        "tokenise in advance (docs/cluster.md#nodes-without-a-network), check a layout "
+        "(docs/verify.md) or convert a checkpoint (docs/export.md).",
+        choices=["train", "eval", "plan", "preview", "prepare", "verify", "export"],
+    )
+    run_dir: str | None = setting(
+        None,
+        "The folder that the run writes to; the same folder given again resumes the run. Under "
+        "SLURM and in sweeps the default is named after the job and its settings "
+        "(docs/outputs.md#which-folder-a-job-gets).",
+        automatic="a new folder under `outputs/`",
+    )
+    cache_dir: str | None = setting(
+        None,
+        "The folder for tokenised data, whose default follows `XDG_CACHE_HOME`. If you set it, "
+        "downloads go there too, instead of to the Hugging Face cache.",
+        automatic="`~/.cache/nemo-like`",
+    )
+    seed: int = setting(
+        0,
+        "This seeds the shuffling of rows and the sampling of completions.",
+        low=0,
+        high=2**32 - 1,
+    )
+    device: str = setting(
+        "auto",
+        "Where the model runs. `auto` is CUDA if each local rank has a GPU "
+        "(docs/gpu.md#choosing-the-device).",
+        choices=["auto", "cuda", "cpu"],
+    )
+    precision: str = setting(
+        "auto",
+        "The number format of the model: `bf16` keeps fp32 master weights and gradients, and "
+        "`auto` is bf16 where the hardware has it, or else fp32. A CPU without bf16 instructions "
+        "multiplies bf16 values in fp32.",
+        choices=["auto", "bf16", "fp32"],
+    )
     algorithm: AlgorithmConfig = field(default_factory=AlgorithmConfig)
     model: ModelConfig = field(default_factory=ModelConfig)
     parallel: ParallelConfig = field(default_factory=ParallelConfig)

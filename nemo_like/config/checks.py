@@ -1,59 +1,119 @@
-"""Checks of the settings alone."""
+"""Refusing the settings that are wrong whatever the model, the data and the machine.
+
+These checks need nothing but the config, so a mistake is reported before anything is loaded.
+"""
 
 import math
+from typing import Any
 
-from nemo_like.config import Config, LoraConfig
-from nemo_like.config.fields import settings
+from nemo_like.config import Config
+from nemo_like.config.fields import KeySpec, settings
+from nemo_like.config.model import LoraConfig
+from nemo_like.config.outputs import LoggerConfig
+from nemo_like.config.parallel import PackingConfig
+from nemo_like.config.training import OptimConfig
 from nemo_like.errors import UserError
 
 
 def check(config: Config) -> None:
-    """Refuse what is wrong whatever the model, the data and the machine."""
-    for key, value, limits in settings(config):
-        if value is None:
-            continue
-        if "choices" in limits and value not in limits["choices"]:
-            raise UserError(
-                f"{key}={value} is unknown. Use one of: {', '.join(limits['choices'])}."
-            )
-        if "bounds" in limits:
-            low, high = limits["bounds"]
-            if not (math.isfinite(value) and low <= value <= high):
-                allowed = f"of at least {low}" if high == math.inf else f"from {low} to {high}"
-                raise UserError(f"{key}={value} is out of range. Use a value {allowed}.")
+    """Raise a UserError for the first mistake."""
+    _check_limits(config)
     config.data.check()
-    betas = config.optim.betas
+    _check_betas(config.optim)
+    _check_packing(config.packing)
+    _check_validation_interval(config)
+    config.algorithm.check(config.trainer.batch_size)
+    _check_checkpoint_to_load(config)
+    _check_best_metric(config)
+    _check_project_name(config.logger)
+    _check_lora(config.lora, config.given)
+    _check_shrink(config)
+    _check_lookahead(config)
+
+
+def _check_limits(config: Config) -> None:
+    for key, value, spec in settings(config):
+        items = value if isinstance(value, list) else [value]
+        for item in items:
+            if item is not None:
+                _check_value(key, item, spec)
+
+
+def _check_value(key: str, value: Any, spec: KeySpec) -> None:
+    if spec.choices and value not in spec.choices:
+        choices = ", ".join(map(str, spec.choices))
+        raise UserError(f"{key}={value} is unknown. Use one of: {choices}.")
+    if spec.is_bounded and not (math.isfinite(value) and spec.low <= value <= spec.high):
+        raise UserError(f"{key}={value} is out of range. Use a value {_describe_range(spec)}.")
+
+
+def _describe_range(spec: KeySpec) -> str:
+    if spec.high == math.inf:
+        return f"of at least {spec.low}"
+    if spec.low == -math.inf:
+        return f"of at most {spec.high}"
+    return f"from {spec.low} to {spec.high}"
+
+
+def _check_betas(optim: OptimConfig) -> None:
+    betas = optim.betas
     if len(betas) != 2 or not all(0 <= beta < 1 for beta in betas):
         raise UserError(f"optim.betas={betas} needs two values in [0, 1), such as [0.9,0.999].")
-    if config.packing.rows and config.packing.name != "padded":
+
+
+def _check_packing(packing: PackingConfig) -> None:
+    if packing.rows and packing.name != "padded":
         raise UserError("packing.rows applies to padded microbatches. Add packing=padded.")
+
+
+def _check_validation_interval(config: Config) -> None:
     if config.trainer.validate_every and not config.data.validates:
         raise UserError("trainer.validate_every has nothing to validate on. Set data.validation.")
-    config.algorithm.check(config.trainer.batch_size)
-    needs = config.algorithm.needs
+
+
+def _check_checkpoint_to_load(config: Config) -> None:
     if config.checkpoint.load and config.task == "train":
         raise UserError(
             "checkpoint.load is not for training, which resumes the newest checkpoint of run_dir."
         )
-    metrics = needs.directions
-    if config.checkpoint.best not in (None, *metrics):
-        raise UserError(f"checkpoint.best={config.checkpoint.best}: use {' or '.join(metrics)}.")
-    if config.checkpoint.best and not config.data.validates:
+
+
+def _check_best_metric(config: Config) -> None:
+    best = config.checkpoint.best
+    if best is None:
+        return
+    metrics = config.algorithm.needs.directions
+    if best not in metrics:
+        raise UserError(f"checkpoint.best={best}: use {' or '.join(metrics)}.")
+    if not config.data.validates:
         raise UserError("checkpoint.best has nothing to go by. Set data.validation.")
-    if set(config.logger.project or "") & set("/\\#?%:"):
+
+
+def _check_project_name(logger: LoggerConfig) -> None:
+    if set(logger.project or "") & set("/\\#?%:"):
         raise UserError("logger.project cannot hold any of /\\#?%:. A team goes in logger.entity.")
-    for key, value, _ in settings(config.lora):
-        is_set = f"lora.{key}" in config.given or value != getattr(LoraConfig(), key)
-        if is_set and value and not config.lora.rank:
+
+
+def _check_lora(lora: LoraConfig, given: frozenset[str]) -> None:
+    defaults = LoraConfig()
+    for key, value, _ in settings(lora):
+        is_set = f"lora.{key}" in given or value != getattr(defaults, key)
+        if is_set and value and not lora.rank:
             raise UserError(
                 f"lora.{key} needs adapters, and lora.rank=0 trains all weights. "
                 f"Set lora.rank, or remove lora.{key}."
             )
-    if not config.lora.targets or not set(config.lora.targets) <= {"attention", "mlp"}:
-        raise UserError(f"lora.targets={config.lora.targets}: list attention, mlp or both.")
+    if not lora.targets or not set(lora.targets) <= {"attention", "mlp"}:
+        raise UserError(f"lora.targets={lora.targets}: list attention, mlp or both.")
+
+
+def _check_shrink(config: Config) -> None:
     if config.verify.shrink and config.task != "verify":
         raise UserError("verify.shrink applies to task=verify only.")
-    if config.partition.lookahead > 1 and needs.sampling:
+
+
+def _check_lookahead(config: Config) -> None:
+    if config.partition.lookahead > 1 and config.algorithm.needs.sampling:
         raise UserError(
             "partition.lookahead needs lengths in advance, and this algorithm samples. Set it to 1."
         )

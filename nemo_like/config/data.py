@@ -7,23 +7,30 @@ from dataclasses import asdict, dataclass, field, fields, replace
 from pathlib import Path
 from typing import Any
 
-from nemo_like.config.fields import bounded, one_of
+from nemo_like.config.fields import setting
 from nemo_like.errors import UserError
 
 
 @dataclass
 class ColumnsConfig:
-    """What the user's data calls each of these."""
+    """What your data calls each column, if it is not recognised. See docs/data.md#row-shapes."""
 
-    messages: str | None = None
-    prompt: str | None = None
-    completion: str | None = None
-    question: str | None = None
-    context: str | None = None
-    answer: str | None = None
-    text: str | None = None
-    system: str | None = None
-    tools: str | None = None
+    messages: str | None = setting(None, "The column that holds a chat's messages.")
+    prompt: str | None = setting(
+        None, "The column that holds a prompt: messages, or text that gets no template."
+    )
+    completion: str | None = setting(None, "The column that holds the prompt's completion.")
+    question: str | None = setting(None, "The column that holds a user's turn.")
+    context: str | None = setting(
+        None, "The column that is added to the user's turn, after a blank line."
+    )
+    answer: str | None = setting(
+        None,
+        "The column that holds the reply to the user's turn. In GRPO, rewards get it as `answer`.",
+    )
+    text: str | None = setting(None, "The column that holds plain text.")
+    system: str | None = setting(None, "The column that holds a system message.")
+    tools: str | None = setting(None, "The column that holds the schemas of tools.")
 
 
 @dataclass(frozen=True)
@@ -41,23 +48,88 @@ class Source:
 
 @dataclass
 class DataConfig:
+    """Where rows come from, and how they become samples. See docs/data.md and docs/chats.md."""
+
     # A path or hub name, a mapping of Source's fields, or a list of either.
-    train: Any = "${bundled:demo_train.jsonl}"
-    validation: Any = None
-    validation_fraction: float = bounded(0.0, 0, 0.99)
-    seed: int = bounded(0, 0, 2**32 - 1)
-    max_length: int | None = bounded(None, 2)
-    overlong: str = one_of("auto", "truncate", "split", "drop", "error")
-    bad_rows: str = one_of("error", "skip")
-    shuffle: bool = True
-    encoding: str = "utf-8"
+    train: Any = setting(
+        "${bundled:demo_train.jsonl}",
+        "The training rows: a file, a glob, a folder or a name on the hub. A list of them makes a "
+        "mixture, and an entry may be a mapping with options (docs/data-sources.md#mixtures).",
+        automatic="the bundled rows with a `model=` preset; otherwise you must set it",
+    )
+    validation: Any = setting(
+        None,
+        "The validation rows, given in the same way as `data.train`. They are scored before "
+        "training and at the end.",
+    )
+    validation_fraction: float = setting(
+        0.0,
+        "The share of each training source that is held out for validation, in place of "
+        "`data.validation`.",
+        low=0,
+        high=0.99,
+    )
+    seed: int = setting(
+        0,
+        "This chooses the held-out rows, and the rows that a mixture repeats once more than the "
+        "others.",
+        low=0,
+        high=2**32 - 1,
+    )
+    max_length: int | None = setting(
+        None,
+        "The most tokens in a sample. In GRPO it bounds the prompt and the completion together.",
+        low=2,
+        automatic="the model's context",
+    )
+    overlong: str = setting(
+        "auto",
+        "What happens to a row that is too long. `auto` is `truncate` if you set "
+        "`data.max_length`, and otherwise `split` (docs/chats.md#lengths).",
+        choices=["auto", "truncate", "split", "drop", "error"],
+    )
+    bad_rows: str = setting(
+        "error",
+        "Whether a row that cannot be used stops the run or is skipped (docs/data.md#bad-rows).",
+        choices=["error", "skip"],
+    )
+    shuffle: bool = setting(
+        True,
+        "Whether each epoch has a new random order. If false, the steps take the rows in the "
+        "order of the files.",
+    )
+    encoding: str = setting(
+        "utf-8",
+        "The encoding, such as `cp1252`, of text files that are neither UTF-16 nor UTF-32 and "
+        "have no byte order mark.",
+    )
     columns: ColumnsConfig = field(default_factory=ColumnsConfig)
-    template: str | None = None
-    template_args: Any = None  # A mapping. OmegaConf cannot merge into an optional dict.
-    system_prompt: str | None = None
-    prompt_suffix: str | None = None
-    split_turns: bool = False
-    workers: int | None = bounded(None, 1)
+    template: str | None = setting(
+        None, "The chat template: a Jinja file, `chatml` or `plain`.", automatic="the model's"
+    )
+    # OmegaConf cannot merge into an optional dict, so the type is left open.
+    template_args: Any = setting(
+        None,
+        "A mapping of variables for the template, such as `'{enable_thinking:false}'`. A row's "
+        "own `chat_template_kwargs` win over it.",
+    )
+    system_prompt: str | None = setting(None, "The system message for chats that have none.")
+    prompt_suffix: str | None = setting(
+        None,
+        "Text that is added to the prompt's last user message, or to a text prompt, with no space "
+        "between.",
+    )
+    split_turns: bool = setting(
+        False,
+        "Whether SFT makes one sample for each assistant turn, even where the template does not "
+        "need that.",
+    )
+    workers: int | None = setting(
+        None,
+        "The number of processes that tokenise. Outside Linux there is only one.",
+        low=1,
+        automatic="the usable cores, up to 16",
+    )
 
     @property
     def validates(self) -> bool:

@@ -11,8 +11,7 @@ from pathlib import Path
 
 import numpy as np
 
-from nemo_like.config import DataConfig
-from nemo_like.config.data import Source
+from nemo_like.config.data import DataConfig, Source
 from nemo_like.data.cache import digest
 from nemo_like.data.chat.example_encoder import ExampleEncoder
 from nemo_like.data.chat.row_encoder import RowEncoder

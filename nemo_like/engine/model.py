@@ -15,7 +15,8 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from nemo_like import heartbeat
-from nemo_like.config import LoraConfig, ParallelConfig
+from nemo_like.config.model import LoraConfig
+from nemo_like.config.parallel import ParallelConfig
 from nemo_like.engine.interruption import raise_if_interrupted
 from nemo_like.engine.layers.linear import adapters_off
 from nemo_like.engine.layers.lm_head import target_logprobs

@@ -5,7 +5,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from itertools import product
 
-from nemo_like.config import Config, ParallelConfig
+from nemo_like.config import Config
+from nemo_like.config.parallel import ParallelConfig
 from nemo_like.errors import UserError
 from nemo_like.estimate.memory import Update, estimate_memory, stage_parameters
 from nemo_like.estimate.planner_setup import make_planner

@@ -15,7 +15,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from nemo_like.config import LoraConfig
+from nemo_like.config.model import LoraConfig
 from nemo_like.models.families import EMBEDDING, LM_HEAD, Architecture, Shapes
 from nemo_like.models.source import ModelSource
 

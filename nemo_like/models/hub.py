@@ -17,7 +17,7 @@ from huggingface_hub import (
     try_to_load_from_cache,
 )
 
-from nemo_like.config import ModelConfig
+from nemo_like.config.model import ModelConfig
 from nemo_like.errors import UserError
 from nemo_like.models.files import ADAPTER_CONFIG, CONFIG, GENERATION_CONFIG, TOKENIZER
 from nemo_like.models.tokenizer import has_tokenizer

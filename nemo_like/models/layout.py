@@ -3,7 +3,7 @@
 These checks need only the model's sizes, so a bad layout is refused before any rank starts.
 """
 
-from nemo_like.config import ParallelConfig
+from nemo_like.config.parallel import ParallelConfig
 from nemo_like.errors import UserError
 from nemo_like.models.families import Architecture
 

@@ -10,7 +10,7 @@ from typing import Any
 
 from transformers import AutoConfig, PreTrainedConfig, PreTrainedTokenizerBase
 
-from nemo_like.config import ModelConfig
+from nemo_like.config.model import ModelConfig
 from nemo_like.errors import UserError
 from nemo_like.models.families import FAMILIES, Architecture, read_architecture, require_supported
 from nemo_like.models.files import ADAPTER_CONFIG, CONFIG, GENERATION_CONFIG, as_id_list, read_json

@@ -2,11 +2,11 @@
 
 import math
 import re
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from typing import Any, Self
 
 from nemo_like.config.algorithm import AlgorithmConfig, Needs, SamplingNeeds
-from nemo_like.config.fields import bounded
+from nemo_like.config.fields import setting
 from nemo_like.errors import UserError
 from nemo_like.metrics import Metric
 
@@ -19,22 +19,70 @@ _SHRUNK_NEW_TOKENS = 8
 
 @dataclass
 class RolloutConfig(AlgorithmConfig):
-    group_size: int = bounded(8, 2)
-    max_new_tokens: int = bounded(256, 1)
-    temperature: float = bounded(1.0, 1e-4)
-    top_p: float = bounded(1.0, 1e-6, 1)
-    top_k: int = bounded(0, 0)
-    stop: list[str] = field(default_factory=list)
-    kv_cache_gb: float = bounded(4.0, 0)
-    resample_rounds: int = bounded(0, 0)
+    """How completions are sampled and scored. See docs/grpo.md#sampling and docs/rewards.md."""
 
-    rewards: list[str] = field(default_factory=lambda: ["exact_match"])
-    reward_weights: list[float] | None = None
-    format_regex: str | None = None
-    reward_timeout_s: float = bounded(60.0, 1e-3)
+    group_size: int = setting(
+        8, "The number of completions that are sampled for each prompt.", low=2
+    )
+    max_new_tokens: int = setting(256, "The most tokens in a completion.", low=1)
+    temperature: float = setting(
+        1.0, "The temperature of sampling, and of the logprobs that are trained.", low=1e-4
+    )
+    top_p: float = setting(
+        1.0,
+        "Sampling keeps only the likeliest tokens that together hold this share of the "
+        "probability. It applies after `algorithm.top_k`.",
+        low=1e-6,
+        high=1,
+    )
+    top_k: int = setting(
+        0,
+        "Sampling keeps only this many of the likeliest tokens, or all with 0. Logprobs stay "
+        "those of the whole vocabulary.",
+        low=0,
+    )
+    stop: list[str] = setting([], "Strings that end a completion, and stay in it.")
+    kv_cache_gb: float = setting(
+        4.0, "Each rank's budget for keys and values while it decodes, in GiB.", low=0
+    )
+    resample_rounds: int = setting(
+        0,
+        "How many times a group whose rewards are all equal may be replaced by a group for a "
+        "random other row.",
+        low=0,
+    )
 
-    pass_at: int = bounded(0, 0)
-    pass_reward: float = 1.0
+    rewards: list[str] = setting(
+        ["exact_match"],
+        "The functions that score a completion: built-in names, `path/file.py:function` or "
+        "`module:function`.",
+    )
+    reward_weights: list[float] | None = setting(
+        None,
+        "The weight of each reward in a completion's total, in the order of `algorithm.rewards`.",
+        automatic="1 for each",
+    )
+    format_regex: str | None = setting(
+        None, "The regular expression that the `format` reward checks a completion against."
+    )
+    reward_timeout_s: float = setting(
+        60.0,
+        "The most seconds that one call of a reward may take. Importing a reward may take ten "
+        "times this, and at least 120 s.",
+        low=1e-3,
+    )
+
+    pass_at: int = setting(
+        0,
+        "Validation also samples this many completions for each row, to measure pass@k. 0 turns "
+        "that off.",
+        low=0,
+    )
+    pass_reward: float = setting(
+        1.0,
+        "In validation, a completion counts as correct if the first reward gives it at least this "
+        "score.",
+    )
 
     @property
     def needs(self) -> Needs:

@@ -11,7 +11,7 @@ import socket
 import torch
 
 from nemo_like.collectives import from_all_ranks
-from nemo_like.config import ParallelConfig
+from nemo_like.config.parallel import ParallelConfig
 from nemo_like.errors import UserError
 from nemo_like.runtime.world import World, started_by_srun
 

@@ -14,8 +14,9 @@ from typing import Any
 import wandb
 from wandb.sdk import wandb_setup
 
-from nemo_like.config import Config, LoggerConfig
+from nemo_like.config import Config
 from nemo_like.config.fields import as_tree
+from nemo_like.config.outputs import LoggerConfig
 from nemo_like.errors import UserError
 from nemo_like.runtime.durable import replace_text
 

@@ -12,9 +12,10 @@ import torch
 
 from nemo_like import heartbeat
 from nemo_like.collectives import own_rank
-from nemo_like.config import Config, LoraConfig
+from nemo_like.config import Config
 from nemo_like.config.checks import check
 from nemo_like.config.fields import as_tree
+from nemo_like.config.model import LoraConfig
 from nemo_like.engine.state.checkpoint import read_weights
 from nemo_like.errors import RunError, UserError
 from nemo_like.models.adapters import InitialAdapters, adapter_shapes

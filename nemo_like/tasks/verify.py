@@ -16,7 +16,8 @@ import torch
 
 from nemo_like import heartbeat
 from nemo_like.algorithms.grpo.config import GrpoConfig
-from nemo_like.config import Config, DataConfig
+from nemo_like.config import Config
+from nemo_like.config.data import DataConfig
 from nemo_like.errors import RunError
 from nemo_like.models.layout import check_layout
 from nemo_like.models.shrink import VOCAB, write_shrunk

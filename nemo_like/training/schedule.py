@@ -9,7 +9,7 @@ from functools import cache
 import torch
 from transformers import get_scheduler
 
-from nemo_like.config import OptimConfig
+from nemo_like.config.training import OptimConfig
 
 # For each optim.schedule, transformers' name and options. Linear decay is a polynomial of power 1.
 _SCHEDULES: dict[str, tuple[str, dict[str, float]]] = {

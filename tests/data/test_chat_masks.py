@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import PreTrainedTokenizerFast
 
-from nemo_like.config import ModelConfig
+from nemo_like.config.model import ModelConfig
 from nemo_like.errors import UserError
 from nemo_like.models.source import open_model
 from tests.data.stock_templates import (

@@ -10,7 +10,8 @@ from types import SimpleNamespace
 import pytest
 from transformers.utils import chat_template_utils
 
-from nemo_like.config import DataConfig, ModelConfig
+from nemo_like.config.data import DataConfig
+from nemo_like.config.model import ModelConfig
 from nemo_like.data.corpus import prepare_corpus
 from nemo_like.models.source import open_model
 from tests.data.samples import jsonl

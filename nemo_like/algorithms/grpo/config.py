@@ -3,7 +3,7 @@
 from dataclasses import dataclass, replace
 
 from nemo_like.config.algorithm import REFERENCE, Needs
-from nemo_like.config.fields import bounded, one_of
+from nemo_like.config.fields import setting
 from nemo_like.errors import UserError
 from nemo_like.metrics import Metric
 from nemo_like.rollout.config import RolloutConfig
@@ -17,21 +17,71 @@ _DIAGNOSTICS = (
 
 @dataclass
 class GrpoConfig(RolloutConfig):
-    name: str = one_of("grpo")
+    """GRPO's advantages and loss, of which the presets set some. See docs/grpo.md#objectives."""
 
-    overlong_fraction: float = bounded(0.0, 0, 1)
-    scale_advantages: bool = True
-    average: str = one_of("sequence", "token", "constant")
-    ratio: str = one_of("token", "sequence")
-    clip_low: float = bounded(0.2, 0, 1)
-    clip_high: float = bounded(0.2, 0)
-    dual_clip: float | None = bounded(None, 1)
-    importance_cap: float | None = bounded(None, 1)
-    kl_coef: float = bounded(0.0, 0)
-    entropy_coef: float = bounded(0.0, 0)
-    mask_truncated: bool = False
-    minibatches: int = bounded(1, 1)
-    epochs: int = bounded(1, 1)
+    name: str = setting(
+        "grpo", "The algorithm's name, which the group `algorithm=` sets.", choices=["grpo"]
+    )
+
+    overlong_fraction: float = setting(
+        0.0,
+        "Over this last share of `algorithm.max_new_tokens`, a penalty on the reward grows from 0 "
+        "to 1. The logged rewards leave it out.",
+        low=0,
+        high=1,
+    )
+    scale_advantages: bool = setting(
+        True, "Whether advantages are divided by the standard deviation of their group's rewards."
+    )
+    average: str = setting(
+        "sequence",
+        "How the tokens' losses are averaged. `sequence` takes the mean of each completion's "
+        "mean, `token` takes the mean of all tokens, and `constant` divides their sum by the "
+        "number of completions times `algorithm.max_new_tokens`.",
+        choices=["sequence", "token", "constant"],
+    )
+    ratio: str = setting(
+        "token",
+        "Whether each token has its own ratio of new to old probability, or all get the geometric "
+        "mean over their completion.",
+        choices=["token", "sequence"],
+    )
+    clip_low: float = setting(
+        0.2, "The ratio is clipped from below at 1 minus this.", low=0, high=1
+    )
+    clip_high: float = setting(0.2, "The ratio is clipped from above at 1 plus this.", low=0)
+    dual_clip: float | None = setting(
+        None,
+        "If set, this is the largest ratio that counts for a token with a negative advantage.",
+        low=1,
+    )
+    importance_cap: float | None = setting(
+        None,
+        "If set, each token's loss is weighted by the trainer's probability over the sampler's, "
+        "up to this cap.",
+        low=1,
+    )
+    kl_coef: float = setting(
+        0.0,
+        "The weight of the KL penalty against the starting model. Above 0 it needs a frozen copy "
+        "of the weights, except under LoRA.",
+        low=0,
+    )
+    entropy_coef: float = setting(
+        0.0, "The weight of the bonus for the entropy of the model's predictions.", low=0
+    )
+    mask_truncated: bool = setting(
+        False,
+        "Whether completions that were cut off at the length limit are left out of the loss, and "
+        "out of the count that it is divided by.",
+    )
+    minibatches: int = setting(
+        1,
+        "The number of updates in one pass over a rollout. A prompt's group is never divided "
+        "between them.",
+        low=1,
+    )
+    epochs: int = setting(1, "The number of passes over each rollout.", low=1)
 
     @property
     def needs(self) -> Needs:

@@ -14,7 +14,7 @@ from pathlib import Path
 import numpy as np
 from tokenizers import Tokenizer
 
-from nemo_like.config import DataConfig
+from nemo_like.config.data import DataConfig
 from nemo_like.data.cache import digest
 from nemo_like.data.chat.chat_encoder import EMPTY_REPLY, ChatEncoder
 from nemo_like.data.chat.examples import Chat, Example, PlainText, TokenIds

@@ -8,7 +8,7 @@ import sys
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
-from nemo_like.config import DataConfig
+from nemo_like.config.data import DataConfig
 from nemo_like.data.chat.columns import RowColumns
 from nemo_like.data.chat.example_encoder import ExampleEncoder
 from nemo_like.data.chat.examples import Chat, Example, PlainText, TokenIds, content_text

@@ -13,7 +13,7 @@ from megatron.core.models.gpt import GPTModel
 from megatron.core.transformer import TransformerConfig
 from torch import Tensor
 
-from nemo_like.config import ParallelConfig
+from nemo_like.config.parallel import ParallelConfig
 from nemo_like.engine.layers.attention.kernel_choice import choose_kernel
 from nemo_like.engine.layers.attention.pattern import AttentionPattern
 from nemo_like.engine.layers.attention.rotary import RotaryEmbedding

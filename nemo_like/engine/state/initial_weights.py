@@ -7,7 +7,7 @@ from collections.abc import Iterable
 
 import torch
 
-from nemo_like.config import LoraConfig
+from nemo_like.config.model import LoraConfig
 from nemo_like.engine.layers.linear import ColumnLinear, RowLinear
 from nemo_like.engine.layers.stage import Stage
 from nemo_like.engine.state.weight_mapping import ParameterMapping, TensorPiece, hf_names, row_bands

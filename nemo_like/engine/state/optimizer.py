@@ -18,7 +18,7 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.optim.adamw import adamw
 
-from nemo_like.config import OptimConfig
+from nemo_like.config.training import OptimConfig
 from nemo_like.engine.layers.stage import Stage
 from nemo_like.engine.state.data_parallel import DataParallel, make_data_parallel
 from nemo_like.engine.state.snapshot import Snapshot
