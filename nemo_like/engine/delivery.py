@@ -62,8 +62,8 @@ def _exchange(
     buffers = {}
     for replica, trajectories in incoming.items():
         size = sum(map(_encoded_size, trajectories.values()))
-        buffers[replica] = torch.empty(size, dtype=torch.int32)
-        transfers.append(dist.irecv(buffers[replica], peers[replica], tag=_TAG))
+        buffers[replica] = np.empty(size, np.int32)
+        transfers.append(dist.irecv(torch.from_numpy(buffers[replica]), peers[replica], tag=_TAG))
     for replica, samples in outgoing.items():
         transfers.append(dist.isend(torch.from_numpy(_encode(samples)), peers[replica], tag=_TAG))
     for transfer in transfers:
@@ -71,7 +71,7 @@ def _exchange(
         transfer.wait()
     received: dict[int, Sample] = {}
     for replica, trajectories in incoming.items():
-        received |= _decode(buffers[replica].numpy(), trajectories)
+        received |= _decode(buffers[replica], trajectories)
     return received
 
 
