@@ -24,9 +24,7 @@ if TYPE_CHECKING:
 class SftConfig(AlgorithmConfig):
     """Supervised fine-tuning has nothing to set. See docs/data.md for what it trains on."""
 
-    name: str = setting(
-        "sft", "The algorithm's name, which the group `algorithm=` sets.", choices=["sft"]
-    )
+    name: str = setting("sft", "The algorithm's name, which the group `algorithm=` sets.")
 
     @property
     def needs(self) -> Needs:

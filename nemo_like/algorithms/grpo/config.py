@@ -19,9 +19,7 @@ _DIAGNOSTICS = (
 class GrpoConfig(RolloutConfig):
     """GRPO's advantages and loss, of which the presets set some. See docs/grpo.md#objectives."""
 
-    name: str = setting(
-        "grpo", "The algorithm's name, which the group `algorithm=` sets.", choices=["grpo"]
-    )
+    name: str = setting("grpo", "The algorithm's name, which the group `algorithm=` sets.")
 
     overlong_fraction: float = setting(
         0.0,
