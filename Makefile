@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/.installed
 
-.PHONY: run test test-scenarios test-simulated-gpu test-compiler test-cluster gpu-bundle lint bench setup
+.PHONY: run test test-scenarios test-simulated-gpu test-compiler test-cluster gpu-bundle docs lint bench setup
 
 run: $(INSTALLED)
 	$(BIN)/python train.py experiment=demo
@@ -33,6 +33,10 @@ gpu-bundle: $(INSTALLED)
 # DATA=rows.jsonl replaces GSM8K from the hub with a file of question/answer rows.
 bench: $(INSTALLED)
 	$(BIN)/python benchmarks/compare_trl.py $(if $(DATA),--data="$(DATA)")
+
+# Writes docs/keys.md from the schema. A test fails while that page is out of date.
+docs: $(INSTALLED)
+	$(BIN)/python scripts/make_keys_page.py
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .

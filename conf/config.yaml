@@ -1,4 +1,4 @@
-# Defaults and types are in nemo_like/config/; docs/configuration.md explains every key.
+# Defaults and types are in nemo_like/config/; docs/keys.md explains every key.
 # `python train.py --cfg job KEY=VALUE ...` prints the composed config.
 defaults:
   - schema

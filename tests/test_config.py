@@ -1,15 +1,10 @@
 """Bad config exits with status 2 and a cure, before any weights load."""
 
-import re
-
 import pytest
 
 from nemo_like import cli
-from nemo_like.algorithms.grpo.config import GrpoConfig
-from nemo_like.config import Config
-from nemo_like.config.fields import settings
 from nemo_like.engine import policy
-from tests.harness import ROOT, compose
+from tests.harness import compose
 
 
 def _forbid_loading():
@@ -68,9 +63,3 @@ def test_later_overrides_beat_the_experiment():
     config = compose("experiment=demo", "parallel=pp2", "model=tiny", "optim.lr=0.5")
     assert (config.parallel.dp, config.parallel.pp) == (None, 2)
     assert (config.model.name, config.optim.lr) == ("tiny", 0.5)
-
-
-def test_the_manual_lists_exactly_the_keys():
-    text = "".join(page.read_text().partition("## Keys")[2] for page in ROOT.glob("docs/*.md"))
-    keys = {key for key, *_ in settings(Config(algorithm=GrpoConfig()))}
-    assert set(re.findall(r"^\| `([\w.]+)` \|", text, re.MULTILINE)) == keys

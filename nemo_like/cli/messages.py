@@ -26,7 +26,7 @@ def explain(error: BaseException, algorithm: str | None = None) -> str:
         return f"{key} has no default. Give it a value."
     if " not in " in text:
         return _explain_unknown_key(key, algorithm)
-    return f"{key}: {text.splitlines()[0]}. See docs/configuration.md."
+    return f"{key}: {text.splitlines()[0]}. See docs/keys.md."
 
 
 def _explain_unknown_key(key: str, algorithm: str | None) -> str:

@@ -1,4 +1,8 @@
-"""The `data` settings. docs/data.md and docs/chats.md explain each key."""
+"""The `data` keys, and the reading of the entries of `data.train` and `data.validation`.
+
+An entry may be a path or a mapping, alone or in a list. Hydra cannot type that, so the entries are
+checked here, and the rest of the program sees only a list of `Source`.
+"""
 
 import codecs
 import math
@@ -85,7 +89,8 @@ class DataConfig:
     overlong: str = setting(
         "auto",
         "What happens to a row that is too long. `auto` is `truncate` if you set "
-        "`data.max_length`, and otherwise `split` (docs/chats.md#lengths).",
+        "`data.max_length`, and otherwise `split`, which splits plain text and refuses other "
+        "rows (docs/chats.md#lengths).",
         choices=["auto", "truncate", "split", "drop", "error"],
     )
     bad_rows: str = setting(
@@ -137,28 +142,34 @@ class DataConfig:
 
     def sources(self, key: str) -> list[Source]:
         """The entries of `train` or `validation`, each with a name of its own."""
-        value = getattr(self, key) or []
+        entries = getattr(self, key) or []
+        if not isinstance(entries, list):
+            entries = [entries]
         columns = {ours: theirs for ours, theirs in asdict(self.columns).items() if theirs}
-        entries = value if isinstance(value, list) else [value]
-        sources = [_source(f"data.{key}", entry, columns) for entry in entries]
-        names = [source.name for source in sources]
-        return [
-            replace(source, name=f"{source.name}_{number}")
-            if names.count(source.name) > 1
-            else source
-            for number, source in enumerate(sources, 1)
-        ]
+        sources = [_parse_source(f"data.{key}", entry, columns) for entry in entries]
+        return _with_distinct_names(sources)
 
     def check(self) -> None:
-        """Refuse settings that contradict each other."""
-        weighted = [source.weight is not None for source in self.sources("train")]
-        if not weighted and self.train is not None:  # A task that needs rows asks for them.
+        """Refuse settings that are malformed, or that contradict each other."""
+        self._check_training_sources()
+        self._check_validation_sources()
+        if not isinstance(self.template_args, dict | None):
+            raise UserError("data.template_args must be a mapping, as {enable_thinking:false} is.")
+        self._check_encoding()
+
+    def _check_training_sources(self) -> None:
+        sources = self.sources("train")
+        # None is allowed here, because not every task needs rows. One that does asks for them.
+        if not sources and self.train is not None:
             raise UserError("data.train is empty. Give a file, glob, folder or hub name.")
-        if any(weighted) and not (all(weighted) and len(weighted) > 1):
+        has_weight = [source.weight is not None for source in sources]
+        if any(has_weight) and not (all(has_weight) and len(sources) > 1):
             raise UserError(
                 "data.train: weights are shares of a mixture. Give one to each of several "
                 "sources, or to none."
             )
+
+    def _check_validation_sources(self) -> None:
         if any(source.weight is not None for source in self.sources("validation")):
             raise UserError("data.validation scores each row once. Remove its weights.")
         if self.validation and self.validation_fraction:
@@ -166,9 +177,10 @@ class DataConfig:
                 "data.validation and data.validation_fraction are both set. "
                 "Use data.validation=null or data.validation_fraction=0."
             )
-        if not isinstance(self.template_args, dict | None):
-            raise UserError("data.template_args must be a mapping, as {enable_thinking:false} is.")
+
+    def _check_encoding(self) -> None:
         try:
+            # Python also has codecs that are not for text, such as base64. Encoding refuses those.
             "".encode(codecs.lookup(self.encoding).name)
         except LookupError:
             raise UserError(
@@ -176,21 +188,49 @@ class DataConfig:
             ) from None
 
 
-def _source(key: str, entry: Any, columns: dict[str, str]) -> Source:
-    given = entry if isinstance(entry, dict) else {"path": entry}
-    given = {name: value for name, value in given.items() if value is not None}
-    _require_fields(key, given, Source)
-    weight, columns = given.pop("weight", None), given.pop("columns", columns)
+def _parse_source(key: str, entry: Any, default_columns: dict[str, str]) -> Source:
+    options = {"path": entry}
+    if isinstance(entry, dict):
+        options = _without_none(entry)
+    _require_fields(key, options, Source)
+    weight = options.pop("weight", None)
+    columns = options.pop("columns", default_columns)
     _require_fields(f"{key}: columns", columns, ColumnsConfig)
-    if not given.get("path") or any(isinstance(value, list | dict) for value in given.values()):
+
+    is_nested = any(isinstance(value, list | dict) for value in options.values())
+    if not options.get("path") or is_nested:
         raise UserError(f"{key}: {entry} needs one path, such as {{path:rows.jsonl}}.")
     if weight is not None and not (type(weight) in (int, float) and 0 < weight < math.inf):
         raise UserError(f"{key}: weight={weight} is out of range. Use a number above 0.")
-    texts = {name: str(value) for name, value in given.items()}
-    stem = re.sub(r"\W+", "_", Path(texts["path"]).name.split(".")[0]).strip("_")
-    texts.setdefault("name", texts.get("subset") or stem or "source")
-    columns = {ours: str(theirs) for ours, theirs in columns.items() if theirs is not None}
-    return Source(**texts, weight=weight, columns=columns)
+
+    texts = _as_texts(options)
+    texts.setdefault("name", texts.get("subset") or _name_from_path(texts["path"]))
+    return Source(**texts, weight=weight, columns=_as_texts(_without_none(columns)))
+
+
+def _without_none(mapping: dict[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in mapping.items() if value is not None}
+
+
+def _as_texts(mapping: dict[str, Any]) -> dict[str, str]:
+    """YAML reads a name such as 2024 as a number."""
+    return {name: str(value) for name, value in mapping.items()}
+
+
+def _name_from_path(path: str) -> str:
+    stem = Path(path).name.split(".")[0]
+    return re.sub(r"\W+", "_", stem).strip("_") or "source"
+
+
+def _with_distinct_names(sources: list[Source]) -> list[Source]:
+    """Sources that share a name each get their place in the list after it."""
+    names = [source.name for source in sources]
+    renamed = []
+    for number, source in enumerate(sources, 1):
+        if names.count(source.name) > 1:
+            source = replace(source, name=f"{source.name}_{number}")
+        renamed.append(source)
+    return renamed
 
 
 def _require_fields(key: str, given: Any, schema: type) -> None:

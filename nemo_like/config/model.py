@@ -38,7 +38,7 @@ class LoraConfig:
         None,
         "An adapter's output is multiplied by alpha / rank.",
         low=1e-6,
-        automatic="2 * `lora.rank`",
+        automatic="twice `lora.rank`",
     )
     targets: list[str] = setting(
         ["attention", "mlp"],

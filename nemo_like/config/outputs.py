@@ -59,7 +59,7 @@ class ExportConfig:
     )
     shard_gb: float = setting(
         2.0,
-        "The size at which the weights are split into safetensors files, in GB of 10⁹ bytes.",
+        "The size of the safetensors files that the weights are split into, in GB of 10⁹ bytes.",
         low=0,
     )
 

@@ -43,7 +43,7 @@ class ParallelConfig:
     )
     stage_layers: list[int] | None = setting(
         None,
-        "The number of layers in each of the pp * vpp stages.",
+        "The number of layers in each stage, of which there are `pp` times `vpp`.",
         automatic="fewer in the last stage, which also has the LM head",
     )
 
@@ -59,7 +59,12 @@ class ParallelConfig:
     @property
     def pad_multiple(self) -> int:
         """Each sample pads to this, so that CP's zigzag and SP split it evenly."""
-        return (2 * self.cp if self.cp > 1 else 1) * (self.tp if self.sequence_parallel else 1)
+        multiple = 1
+        if self.cp > 1:
+            multiple *= 2 * self.cp
+        if self.sequence_parallel:
+            multiple *= self.tp
+        return multiple
 
 
 @dataclass

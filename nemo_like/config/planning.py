@@ -45,7 +45,7 @@ class PartitionConfig:
 
 @dataclass
 class PlanConfig:
-    """What `task=plan` simulates. See docs/planning.md#taskplan."""
+    """The job and the GPUs that are simulated. See docs/planning.md#taskplan."""
 
     lengths: str | None = setting(
         None,

@@ -63,7 +63,7 @@ class RolloutConfig(AlgorithmConfig):
         automatic="1 for each",
     )
     format_regex: str | None = setting(
-        None, "The regular expression that the `format` reward checks a completion against."
+        None, "The regular expression that a whole reply must match to earn the `format` reward."
     )
     reward_timeout_s: float = setting(
         60.0,
