@@ -32,7 +32,13 @@ from nemo_like.models.families import read_architecture
 from nemo_like.runtime import console
 from nemo_like.tasks import train
 from nemo_like.training.job import prepare_job
-from nemo_like.training.ranks import make_algorithm, make_policy, on_all_ranks
+from nemo_like.training.ranks import (
+    load_policy,
+    make_algorithm,
+    make_models,
+    make_trainer,
+    on_all_ranks,
+)
 
 SEEDS = 3
 STEPS = 36
@@ -184,13 +190,20 @@ def measure_rank(job, folder, device):
         usage = psutil.Process().memory_info()
         return usage.rss - usage.shared
 
-    before, policy, algorithm = private(), make_policy(job, device), make_algorithm(job, WARMUP)
-    for step in range(job.config.trainer.max_steps):
-        algorithm.step(policy, job.order.batch(step * BATCH).tolist(), step + 1, 1e-4)
+    before = private()
+    steps = job.config.trainer.max_steps
+    algorithm = make_algorithm(job, steps)
+    policy = load_policy(job, device)
+    trainer = make_trainer(job, policy)
+    models = make_models(job, policy)
+    for step in range(steps):
+        experience = algorithm.collect(job.order.batch(step * BATCH).tolist(), step + 1, models)
+        trainer.begin_step(lr=1e-4)
+        algorithm.update(experience.data, models, trainer)
+        trainer.end_step()
     peak = torch.cuda.max_memory_allocated() if device.type == "cuda" else private() - before
-    (folder / f"peak-{policy.topology.pp.rank()}-{torch.distributed.get_rank()}").write_text(
-        str(peak / GB)
-    )
+    stage = policy.topology.pp.rank()
+    (folder / f"peak-{stage}-{torch.distributed.get_rank()}").write_text(str(peak / GB))
 
 
 def memory(folder, overrides):
