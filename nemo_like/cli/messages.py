@@ -5,7 +5,8 @@ import re
 
 from omegaconf.errors import MissingMandatoryValue, OmegaConfBaseException
 
-from nemo_like.cli.schemas import ALGORITHMS, job_keys
+from nemo_like.algorithms.table import ALGORITHMS
+from nemo_like.cli.schemas import job_keys
 
 
 def explain(error: BaseException, algorithm: str | None = None) -> str:
@@ -31,17 +32,17 @@ def explain(error: BaseException, algorithm: str | None = None) -> str:
 
 def _explain_unknown_key(key: str, algorithm: str | None) -> str:
     known = job_keys(algorithm)
-    # A key that is misspelt within another section is no reason to load the other algorithms.
-    if "." not in key or key.startswith("algorithm.") or not _similar_keys(key, known):
-        keys_by_algorithm = {name: job_keys(name) for name in ALGORITHMS}
-        owners = [name for name, keys in keys_by_algorithm.items() if key in keys]
+    if not _is_misspelling(key, known):  # Only then are the other algorithms worth importing.
+        owners = []
+        for name in ALGORITHMS:
+            keys = job_keys(name)
+            known += keys
+            if key in keys:
+                owners.append(name)
         if owners:
-            titles = " or ".join(name.upper() for name in owners)
-            choices = " or ".join(f"algorithm={name}" for name in owners)
-            return f"{key} is a {titles} setting. Add {choices}, or remove it."
-        if not _is_misspelling(key, known):
-            for keys in keys_by_algorithm.values():
-                known += keys
+            titles = " or ".join(map(str.upper, owners))
+            choices = " or algorithm=".join(owners)
+            return f"{key} is a {titles} setting. Add algorithm={choices}, or remove it."
     similar = _similar_keys(key, list(dict.fromkeys(known)))
     if not similar:
         return f"{key} is not a setting. --help lists them."
@@ -49,7 +50,7 @@ def _explain_unknown_key(key: str, algorithm: str | None) -> str:
 
 
 def _is_misspelling(key: str, known: list[str]) -> bool:
-    return bool(difflib.get_close_matches(key, known, cutoff=0.9))
+    return bool(difflib.get_close_matches(key, known, cutoff=0.93))
 
 
 def _similar_keys(key: str, known: list[str]) -> list[str]:

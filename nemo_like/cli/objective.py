@@ -21,14 +21,14 @@ from nemo_like.tasks import TaskFolders
 _VALIDATING_TASKS = ("train", "eval")
 
 
-def _metric(config: Config) -> str:
-    return (
-        config.checkpoint.best or getattr(config.algorithm, "validation_metrics", ["val/loss"])[0]
-    )
+def _metric(config: Config) -> str | None:
+    return config.checkpoint.best or config.algorithm.needs.main_metric
 
 
 def _direction(config: Config) -> str:
-    return "minimize" if _metric(config) == "val/loss" else "maximize"
+    """In Optuna's words."""
+    is_higher_better = config.algorithm.needs.directions.get(str(_metric(config))) == "higher"
+    return "maximize" if is_higher_better else "minimize"
 
 
 def final_value(config: Config, folders: TaskFolders | None) -> float | None:
@@ -36,14 +36,15 @@ def final_value(config: Config, folders: TaskFolders | None) -> float | None:
 
     Of the ranks that a launcher has started, only the first gives an answer.
     """
-    if config.task not in _VALIDATING_TASKS or not is_first_rank():
+    metric = _metric(config)
+    if metric is None or config.task not in _VALIDATING_TASKS or not is_first_rank():
         return None
     if folders is None or folders.run_dir is None:
         return None
     rows = MetricsFile(folders.run_dir).rows()
     if not rows:
         return None
-    return rows[max(rows)].get(_metric(config))
+    return rows[max(rows)].get(metric)
 
 
 def needs_values(sweeper: DictConfig) -> bool:
@@ -65,7 +66,7 @@ def prepare_search(sweep_config: DictConfig) -> None:
         return
     sweeper.direction = sweeper.direction.name
     # The settings that the jobs share may be incomplete. Each job checks the direction again.
-    with suppress(OmegaConfBaseException, UserError):
+    with suppress(OmegaConfBaseException, UserError, ValueError):
         sweeper.direction = _direction(schemas.to_dataclass(sweep_config))
     origins_of(sweep_config).derived_direction = sweeper.direction
 
@@ -73,6 +74,11 @@ def prepare_search(sweep_config: DictConfig) -> None:
 def check_job_has_value(config: Config, composed: DictConfig) -> None:
     """Refuse a job that would train for nothing, as the sweeper could not use its result."""
     metric = _metric(config)
+    if metric is None:
+        raise UserError(
+            f"This sweeper needs a value for each job, but algorithm={config.algorithm.name} "
+            "declares no metric with a direction. Declare one, or use hydra/sweeper=basic."
+        )
     if config.task not in _VALIDATING_TASKS:
         raise UserError(
             f"This sweeper compares its jobs by {metric}, which task={config.task} does not "

@@ -19,11 +19,6 @@ from nemo_like.config import Config
 from nemo_like.config.fields import is_setting
 from nemo_like.errors import UserError
 
-
-def load_config_class(name: str) -> Any:
-    return load_algorithm(name).Config
-
-
 # A name with this ending means the built-in config, even where the user has a file of that name.
 BUILT_IN = "_built_in"
 # `grpo_schema` is the bare schema, on which presets build.
@@ -81,7 +76,7 @@ def algorithm_at(config_path: str) -> str | None:
 
 def _algorithm_schema(algorithm: str) -> DictConfig:
     try:
-        schema = _writable(load_config_class(algorithm))
+        schema = _writable(load_algorithm(algorithm).Config)
     except OmegaConfBaseException as error:
         raise UserError(
             f"algorithm={algorithm}: its Config cannot be a schema. {error.full_key}: "
@@ -108,13 +103,23 @@ def _unfreeze(node: DictConfig) -> None:
 
 def to_dataclass(composed: DictConfig) -> Config:
     """Merging into the schema again also refuses the unknown keys that `+key=value` lets in."""
+    algorithm = origins_of(composed).algorithm
     schema = _writable(Config)
-    schema.algorithm = _algorithm_schema(origins_of(composed).algorithm)
+    schema.algorithm = _algorithm_schema(algorithm)
     values = OmegaConf.to_container(composed, resolve=False)
     assert isinstance(values, dict)
     values.pop("hydra", None)
-    config = OmegaConf.to_object(OmegaConf.merge(schema, values))
-    assert isinstance(config, Config)
+    try:
+        config = OmegaConf.to_object(OmegaConf.merge(schema, values))
+        assert isinstance(config, Config)
+        if algorithm not in ALGORITHMS:
+            _ = config.algorithm.needs  # So that a mistake in it is reported here.
+    except (OmegaConfBaseException, UserError):
+        raise
+    except Exception as error:
+        if algorithm in ALGORITHMS:
+            raise
+        raise UserError(f"algorithm={algorithm}: its Config raised {error!r}.") from None
     return config
 
 
@@ -132,7 +137,7 @@ def job_keys(algorithm: str | None) -> list[str]:
     """The dotted keys of a job with this algorithm, or with None those that every job has."""
     keys = list(_keys_of(Config, ""))
     if algorithm:
-        keys += _keys_of(load_config_class(algorithm), "algorithm.")
+        keys += _keys_of(load_algorithm(algorithm).Config, "algorithm.")
     return list(dict.fromkeys(keys))
 
 

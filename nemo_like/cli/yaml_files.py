@@ -16,8 +16,9 @@ from hydra.plugins.config_source import ConfigResult
 from omegaconf import OmegaConf
 from omegaconf._utils import get_yaml_loader
 
+from nemo_like.algorithms.table import ALGORITHMS
 from nemo_like.cli.escapes import PROMPT_KEYS, check_double_quoted, unescape
-from nemo_like.cli.schemas import ALGORITHMS, BUILT_IN, SCHEMA, is_algorithm, job_keys
+from nemo_like.cli.schemas import BUILT_IN, SCHEMA, is_algorithm, job_keys
 from nemo_like.config import Config
 from nemo_like.errors import UserError
 

@@ -1,5 +1,6 @@
 """Sweeps with Hydra's real Optuna sweeper and submitit launcher."""
 
+import json
 import signal
 import subprocess
 import sys
@@ -10,6 +11,7 @@ import yaml
 
 from tests.command_line import refusal_of
 from tests.harness import ROOT, read_jsonl, wait_until, write_jsonl
+from tests.test_choosing_an_algorithm import ALGORITHM, SPEC
 
 OPTUNA = ["hydra/sweeper=optuna", "hydra.sweeper.n_trials=2", "hydra.sweeper.sampler.seed=0"]
 SUBMITIT = "hydra/launcher=submitit_local"
@@ -64,6 +66,16 @@ def test_a_search_is_refused_on_the_ranks_of_torchrun(capsys, monkeypatch):
     monkeypatch.setenv("RANK", "0")
     monkeypatch.setenv("WORLD_SIZE", "2")
     assert "a search of its own" in refusal_of(capsys, "-m", *OPTUNA, "seed=choice(1,2)")
+
+
+def test_a_users_algorithm_gets_to_the_jobs_of_submitit(train, tmp_path):
+    (tmp_path / "algos").mkdir()
+    (tmp_path / "algos/mine.py").write_text(ALGORITHM)
+    job = [f"algorithm={SPEC}", "algorithm.decay.rate=2", "trainer.max_steps=1"]
+    train(SUBMITIT, *job, "-m")
+    [state] = tmp_path.glob("run/*/checkpoints/*/state.json")
+    settings = json.loads(state.read_text())["settings"]
+    assert (settings["algorithm.name"], settings["algorithm.decay.rate"]) == (SPEC, 2)
 
 
 def test_submitit_requeues_a_job_once_it_has_saved(base, tmp_path):

@@ -12,6 +12,7 @@ from jupyter_client.manager import KernelManager
 
 import nemo_like
 from tests.harness import ROOT, TIMEOUT_S, is_gone, read_jsonl, wait_until
+from tests.test_choosing_an_algorithm import ALGORITHM
 
 # It has no __main__ guard, and has used torch's threads, after which it could not fork.
 TWO_LAYOUTS = """
@@ -117,6 +118,14 @@ def test_each_task_names_what_it_wrote(base, tmp_path, capsys):
     preview = nemo_like.run(*base, "task=preview", "run_dir=null")
     assert (preview.run_dir / "preview.jsonl").exists() and preview.metrics == []
     assert nemo_like.run("--help") == nemo_like.RunResult(None, None, [])
+
+
+def test_a_users_algorithm_is_found_on_the_callers_path(base, tmp_path, monkeypatch):
+    (tmp_path / "library").mkdir()
+    (tmp_path / "library/mine.py").write_text(ALGORITHM)
+    monkeypatch.syspath_prepend(tmp_path / "library")
+    result = nemo_like.run(*base, "algorithm=mine:Mine", "algorithm.smoothing=0.2")
+    assert len(result.metrics) == 3
 
 
 def test_a_killed_caller_leaves_no_process(base, tmp_path):
