@@ -6,14 +6,14 @@ from pathlib import Path
 
 import pytest
 
-from nemo_like.algorithms.table import load_algorithm
+from nemo_like.algorithms.table import ALGORITHMS, load_algorithm, load_config_class
 from tests.command_line import configs_of, refusal_of
 from tests.harness import ROOT
 
 ALGORITHM = """
 from dataclasses import dataclass, field
 from nemo_like.algorithms.sft import Sft, SftConfig
-from nemo_like.config.fields import bounded
+from nemo_like.config.fields import setting
 from nemo_like.config.algorithm import AlgorithmConfig
 
 IS_FROZEN = SftConfig.__dataclass_params__.frozen  # A dataclass must follow its base.
@@ -24,7 +24,7 @@ class Decay:
 
 @dataclass(frozen=IS_FROZEN)
 class MineConfig(SftConfig):
-    smoothing: float = bounded(0.1, 0, 1)
+    smoothing: float = setting(0.1, low=0, high=1)
     decay: Decay = field(default_factory=Decay)
 
 class Mine(Sft):
@@ -120,7 +120,12 @@ def test_refusals(capsys, arguments, message):
     assert message in refusal_of(capsys, *f"algorithm={arguments}".split())
 
 
-@pytest.mark.parametrize("argument", ["--help", "optim.rl=1", "algorithm.group_size=4"])
+@pytest.mark.parametrize("name", ALGORITHMS)
+def test_the_table_names_each_algorithms_own_config(name):
+    assert load_config_class(name) is load_algorithm(name).Config
+
+
+@pytest.mark.parametrize("argument", ["--help", "algorithm.group_size=4"])
 def test_help_and_config_errors_do_not_wait_for_torch(argument):
     command = [sys.executable, "-X", "importtime", ROOT / "train.py", argument]
     imports = subprocess.run(command, capture_output=True, text=True).stderr

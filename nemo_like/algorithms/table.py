@@ -4,26 +4,43 @@ An algorithm is imported only when it is chosen, so a job does not wait for the 
 """
 
 import copyreg
+import pkgutil
 from dataclasses import fields, is_dataclass
 from functools import cache, partial
-from typing import Any
+from typing import Any, NamedTuple
 
 from nemo_like.algorithms.base import Algorithm
 from nemo_like.config.algorithm import AlgorithmConfig
 from nemo_like.errors import UserError
 from nemo_like.user_code.sources import import_source
 
+
+class BuiltIn(NamedTuple):
+    algorithm: str
+    config: str  # Named apart, so that --help and a config's errors do not wait for torch.
+
+
 # DAPO, Dr. GRPO and GSPO are presets of GRPO's settings, in conf/algorithm/.
 ALGORITHMS = {
-    "sft": "nemo_like.algorithms.sft:Sft",
-    "grpo": "nemo_like.algorithms.grpo.algorithm:Grpo",
+    "sft": BuiltIn("nemo_like.algorithms.sft:Sft", "nemo_like.algorithms.sft:SftConfig"),
+    "grpo": BuiltIn(
+        "nemo_like.algorithms.grpo.algorithm:Grpo", "nemo_like.algorithms.grpo.config:GrpoConfig"
+    ),
 }
+
+
+def load_config_class(name: str) -> type[AlgorithmConfig]:
+    """The `Config` of `load_algorithm(name)`, without importing a built-in algorithm itself."""
+    if name in ALGORITHMS:
+        return pkgutil.resolve_name(ALGORITHMS[name].config)
+    return load_algorithm(name).Config
 
 
 @cache
 def load_algorithm(name: str) -> type[Algorithm]:
     """By its name in the table, or as `path/file.py:Class` or `module:Class`."""
-    source, _, class_name = ALGORITHMS.get(name, name).rpartition(":")
+    spec = ALGORITHMS[name].algorithm if name in ALGORITHMS else name
+    source, _, class_name = spec.rpartition(":")
     if not source:
         raise UserError(
             f"algorithm={name} is unknown. Use {', '.join(ALGORITHMS)}, path/file.py:Class or "

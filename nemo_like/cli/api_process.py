@@ -20,7 +20,6 @@ from nemo_like.cli.jobs import EndOfCommand, run_single_job
 from nemo_like.errors import RunError, UserError
 from nemo_like.lifeline import exit_with_parent
 from nemo_like.runtime.console import printable
-from nemo_like.runtime.metrics_file import MetricsFile
 from nemo_like.runtime.world import find_world
 
 _NO_SWEEPS = (
@@ -63,7 +62,7 @@ def _run() -> dict[str, Any]:
         _, folders = run_single_job(composed)
         if folders and folders.run_dir:
             report["run_dir"] = str(folders.run_dir)
-            report["metrics"] = list(MetricsFile(folders.run_dir).rows().values())
+            report["metrics"] = folders.metrics()
         if folders and folders.model_dir:
             report["model_dir"] = str(folders.model_dir)
 

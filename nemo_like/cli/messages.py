@@ -32,17 +32,17 @@ def explain(error: BaseException, algorithm: str | None = None) -> str:
 
 def _explain_unknown_key(key: str, algorithm: str | None) -> str:
     known = job_keys(algorithm)
-    if not _is_misspelling(key, known):  # Only then are the other algorithms worth importing.
-        owners = []
+    owners = []
+    for name in ALGORITHMS:
+        if key in job_keys(name):
+            owners.append(name)
+    if owners:
+        titles = " or ".join(map(str.upper, owners))
+        choices = " or algorithm=".join(owners)
+        return f"{key} is a {titles} setting. Add algorithm={choices}, or remove it."
+    if not _is_misspelling(key, known):  # It may be a misspelt key of another algorithm.
         for name in ALGORITHMS:
-            keys = job_keys(name)
-            known += keys
-            if key in keys:
-                owners.append(name)
-        if owners:
-            titles = " or ".join(map(str.upper, owners))
-            choices = " or algorithm=".join(owners)
-            return f"{key} is a {titles} setting. Add algorithm={choices}, or remove it."
+            known += job_keys(name)
     similar = _similar_keys(key, list(dict.fromkeys(known)))
     if not similar:
         return f"{key} is not a setting. --help lists them."
@@ -50,7 +50,7 @@ def _explain_unknown_key(key: str, algorithm: str | None) -> str:
 
 
 def _is_misspelling(key: str, known: list[str]) -> bool:
-    return bool(difflib.get_close_matches(key, known, cutoff=0.93))
+    return bool(difflib.get_close_matches(key, known, cutoff=0.9))
 
 
 def _similar_keys(key: str, known: list[str]) -> list[str]:

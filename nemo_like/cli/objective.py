@@ -14,7 +14,6 @@ from nemo_like.cli import schemas
 from nemo_like.cli.origins import origins_of
 from nemo_like.config import Config
 from nemo_like.errors import RunError, UserError
-from nemo_like.runtime.metrics_file import MetricsFile
 from nemo_like.runtime.world import find_world, is_first_rank
 from nemo_like.tasks import TaskFolders
 
@@ -39,12 +38,10 @@ def final_value(config: Config, folders: TaskFolders | None) -> float | None:
     metric = _metric(config)
     if metric is None or config.task not in _VALIDATING_TASKS or not is_first_rank():
         return None
-    if folders is None or folders.run_dir is None:
-        return None
-    rows = MetricsFile(folders.run_dir).rows()
+    rows = folders.metrics() if folders else []
     if not rows:
         return None
-    return rows[max(rows)].get(metric)
+    return rows[-1].get(metric)
 
 
 def needs_values(sweeper: DictConfig) -> bool:

@@ -13,7 +13,7 @@ from hydra.plugins.config_source import ConfigResult, ConfigSource
 from omegaconf import DictConfig, OmegaConf, open_dict
 from omegaconf.errors import OmegaConfBaseException
 
-from nemo_like.algorithms.table import ALGORITHMS, load_algorithm
+from nemo_like.algorithms.table import ALGORITHMS, load_config_class
 from nemo_like.cli.origins import origins_of
 from nemo_like.config import Config
 from nemo_like.config.fields import is_setting
@@ -76,7 +76,7 @@ def algorithm_at(config_path: str) -> str | None:
 
 def _algorithm_schema(algorithm: str) -> DictConfig:
     try:
-        schema = _writable(load_algorithm(algorithm).Config)
+        schema = _writable(load_config_class(algorithm))
     except OmegaConfBaseException as error:
         raise UserError(
             f"algorithm={algorithm}: its Config cannot be a schema. {error.full_key}: "
@@ -137,7 +137,7 @@ def job_keys(algorithm: str | None) -> list[str]:
     """The dotted keys of a job with this algorithm, or with None those that every job has."""
     keys = list(_keys_of(Config, ""))
     if algorithm:
-        keys += _keys_of(load_algorithm(algorithm).Config, "algorithm.")
+        keys += _keys_of(load_config_class(algorithm), "algorithm.")
     return list(dict.fromkeys(keys))
 
 

@@ -5,6 +5,7 @@ It returns the folders that the task wrote, or None if it wrote none on this ran
 
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 
 @dataclass(frozen=True)
@@ -13,3 +14,11 @@ class TaskFolders:
 
     run_dir: Path | None
     model_dir: Path | None = None  # A Hugging Face folder with the weights that the task ended on.
+
+    def metrics(self) -> list[dict[str, Any]]:
+        """The rows of metrics.jsonl, if the run directory has that file."""
+        from nemo_like.runtime.metrics_file import MetricsFile  # It imports torch.
+
+        if self.run_dir is None:
+            return []
+        return list(MetricsFile(self.run_dir).rows().values())
