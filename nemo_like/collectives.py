@@ -4,6 +4,7 @@ They let code that knows nothing of the layout agree on a value. Outside a proce
 one rank, so the same code runs in a plain process too.
 """
 
+import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -61,6 +62,15 @@ def on_any_rank(*conditions: bool) -> list[bool]:
     if rank_count() > 1:
         dist.all_reduce(flags, group=current_group())
     return flags.bool().tolist()
+
+
+def is_same_on_all_ranks(data: bytes) -> bool:
+    """Only a checksum travels, so the cost does not grow with the data."""
+    checksum = zlib.crc32(data)
+    extremes = torch.tensor([checksum, -checksum])
+    if rank_count() > 1:
+        dist.all_reduce(extremes, dist.ReduceOp.MAX, group=current_group())
+    return extremes.tolist() == [checksum, -checksum]
 
 
 def wait_for_all() -> None:

@@ -164,6 +164,20 @@ def test_an_authors_mistakes_are_refused(base):
         assert part in message
 
 
+def _disagreements(engine):
+    trainer, ids = engine.trainer, np.int32([1, 2, 3])
+    loss = Objective(lambda targets: {"train/loss": targets.logprobs.sum()})
+    with pytest.raises(UserError, match="different samples on different ranks"):
+        trainer.place([Sample(ids, ids)] * (1 + own_rank()))
+    with pytest.raises(UserError, match="different values of the loss input advantage"):
+        trainer.update(trainer.place([Sample(ids, ids)]), loss, {"advantage": [own_rank()]})
+    return engine.optimizer.updates
+
+
+def test_ranks_that_choose_differently_are_all_stopped(base):
+    assert on_ranks(_disagreements, *base, *layout("dp=2")) == [0, 0]
+
+
 @settings(max_examples=150, derandomize=True, deadline=None)
 @given(
     sets=st.lists(

@@ -10,7 +10,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
 import numpy as np
+from numpy.typing import NDArray
 
+from nemo_like.collectives import is_same_on_all_ranks
 from nemo_like.engine.delivery import deliver
 from nemo_like.engine.microbatches import GlobalBatch, process_global_batch
 from nemo_like.engine.topology import Topology
@@ -78,11 +80,12 @@ class BatchScheduler:
         self, items: Samples, needed: Sequence[int] | None = None, quick: bool = False
     ) -> PlacedBatch:
         """`quick` skips the planner's search, which a single forward pass would not repay."""
-        started = time.perf_counter()
         samples, sets = _number_samples(items)
         data = process_global_batch(samples)
         if needed is None:
             needed = range(len(samples))
+        _require_same_samples(samples, data, sets, needed)
+        started = time.perf_counter()
         wanted = set(range(len(samples)) if self.counts_every_token else needed)
         bundler, bundles = self._bundles(data, sets, wanted)
         description = MetricLog()
@@ -210,6 +213,30 @@ def _number_samples(items: Samples) -> tuple[list[Sample | Trajectory], dict[Bun
         samples += sample_set.samples
         sets[tuple(range(first, len(samples)))] = sample_set
     return samples, sets
+
+
+def require_same_on_all_ranks(what: str, numbers: Sequence[float] | NDArray[np.floating]) -> None:
+    """Ranks that disagreed would wait for tokens that never come, or add up unrelated gradients."""
+    if not is_same_on_all_ranks(np.asarray(numbers, np.float64).tobytes()):
+        raise UserError(
+            f"The algorithm chose different {what} on different ranks. Have it decide only by what "
+            "all ranks know, such as rewards and lengths, and seed its randomness from the seed."
+        )
+
+
+def _require_same_samples(
+    samples: Sequence[Sample | Trajectory],
+    data: GlobalBatch,
+    sets: dict[Bundle, SampleSet],
+    needed: Sequence[int],
+) -> None:
+    numbers: list[float] = [*data.lengths, *data.target_counts, *needed]
+    for members, sample_set in sets.items():
+        numbers += [len(members), sample_set.prefix, sample_set.together]
+    for sample in samples:
+        if isinstance(sample, Trajectory):  # Its entropy tells it from others of the same length.
+            numbers += [sample.owner, sample.entropy]
+    require_same_on_all_ranks("samples", numbers)
 
 
 def _samples_in(microbatches: Microbatches) -> list[int]:

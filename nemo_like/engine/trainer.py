@@ -24,7 +24,7 @@ from nemo_like.engine.layers.router import balance_experts
 from nemo_like.engine.microbatches import ProcessedTargets, process_global_batch
 from nemo_like.engine.model import MegatronModel
 from nemo_like.engine.passes import Terms, run_passes
-from nemo_like.engine.scheduling import Microbatches, PlacedBatch
+from nemo_like.engine.scheduling import Microbatches, PlacedBatch, require_same_on_all_ranks
 from nemo_like.engine.state.initial_weights import load_pieces
 from nemo_like.engine.state.optimizer import ShardedOptimizer
 from nemo_like.engine.transfer import wait_for_compute
@@ -107,6 +107,10 @@ class MegatronTrainer:
         self, batch: Batch, objective: Objective, inputs: LossInputs | None = None
     ) -> Metrics:
         assert isinstance(batch, PlacedBatch)
+        for name, values in (inputs or {}).items():
+            if not isinstance(values, TargetValues):
+                as_used = np.asarray(values, np.float32)
+                require_same_on_all_ranks(f"values of the loss input {name}", as_used)
         stopwatch = Stopwatch()
         started = self._computed_at = time.perf_counter()
         terms: list[Terms] = []
