@@ -7,7 +7,6 @@ validation alike. The forward step only consumes the result.
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
-from itertools import accumulate
 
 import numpy as np
 import torch
@@ -267,27 +266,41 @@ def _padding(layout: PackLayout, topology: Topology) -> Tensor:
 
 def _attention_pattern(layout: PackLayout, topology: Topology) -> PackedAttentionPattern:
     """Padding follows its sample's tokens, so the causal mask alone hides it from them."""
-    starts, device, cp = layout.cu_seqlens_padded, topology.device, topology.cp
-    prefixes, lengths = {-1: range(0)}, layout.lengths
-    parents = sorted(set(layout.parents) - {-1})
-    if cp.size() == 1:
-        for parent in parents:
-            prefixes[parent] = range(starts[parent], starts[parent] + lengths[parent])
-        seen = [prefixes[parent] for parent in layout.parents]
-        return PackedAttentionPattern(PackedSequences(starts, starts, device, seen))
+    if topology.cp.size() > 1:
+        return _attention_pattern_under_cp(layout, topology)
+    starts, lengths = layout.cu_seqlens_padded, layout.lengths
+    prefixes = []  # For each sequence, the keys of the shared prefix that it also sees.
+    for parent in layout.parents:
+        if parent < 0:
+            prefixes.append(range(0))
+        else:
+            prefixes.append(range(starts[parent], starts[parent] + lengths[parent]))
+    return PackedAttentionPattern(PackedSequences(starts, starts, topology.device, prefixes))
+
+
+def _attention_pattern_under_cp(layout: PackLayout, topology: Topology) -> PackedAttentionPattern:
+    """Each run of this rank's queries sees its sequence's keys, up to the end of that run.
+
+    The keys of all CP ranks are gathered, and `key_index` then picks out those of each run.
+    """
+    starts, lengths, cp = layout.cu_seqlens_padded, layout.lengths, topology.cp
     runs = layout.runs(cp.size(), cp.rank())
-    keys = [np.arange(starts[sequence], stop) for sequence, _, stop in runs]
-    key_starts = [0, *accumulate(map(len, keys))]
-    end = key_starts[-1]
-    for parent in parents:  # One copy of each shared prompt follows the runs' own keys.
-        keys.append(starts[parent] + np.arange(lengths[parent]))
-        prefixes[parent] = range(end, end + lengths[parent])
+    key_rows = []
+    query_offsets, key_offsets = [0], [0]
+    for sequence, start, stop in runs:
+        key_rows.append(np.arange(starts[sequence], stop))
+        query_offsets.append(query_offsets[-1] + stop - start)
+        key_offsets.append(key_offsets[-1] + len(key_rows[-1]))
+
+    # One copy of each shared prefix follows the runs' own keys.
+    prefix_keys = {-1: range(0)}
+    end = key_offsets[-1]
+    for parent in sorted(set(layout.parents) - {-1}):
+        key_rows.append(starts[parent] + np.arange(lengths[parent]))
+        prefix_keys[parent] = range(end, end + lengths[parent])
         end += lengths[parent]
-    sequences = PackedSequences(
-        query_offsets=[0, *accumulate(stop - start for _, start, stop in runs)],
-        key_offsets=key_starts,
-        device=device,
-        prefixes=[prefixes[layout.parents[sequence]] for sequence, _, _ in runs],
-    )
-    key_index = torch.from_numpy(layout.gather_index(cp.size())[np.concatenate(keys)])
-    return PackedAttentionPattern(sequences, to_device(key_index, device), cp)
+    prefixes = [prefix_keys[layout.parents[sequence]] for sequence, _, _ in runs]
+
+    sequences = PackedSequences(query_offsets, key_offsets, topology.device, prefixes)
+    key_index = torch.from_numpy(layout.gather_index(cp.size())[np.concatenate(key_rows)])
+    return PackedAttentionPattern(sequences, to_device(key_index, topology.device), cp)

@@ -65,12 +65,17 @@ def _nested_columns(columns: Mapping[str, Any], reward: str) -> list[str]:
     if answer is verl_ground_truth(columns):
         column = "reward_model.ground_truth"
     else:  # A column that the user named is in the row under both names.
-        twins = [
-            name for name, value in _by_dotted_name(columns) if value == answer and name != "answer"
-        ]
-        column = twins[0] if twins else "answer"
-    parts = dict(_by_dotted_name(answer, f"{column}.")) if isinstance(answer, dict) else {}
-    names = [name for name, value in parts.items() if _can_match(value, reward)]
+        column = "answer"
+        for name, value in _by_dotted_name(columns):
+            if value == answer and name != "answer":
+                column = name
+                break
+    if not isinstance(answer, dict):
+        return []
+    names = []
+    for name, value in _by_dotted_name(answer, f"{column}."):
+        if _can_match(value, reward):
+            names.append(name)
     return [name for name in names if name.endswith(".ground_truth")] or names[:3]
 
 

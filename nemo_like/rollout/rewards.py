@@ -9,6 +9,7 @@ import zlib
 from collections import defaultdict
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
+from itertools import islice
 from typing import Any
 
 from nemo_like.errors import UserError
@@ -65,7 +66,7 @@ def start_rewards(config: RolloutConfig, columns: Collection[str]) -> dict[str, 
         if function not in signatures:
             raise UserError(f"algorithm.rewards: {source} has no function named {function}.")
         rewards[name] = Reward(name, spec, worker, signatures[function], config)
-        rewards[name].check_needs(columns)
+        rewards[name].check_parameters(columns)
     return rewards
 
 
@@ -92,10 +93,14 @@ class Reward:
     def __init__(
         self, name: str, spec: str, worker: Worker, signature: Signature, config: RolloutConfig
     ) -> None:
-        self.name, self.spec, self.worker = name, spec, worker
+        self.name = name
+        self.spec = spec
+        self.worker = worker
         self.built_in = signature.built_in
-        self._function, self._signature = spec.rpartition(":")[2], signature
+        self._function = spec.rpartition(":")[2]
+        self._signature = signature
         self._config = config
+        # The names of its parameters tell whether it was written for TRL or for verl.
         names = set(signature.names)
         is_trl = bool(names & {"completions", "completion_ids"})
         is_unnamed_verl = self._function == "compute_score" and not names
@@ -106,7 +111,7 @@ class Reward:
     def reads_answers(self) -> bool:
         return self.built_in not in (None, "format")
 
-    def check_needs(self, columns: Collection[str]) -> None:
+    def check_parameters(self, columns: Collection[str]) -> None:
         available = {*_TRL_KEYWORDS, *columns}
         if self._is_verl or self._is_verl_batch:
             available = set(_VERL_KEYWORDS if self._is_verl else _VERL_BATCH_KEYWORDS)
@@ -127,26 +132,32 @@ class Reward:
 
     def score(self, queries: Sequence[RewardQuery]) -> list[Scored | str]:
         """For each group, its scores or what failed."""
-        by_group = [self._calls(query) for query in queries]
-        calls = [call for group in by_group for call in group]
+        calls: list[Call] = []
+        call_counts = []
+        for query in queries:
+            of_group = self._calls(query)
+            calls += of_group
+            call_counts.append(len(of_group))
         results = iter(self.worker.run(calls, self._config.reward_timeout_s))
-        return [self._join([next(results) for _ in group]) for group in by_group]
+        return [self._join(list(islice(results, count))) for count in call_counts]
 
     def _calls(self, query: RewardQuery) -> list[Call]:
         """One for the group; for verl's `compute_score`, one for each completion."""
         size: int | None = len(query.arguments["completions"])
         if self._is_verl:
-            rows, size = _verl_rows(query), None
-            offers = [dict(zip(_VERL_KEYWORDS, row, strict=True)) for row in rows]
+            size = None  # Each call returns one score, and not a list.
+            argument_sets = [
+                dict(zip(_VERL_KEYWORDS, row, strict=True)) for row in _verl_rows(query)
+            ]
         elif self._is_verl_batch:
             columns = map(list, zip(*_verl_rows(query), strict=True))
-            offers = [dict(zip(_VERL_BATCH_KEYWORDS, columns, strict=True))]
+            argument_sets = [dict(zip(_VERL_BATCH_KEYWORDS, columns, strict=True))]
         elif self.built_in:
-            offers = [self._built_in_arguments(query)]
+            argument_sets = [self._built_in_arguments(query)]
         else:
-            offers = [query.arguments]
+            argument_sets = [query.arguments]
         calls = []
-        for index, arguments in enumerate(offers):
+        for index, arguments in enumerate(argument_sets):
             if not self._signature.takes_any:
                 arguments = {k: v for k, v in arguments.items() if k in self._signature.names}
             seed = zlib.crc32(f"{self.name} {query.identity} {index}".encode())

@@ -19,18 +19,20 @@ from nemo_like.engine.transfer import to_device
 from nemo_like.errors import Diverged
 from nemo_like.interfaces import Sampling
 
-_SAMPLED_TAG = 1  # On a CPU, activations may take the same way as the sampled tokens.
+_SAMPLED_TAG = 1  # Sets sampled tokens apart from activations, which take the same group on a CPU.
 
 
 class DecodingPipeline:
     """Activations go down the stages; sampled tokens come back from the last, on the host."""
 
     def __init__(self, stages: Sequence[Stage], sampling: Sampling) -> None:
-        self._stages, self._sampling = stages, sampling
+        self._stages = stages  # This rank's virtual stages.
+        self._sampling = sampling
         self._topology = stages[0].topology
-        self._passes: dict[DecodingBatch, DecodingPass] = {}
-        self._sampled: dict[DecodingBatch, Tensor] = {}
-        self._sends: dict[DecodingBatch, list[dist.Work | None]] = {}
+        self._passes: dict[DecodingBatch, DecodingPass] = {}  # Each batch's pass in flight.
+        self._sampled: dict[DecodingBatch, Tensor] = {}  # What it gave, on the last stage.
+        self._sends: dict[DecodingBatch, list[dist.Work | None]] = {}  # Not yet waited for.
+        # The latest activations, whose send is posted together with the next receive.
         self._unsent: tuple[DecodingBatch, dist.P2POp] | None = None
 
     def run(self, batches: Sequence[DecodingBatch]) -> None:
@@ -71,9 +73,8 @@ class DecodingPipeline:
     def _forward(self, stage: Stage, batch: DecodingBatch) -> None:
         current = self._passes[batch]
         pp, device = self._topology.pp, self._topology.device
-        input_ids, positions = to_device(
-            torch.tensor([current.input_ids, current.positions]), device
-        )
+        on_host = torch.tensor([current.input_ids, current.positions])
+        input_ids, positions = to_device(on_host, device)
         if not stage.pre_process:
             rows = len(positions) // self._topology.sequence_shards
             size = (rows, 1, stage.config.hidden_size)
@@ -81,7 +82,7 @@ class DecodingPipeline:
             self._receive(received)
             stage.set_input_tensor(received)
         if stage is self._stages[0]:
-            self._finish_sends(batch)  # The pass that they belong to has come full circle.
+            self._finish_sends(batch)  # The batch's previous pass has been through every stage.
         hidden = stage(
             input_ids if stage.pre_process else None, positions, current.attention_pattern
         )
@@ -110,7 +111,7 @@ class DecodingPipeline:
             work.wait()
 
     def _send_alone(self) -> None:
-        """Before the host waits for tokens, which may depend on these very activations."""
+        """Post the waiting send now. The host is about to wait for tokens that may depend on it."""
         if self._unsent is not None:
             (batch, send), self._unsent = self._unsent, None
             self._sends.setdefault(batch, []).extend(dist.batch_isend_irecv([send]))
