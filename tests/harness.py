@@ -14,6 +14,7 @@ import time
 from functools import partial
 from pathlib import Path
 
+import numpy as np
 import psutil
 import pytest
 import torch
@@ -133,6 +134,12 @@ class RankEngine:
         self.stages, self.topology = self.model.stages, self.model.topology
         self.optimizer = self.trainer.optimizer
 
+    def sampler(self, kv_cache_bytes):
+        """A job that does not sample gives its own sampler no room for a cache."""
+        from nemo_like.engine.decoding.sampler import NativeSampler
+
+        return NativeSampler(self.model, kv_cache_bytes)
+
     def sft_step(self, samples, lr):
         from nemo_like.algorithms.sft import cross_entropy
 
@@ -171,6 +178,27 @@ def on_ranks(function, *overrides):
         folder = Path(name)
         Launch(partial(_launch_function, function, overrides, folder), overrides, folder).finish()
         return [pickle.loads(path.read_bytes()) for path in sorted(folder.iterdir())]
+
+
+def trajectory(prompt_ids, tokens, logprobs=None, truncated=False):
+    """As a sampler on rank 0 would have made it."""
+    from nemo_like.sample import IGNORE, Sample, Trajectory
+
+    sample = Sample(
+        input_ids=np.int32([*prompt_ids, *tokens]),
+        labels=np.int32([IGNORE] * len(prompt_ids) + tokens),
+        sampler_logprobs=np.float32(logprobs or [0] * len(tokens)),
+    )
+    return Trajectory(
+        prompt_length=len(prompt_ids),
+        completion_length=len(tokens),
+        target_count=len(tokens),
+        truncated=truncated,
+        entropy=0.0,
+        weights_version=0,
+        owner=0,
+        sample=sample,
+    )
 
 
 def own_pieces(engine, kind):

@@ -1,7 +1,7 @@
 """Decoding from the policy's own sharded weights."""
 
 import platform
-from dataclasses import replace
+from dataclasses import asdict, replace
 from functools import partial
 from unittest import mock
 
@@ -10,6 +10,7 @@ import pytest
 import torch
 from transformers import TopKLogitsWarper, TopPLogitsWarper
 
+from nemo_like.collectives import from_all_ranks
 from nemo_like.engine.cpu import matmul as cpu_matmul
 from nemo_like.engine.decoding.sampling import sample_tokens
 from nemo_like.interfaces import Request, Sampling
@@ -17,19 +18,32 @@ from tests import reference
 from tests.harness import layout, on_ranks
 
 PROMPTS = [row["input_ids"] for row in reference.make_rows([5, 40, 1, 17, 33, 9, 2], seed=3)]
+REQUESTS = [Request(np.int32(prompt), (0, row)) for row, prompt in enumerate(PROMPTS)]
 STOP_IDS = frozenset(range(0, 101, 9))  # Many, so that completions end at different times.
-SAMPLING = Sampling(max_new_tokens=20, temperature=0.7, stop_ids=STOP_IDS, kv_cache_bytes=10**8)
+SAMPLING = Sampling(max_new_tokens=20, temperature=0.7, stop_ids=STOP_IDS)
 GREEDY = replace(SAMPLING, temperature=0.0)
+CACHE_BYTES = 10**8
 LAYOUTS = ["dp=1", "tp=2", "tp=2 sp=false", "pp=3", "cp=2", "dp=2", "tp=2 pp=2 dp=2"]
 
 
-def generate_each(cases, policy):
-    requests = [Request(np.int32(prompt), (0, row)) for row, prompt in enumerate(PROMPTS)]
-    return [policy.generate(requests, count, sampling) for count, sampling in cases]
+def generate_each(cases, engine):
+    """The groups of each case, with the tokens that their owners have."""
+    sampler = engine.sampler(CACHE_BYTES)
+    return [from_owners(from_all_ranks(sampler.sample(REQUESTS, *case))) for case in cases]
+
+
+def from_owners(groups_by_rank):
+    owners = [group[0].owner for group in groups_by_rank[0]]
+    return [groups_by_rank[owner][index] for index, owner in enumerate(owners)]
+
+
+def as_row(prompt, trajectory):
+    tokens = trajectory.completion_ids
+    return {"input_ids": prompt + tokens, "labels": [-100] * len(prompt) + tokens}
 
 
 def tokens_of(groups):
-    return [[completion.tokens for completion in group] for group in groups]
+    return [[trajectory.completion_ids for trajectory in group] for group in groups]
 
 
 def greedy_reference(model):
@@ -47,14 +61,39 @@ def on_one_rank(base):
     return on_ranks(partial(generate_each, [(4, SAMPLING)]), *base, "device=cpu")[0][0]
 
 
+def _generate_in_every_way(engine):
+    """Each result's weights version is its place in the list."""
+    cases = [(1, GREEDY, CACHE_BYTES), (4, SAMPLING, CACHE_BYTES)]
+    cases.append((4, SAMPLING, 2 * 120 * 640))  # Two groups at once.
+    cases += [(4, SAMPLING, size) for size in (100 * 640, 0)]  # In parts.
+    results = []
+    for version, (count, sampling, cache_bytes) in enumerate(cases):
+        sampler = engine.sampler(cache_bytes)
+        sampler.update_weights(version)
+        results.append(sampler.sample(REQUESTS, count, sampling))
+    return results, engine.topology.replicas.rank()
+
+
+def assert_only_the_owners_replica_has_the_tokens(groups_by_rank, replicas):
+    for index, first_ranks_group in enumerate(groups_by_rank[0]):
+        [owner] = {trajectory.owner for trajectory in first_ranks_group}
+        for replica, groups in zip(replicas, groups_by_rank, strict=True):
+            for trajectory, owners in zip(groups[index], groups_by_rank[owner][index], strict=True):
+                expected = owners if replica == replicas[owner] else replace(owners, sample=None)
+                np.testing.assert_equal(asdict(trajectory), asdict(expected))
+    assert {replicas[group[0].owner] for group in groups_by_rank[0]} == set(replicas)
+
+
 @pytest.mark.parametrize("settings", LAYOUTS)
 def test_generation_in_every_layout(base, model_dir, on_one_rank, device, settings):
-    two_groups = replace(SAMPLING, kv_cache_bytes=2 * 120 * 640)
-    cases = [(1, GREEDY), (4, SAMPLING), (4, two_groups)]
-    cases += [(4, replace(SAMPLING, kv_cache_bytes=size)) for size in (100 * 640, 0)]  # In parts.
-    ranks = on_ranks(partial(generate_each, cases), *base, f"device={device}", *layout(settings))
-    assert all(rank == ranks[0] for rank in ranks)
-    greedy, *sampled = ranks[0]
+    ranks = on_ranks(_generate_in_every_way, *base, f"device={device}", *layout(settings))
+    results_by_rank, replicas = zip(*ranks, strict=True)
+    results = []
+    for version, groups_by_rank in enumerate(zip(*results_by_rank, strict=True)):
+        assert_only_the_owners_replica_has_the_tokens(groups_by_rank, replicas)
+        results.append(from_owners(groups_by_rank))
+        assert {one.weights_version for group in results[-1] for one in group} == {version}
+    greedy, *sampled = results
     assert tokens_of(greedy) == greedy_reference(reference.load(model_dir))
     assert all(tokens_of(groups) == tokens_of(on_one_rank) for groups in sampled)
 
@@ -62,14 +101,16 @@ def test_generation_in_every_layout(base, model_dir, on_one_rank, device, settin
 def test_sampled_completions_and_their_logprobs(model_dir, on_one_rank):
     model = reference.load(model_dir)
     for prompt, group in zip(PROMPTS, on_one_rank, strict=True):
-        assert len({tuple(completion.tokens) for completion in group}) > 1
+        assert len({tuple(trajectory.completion_ids) for trajectory in group}) > 1
         for one in group:
-            assert not STOP_IDS & set(one.tokens[:-1])
-            assert one.truncated == (one.tokens[-1] not in STOP_IDS)
-            assert len(one.tokens) == 20 or not one.truncated
-            row = {"input_ids": prompt + one.tokens, "labels": [-100] * len(prompt) + one.tokens}
+            assert not STOP_IDS & set(one.completion_ids[:-1])
+            assert one.truncated == (one.completion_ids[-1] not in STOP_IDS)
+            assert len(one.completion_ids) == 20 or not one.truncated
+            row = as_row(prompt, one)
+            assert one.sample.input_ids.tolist() == row["input_ids"]
+            assert one.sample.labels.tolist() == row["labels"]
             expected = reference.logprobs(model, row, 0.7).tolist()
-            assert one.logprobs == pytest.approx(expected, abs=1e-4)
+            assert one.sample.sampler_logprobs.tolist() == pytest.approx(expected, abs=1e-4)
 
 
 @pytest.mark.parametrize("settings", ["dp=1", "tp=2 pp=2"])
@@ -79,17 +120,18 @@ def test_logprobs_in_bf16_stay_near_transformers(base, model_dir, device, settin
     model, gaps = reference.load(model_dir), []
     for prompt, group in zip(PROMPTS, groups, strict=True):
         for one in group:
-            row = {"input_ids": prompt + one.tokens, "labels": [-100] * len(prompt) + one.tokens}
-            gaps.append(torch.tensor(one.logprobs) - reference.logprobs(model, row, 0.7))
+            row = as_row(prompt, one)
+            sampled = torch.tensor(one.sample.sampler_logprobs)
+            gaps.append(sampled - reference.logprobs(model, row, 0.7))
     assert torch.cat(gaps).abs().mean() < 0.04
 
 
-def generate_around_a_change(policy):
+def generate_around_a_change(engine):
     with mock.patch.object(cpu_matmul, "_reorder", wraps=cpu_matmul._reorder) as reorder:
-        (before,) = generate_each([(1, GREEDY)], policy)
-        policy.stages[0].head_weight.data.mul_(-2)
+        (before,) = generate_each([(1, GREEDY)], engine)
+        engine.stages[0].head_weight.data.mul_(-2)
         cpu_matmul.REORDERED_BYTES = 4 * 32 * 24  # The last matrix of a TP rank.
-        (after,) = generate_each([(1, GREEDY)], policy)
+        (after,) = generate_each([(1, GREEDY)], engine)
     return tokens_of(before), tokens_of(after), reorder.call_count
 
 
