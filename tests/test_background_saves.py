@@ -13,7 +13,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from megatron.core import dist_checkpointing
 
-from nemo_like.algorithms.sft import Sft, cross_entropy
+from nemo_like.algorithms.sft import Sft
 from nemo_like.engine.state.checkpoint import PendingSave, read_weights
 from nemo_like.engine.state.snapshot import Snapshot
 from nemo_like.errors import RunError
@@ -44,12 +44,12 @@ def test_a_snapshot_keeps_its_values_and_sets_aside_no_more_than_its_room(sizes,
     assert all((taken[key] == key).all() for key in tensors)
 
 
-def _save_across_an_update(rows, folder, policy):
+def _save_across_an_update(rows, folder, engine):
     def step():
-        policy.train_step(as_samples(rows), cross_entropy(as_samples(rows)), lr=1e-2)
-        return own_pieces(policy, "weight")
+        engine.sft_step(as_samples(rows), lr=1e-2)
+        return own_pieces(engine, "weight")
 
-    first, pending = step(), PendingSave(policy.optimizer, 2**30)
+    first, pending = step(), PendingSave(engine.optimizer, 2**30)
     second = step()
     pending.write(folder)
     return first, second
@@ -112,15 +112,15 @@ def test_an_update_waits_for_what_the_buffer_cannot_hold(start, model_dir, rows,
 
 
 def _fail_in_step_two():
-    step = Sft.step
+    collect = Sft.collect
 
-    def failing(self, policy, rows, number, lr):
-        if number == 2:
+    def failing(self, rows, step, models):
+        if step == 2:
             threading.Timer(1, Path("go").touch).start()
             raise RunError("planted")
-        return step(self, policy, rows, number, lr)
+        return collect(self, rows, step, models)
 
-    Sft.step = failing
+    Sft.collect = failing
     _hold_the_writer("go")
 
 

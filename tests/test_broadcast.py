@@ -6,7 +6,6 @@ from unittest.mock import MagicMock, patch
 import pytest
 import torch.distributed as dist
 
-from nemo_like.algorithms.sft import cross_entropy
 from nemo_like.engine import broadcast, microbatches
 from nemo_like.planning.packing import Packing
 from tests import reference
@@ -17,14 +16,14 @@ METADATA = {"cu_seqlens", "cu_seqlens_padded", "parents", "position_ids"}
 TARGETS = {
     "target_rows",
     "target_tokens",
-    "target_slots",
-    "target_ids",
-    "sample_ids",
+    "target_indices",
+    "sample_of_target",
+    "samples",
     "loss_inputs",
 }
 
 
-def _received(rows, policy):
+def _received(rows, engine):
     seen = []
 
     def spy(*arguments):
@@ -35,8 +34,8 @@ def _received(rows, policy):
         return fields
 
     with patch.object(microbatches, "broadcast_microbatch", spy):
-        policy.train_step(as_samples(rows), cross_entropy(as_samples(rows)), lr=0.0)
-    return policy.topology.pp.rank(), policy.topology.tp.rank(), seen
+        engine.sft_step(as_samples(rows), lr=0.0)
+    return engine.topology.pp.rank(), engine.topology.tp.rank(), seen
 
 
 def test_every_stage_gets_the_metadata_and_only_the_ends_get_more(base, device):
@@ -75,14 +74,14 @@ def test_middle_stages_attend_by_the_boundaries_that_they_receive(train, model_d
         reference.assert_same_history(merged.steps, [expected])
 
 
-def _timed_microbatches(policy):
+def _timed_microbatches(engine):
     timer = MagicMock()
     batch = microbatches.process_global_batch(as_samples(reference.make_rows([7, 5, 3])))
     results = []
     for packing in (Packing(64), Packing(64, padded=True)):
         role = broadcast.StageRole(first=True, last=True)
         iterator, *sizes = microbatches.get_microbatch_iterator(
-            batch, [[(0,), (1,)], [(2,)]], packing, role, policy.topology, timer
+            batch, [[(0,), (1,)], [(2,)]], packing, role, engine.topology, timer
         )
         results.append((*sizes, [len(one.inputs.input_ids) for one in iterator]))
     return results, timer.return_value.__exit__.call_count

@@ -29,19 +29,21 @@ def _terms(targets):
     return {"train/loss": -(targets.logprobs + 0.1 * targets.entropy).sum()}
 
 
-def _graphs_before_and_after_work(policy):
-    stage = policy.stages[-1]
-    if stage.topology.device.type == "cpu":  # Only on a GPU does the policy run the check itself.
+def _graphs_before_and_after_work(engine):
+    stage = engine.stages[-1]
+    if stage.topology.device.type == "cpu":  # Only on a GPU does a job run the check itself.
         lm_head.BLOCK_ELEMENTS["cpu"] = lm_head.BLOCK_ELEMENTS["cuda"]
         for kernel in (matmul.add_product, matmul.fp32_bmm):  # Their fast forms need CUDA.
             kernel._fast = kernel._plain
         kernel_check.check_fast_kernels(stage, 4096, needs_entropy=True)
     at_start = counters["stats"]["unique_graphs"]
+    objective = Objective(_terms, 0.9, needs_entropy=True)
+    engine.trainer.begin_step(1e-3)
     for lengths in ([2], [3], [16], [32], [5, 60], [101], [700, 300], [1000] * 5):
         samples = as_samples(reference.make_rows(lengths))
-        policy.train_step(samples, Objective(_terms, 0.9, needs_entropy=True), 1e-3)
-        policy.logprobs(samples)
-    generate_each([(2, SAMPLING)], policy)
+        engine.trainer.update(engine.trainer.place(samples), objective)
+        engine.logprobs(samples)
+    generate_each([(2, SAMPLING)], engine)
     approved = all(kernel.approved for kernel in KERNELS)
     return approved, dict(counters["graph_break"]), at_start, counters["stats"]["unique_graphs"]
 

@@ -3,12 +3,12 @@
 import pytest
 
 from nemo_like import cli
-from nemo_like.engine import policy
+from nemo_like.engine import model
 from tests.harness import compose
 
 
 def _forbid_loading():
-    policy.load_weights = None
+    model.load_weights = None
 
 
 @pytest.mark.parametrize(

@@ -7,7 +7,6 @@ import huggingface_hub
 import pytest
 import torch
 
-from nemo_like.algorithms.sft import cross_entropy
 from nemo_like.config.parallel import ParallelConfig
 from nemo_like.models.families import Architecture
 from nemo_like.models.layout import split_layers
@@ -215,10 +214,10 @@ def _go_offline():
     huggingface_hub.constants.HF_HUB_OFFLINE = True
 
 
-def _layers_and_tied_copy(rows, policy):
+def _layers_and_tied_copy(rows, engine):
     for _ in range(3):
-        policy.train_step(as_samples(rows), cross_entropy(as_samples(rows)), lr=1e-2)
-    [stage] = policy.stages
+        engine.sft_step(as_samples(rows), lr=1e-2)
+    [stage] = engine.stages
     tied = stage.head_weight.tolist() if stage.pre_process or stage.post_process else None
     return [layer.layer_number for layer in stage.decoder.layers], tied
 

@@ -1,5 +1,6 @@
 """Signals, bad gradients, full disks and stuck ranks."""
 
+import itertools
 import json
 import os
 import re
@@ -58,14 +59,16 @@ def test_a_live_job_keeps_others_out_and_a_dead_one_does_not(start, train):
 
 
 def _poison(steps):
-    def step(self, policy, rows, number, lr):
-        samples = [self.dataset.sample(row) for row in rows]
-        terms = sft.cross_entropy(samples).terms
-        scale = torch.inf if number in steps and dist.get_rank() == 3 else 1
-        poisoned = Objective(lambda targets: {"train/loss": terms(targets)["train/loss"] * scale})
-        return policy.train_step(samples, poisoned, lr)
+    numbers = itertools.count(1)
 
-    sft.Sft.step = step
+    def update(self, samples, models, trainer):
+        batch = trainer.place(samples)
+        terms = sft.cross_entropy(batch).terms
+        scale = torch.inf if next(numbers) in steps and dist.get_rank() == 3 else 1
+        poisoned = Objective(lambda targets: {"train/loss": terms(targets)["train/loss"] * scale})
+        trainer.update(batch, poisoned)
+
+    sft.Sft.update = update
 
 
 def test_a_non_finite_gradient_skips_the_update(train, model_dir, rows):
@@ -97,14 +100,14 @@ def test_a_failed_save_leaves_the_only_checkpoint_usable(train):
 
 
 def _hang_on_rank_1():
-    step = sft.Sft.step
+    collect = sft.Sft.collect
 
-    def stuck_in_step(self, policy, rows, number, lr):
-        if (dist.get_rank(), number) == (1, 2):
+    def stuck_in_step(self, rows, step, models):
+        if (dist.get_rank(), step) == (1, 2):
             time.sleep(1000)
-        return step(self, policy, rows, number, lr)
+        return collect(self, rows, step, models)
 
-    sft.Sft.step = stuck_in_step
+    sft.Sft.collect = stuck_in_step
 
 
 def test_a_stuck_rank_ends_the_job_with_every_stack(train):
@@ -115,7 +118,7 @@ def test_a_stuck_rank_ends_the_job_with_every_stack(train):
 
 
 def _hang_with_the_gil():
-    sft.Sft.step = lambda *_: re.match("(a+)+$", "a" * 60 + "b")
+    sft.Sft.collect = lambda *_: re.match("(a+)+$", "a" * 60 + "b")
 
 
 def test_a_rank_stuck_in_compiled_code_ends_the_job(train):

@@ -74,7 +74,7 @@ def test_a_pipeline_is_sized_for_a_step_that_fills_its_last_microbatch_in_part(
     assert len(run.steps) == 2 and chosen_sizes(run) == (1024, False)
 
 
-def _bytes_on_the_gpu(policy):
+def _bytes_on_the_gpu(engine):
     return torch.cuda.memory_allocated()
 
 

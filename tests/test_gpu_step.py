@@ -7,12 +7,12 @@ from functools import partial
 
 import pytest
 import torch
-from nemo_like.algorithms.clipped_loss import clipped_objective
 
 from nemo_like.algorithms.grpo.config import GrpoConfig
+from nemo_like.algorithms.grpo.loss import clipped_objective
 from nemo_like.algorithms.sft import cross_entropy
 from nemo_like.engine.microbatches import process_global_batch
-from nemo_like.engine.scheduling import Schedule
+from nemo_like.engine.scheduling import PlacedBatch
 from tests import reference
 from tests.harness import layout, on_ranks
 from tests.simulated_gpu import state
@@ -38,28 +38,28 @@ def watching_syncs():
     syncs += [str(one.message) for one in caught if state.SYNC_WARNING in str(one.message)]
 
 
-def measured_passes(policy, microbatches, grpo=False):
+def measured_passes(engine, microbatches, grpo=False):
     """The waits and the launches of forward and backward over this many microbatches."""
     samples = as_samples(reference.make_rows([21, 9, 14] * microbatches))
-    counts = [len(sample.target_positions) for sample in samples]
-    objective, inputs = cross_entropy(samples), None
+    own = [[(index,) for index in range(3 * n, 3 * n + 3)] for n in range(microbatches)]
+    batch = PlacedBatch(process_global_batch(samples), own, engine.model.scheduler.planner.packing)
+    objective, inputs = cross_entropy(batch), None
     if grpo:
         config = GrpoConfig(ratio="sequence", kl_coef=0.1, entropy_coef=0.1, dual_clip=3)
-        objective = clipped_objective(config, counts, sum(counts))
+        objective = clipped_objective(config, batch.global_valid_toks)
         names = "advantage", "weight", "sampler", "reference"
-        inputs = dict.fromkeys(names, torch.ones(sum(counts)))
-    own = [[(index,) for index in range(3 * n, 3 * n + 3)] for n in range(microbatches)]
-    plan = Schedule(process_global_batch(samples, inputs), [own] * policy.topology.dp.size(), {})
-    policy.compute_gradients(plan, objective)  # A GPU's first pass sets up libraries and memory.
+        inputs = dict.fromkeys(names, [1.0] * len(samples))
+    compute_gradients = partial(engine.trainer.compute_gradients, batch, objective, inputs)
+    compute_gradients()  # A GPU's first pass sets up libraries and memory.
     state.launches.clear()
     with watching_syncs() as syncs:
-        policy.compute_gradients(plan, objective)
+        compute_gradients()
     return syncs, Counter(state.launches)
 
 
-def one_more_pair(grpo, policy):
+def one_more_pair(grpo, engine):
     """What two more microbatches add. A step's fixed costs cancel."""
-    (few_syncs, few), (syncs, launches) = (measured_passes(policy, n, grpo) for n in (2, 4))
+    (few_syncs, few), (syncs, launches) = (measured_passes(engine, n, grpo) for n in (2, 4))
     return few_syncs, Counter(syncs) - Counter(few_syncs), launches - few
 
 
@@ -127,10 +127,10 @@ def test_a_dense_layer_launches_only_fused_kernels(simulated, base, tmp_path):
     }
 
 
-def _order_of_a_step(rows, policy):
+def _order_of_a_step(rows, engine):
     """Collectives of the second step, with "compute" wherever matmuls ran between them."""
     samples, order = as_samples(rows), []
-    policy.train_step(samples, cross_entropy(samples), 1e-3)
+    engine.sft_step(samples, lr=1e-3)
     launch = state.launch
 
     def noting(name):
@@ -139,7 +139,7 @@ def _order_of_a_step(rows, policy):
         launch(name)
 
     state.launch = noting
-    policy.train_step(samples, cross_entropy(samples), 1e-3)
+    engine.sft_step(samples, lr=1e-3)
     return [kind for before, kind in zip([None, *order], order, strict=False) if kind != before]
 
 

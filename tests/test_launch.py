@@ -47,14 +47,14 @@ def test_under_torchrun_dp_is_derived(base, model_dir, rows, tmp_path):
 
 
 def _fail_on_rank_2():
-    step = Sft.step
+    collect = Sft.collect
 
-    def failing(self, policy, rows, number, lr):
+    def failing(self, rows, step, models):
         if dist.get_rank() == 2 and os.path.exists("fail"):
             raise ValueError("planted")
-        return step(self, policy, rows, number, lr)
+        return collect(self, rows, step, models)
 
-    Sft.step = failing
+    Sft.collect = failing
 
 
 def test_an_error_on_one_rank_ends_all_and_is_shown_once(start, tmp_path):

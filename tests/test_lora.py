@@ -66,10 +66,10 @@ def test_grpos_reference_is_the_model_with_its_adapters_off(train, grpo, model_d
     assert run.steps[2]["train/kl"] > 1e-3
 
 
-def _state_sizes(policy):
-    [stage] = policy.stages
+def _state_sizes(engine):
+    [stage] = engine.stages
     buffered = {name for name, weight in stage.named_parameters() if hasattr(weight, "main_grad")}
-    return buffered, sum(piece.data.numel() for piece, _ in policy.optimizer.pieces("exp_avg"))
+    return buffered, sum(piece.data.numel() for piece, _ in engine.optimizer.pieces("exp_avg"))
 
 
 def test_frozen_weights_have_no_gradient_buffer_or_optimizer_state(base):

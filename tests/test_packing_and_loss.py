@@ -1,5 +1,6 @@
 """Packing must not let samples meet, and the loss must not depend on how they were split."""
 
+from dataclasses import replace
 from functools import partial
 
 import numpy as np
@@ -37,7 +38,7 @@ def test_targets_shift_within_a_sample_and_positions_restart():
     assert fields["position_ids"].tolist() == [0, 1, 2, 0, 1]
     assert fields["target_rows"].tolist() == [0, 1, 3]
     assert fields["target_tokens"].tolist() == [11, 12, 21]
-    assert fields["sample_ids"].tolist() == [0, 0, 1]
+    assert fields["sample_of_target"].tolist() == [0, 0, 1]
 
 
 def test_offsets_and_shards_at_cp_2():
@@ -55,8 +56,9 @@ def test_offsets_and_shards_at_cp_2():
 
 def test_a_shared_prompts_last_token_predicts_each_completion():
     rows = [[1, 2, 3, 10, 11], [1, 2, 3, 20]]
-    samples = [Sample(np.int32(ids), np.int32([-100] * 3 + ids[3:]), 0, 3) for ids in rows]
-    fields = build_fields(process_global_batch(samples), [(0, 1)], Packing(64), 1, 0)
+    samples = [Sample(np.int32(ids), np.int32([-100] * 3 + ids[3:])) for ids in rows]
+    batch = replace(process_global_batch(samples), prefixes=[3, 3])
+    fields = build_fields(batch, [(0, 1)], Packing(64), 1, 0)
     assert fields["input_ids"].tolist() == [1, 2, 3, 10, 11, 20]
     assert fields["position_ids"].tolist() == [0, 1, 2, 3, 4, 3]
     assert fields["parents"].tolist() == [-1, 0, 0]
@@ -77,8 +79,8 @@ def test_samples_survive_pack_shard_gather_unpack(lengths, cp, padded):
     assert [x.tolist() for x in unpacked] == [x.tolist() for x in sequences]
 
 
-def _logprobs_of_each(batches, policy):
-    return [policy.logprobs(as_samples(rows)) for rows in batches]
+def _logprobs_of_each(batches, engine):
+    return [engine.logprobs(as_samples(rows)) for rows in batches]
 
 
 @pytest.mark.parametrize("settings", ["dp=1", "tp=2 cp=2"])
@@ -93,17 +95,17 @@ def test_changing_a_sample_leaves_its_neighbours_alone(base, device, settings):
 
 
 def test_the_loss_divides_once_by_the_global_target_count():
-    objective = cross_entropy(all_trained(range(2), range(10)))
+    objective = cross_entropy(process_global_batch(all_trained(range(2), range(10))))
     microbatches = [torch.tensor([-4.0]), torch.full((9,), -1.0), torch.empty(0)]
-    terms = [objective.terms(Targets(x, None, None, {}))["train/loss"] for x in microbatches]
+    terms = [objective.terms(Targets(x, None, {}, None, None))["train/loss"] for x in microbatches]
     assert sum(terms).item() == pytest.approx(1.3)
     assert terms[2].item() == 0
 
 
-def _gradient(rows, policy):
+def _gradient(rows, engine):
     samples = as_samples(rows)
-    loss = policy.train_step(samples, cross_entropy(samples), lr=0.0)["train/loss"]
-    return loss, own_pieces(policy, "grad")
+    loss = engine.sft_step(samples, lr=0.0)["train/loss"]
+    return loss, own_pieces(engine, "grad")
 
 
 ONE_TARGET = [{"input_ids": [5, 6, 7, 8, 9], "labels": [-100, -100, -100, 8, -100]}]

@@ -7,7 +7,6 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from nemo_like.algorithms.sft import cross_entropy
 from nemo_like.planning.prefixes import common_prefixes
 from tests import reference
 from tests.harness import assemble, layout, on_ranks, own_pieces
@@ -34,9 +33,9 @@ def test_a_bundle_shares_real_tokens_and_leaves_each_sample_one(shapes, multiple
         assert all(len(samples[index]) > prefix for index in bundle)
 
 
-def _step(rows, policy):
+def _step(rows, engine):
     samples = as_samples(rows)
-    return policy.train_step(samples, cross_entropy(samples), lr=0.0), own_pieces(policy, "grad")
+    return engine.sft_step(samples, lr=0.0), own_pieces(engine, "grad")
 
 
 @pytest.mark.parametrize("settings", ["tp=2 cp=2", "pp=2 dp=2 partition=round_robin"])

@@ -11,13 +11,12 @@ from transformers import TrainerState
 
 from nemo_like.algorithms.grpo.config import GrpoConfig
 from nemo_like.errors import UserError
-from nemo_like.interfaces import Completion
 from nemo_like.models.tiny import byte_tokenizer
-from nemo_like.rollout.scoring import Group, Scorer
+from nemo_like.rollout.scoring import Scorer
 from nemo_like.sample import Prompt
 from tests import rewards
+from tests.harness import trajectory
 
-ONE_RANK = SimpleNamespace(map=lambda function, items: [function(items)])
 TOKENIZER = byte_tokenizer()
 TOKENIZER.add_special_tokens({"additional_special_tokens": ["<think>", "</think>"]})
 END = TOKENIZER.eos_token_id
@@ -32,9 +31,8 @@ def make_scorer(functions, **settings):
     return Scorer(config, TOKENIZER, ["answer", "solution"], [END], 10)
 
 
-def completion(text):
-    tokens = [*TOKENIZER.encode(text), END]
-    return Completion(tokens, [0.0] * len(tokens), 0, False)
+def completion(prompt_ids, text):
+    return trajectory(prompt_ids, [*TOKENIZER.encode(text), END])
 
 
 def score(scorer, *texts_by_group, answer=4, opening="", is_prefill=False, step=3):
@@ -44,12 +42,13 @@ def score(scorer, *texts_by_group, answer=4, opening="", is_prefill=False, step=
         messages.append({"role": "assistant", "content": opening})
     ids = np.int32(TOKENIZER.encode(f"?<|im_end|><|im_start|>assistant\n{opening}"))
     prompt = Prompt(ids, messages, {"answer": answer, "solution": "$4$"})
-    groups = [Group(row, prompt, list(map(completion, x))) for row, x in enumerate(texts_by_group)]
-    return scorer.score(ONE_RANK, groups, step)
+    sampled = [[completion(ids, text) for text in texts] for texts in texts_by_group]
+    data = SimpleNamespace(prompt=lambda row: prompt)
+    return scorer.score(data, range(len(sampled)), sampled, step)
 
 
 def rewards_of(groups):
-    return [[row["reward"] for row in group.records()] for group in groups]
+    return [[row["reward"] for row in group.records] for group in groups]
 
 
 def test_weighted_sums_are_logged_by_name():
@@ -57,7 +56,7 @@ def test_weighted_sums_are_logged_by_name():
     scorer = make_scorer(functions, reward_weights=[1, 0.5, 2], format_regex=r"\d")
     groups = score(scorer, ["4", "5", "x"])
     assert rewards_of(groups) == [[21.5, 0.5, 0]]
-    assert [row["note"] for row in groups[0].records()] == ["a", "b", "c"]
+    assert [row["note"] for row in groups[0].records] == ["a", "b", "c"]
     expected = {"rewards/exact_match": 1 / 3, "rewards/format": 2 / 3, "rewards/partial_scores": 10}
     assert scorer.metrics(groups) == pytest.approx({**expected, "reward/failures": 0})
     alone = make_scorer([rewards.partial_scores])
@@ -67,7 +66,7 @@ def test_weighted_sums_are_logged_by_name():
 def test_the_trainer_state_is_that_of_trl():
     [group] = score(make_scorer([rewards.reads_the_state]), ["a"])
     expected = dataclasses.asdict(TrainerState(global_step=3, max_steps=10))
-    assert group.records()[0]["state"] == expected
+    assert group.records[0]["state"] == expected
 
 
 @pytest.mark.parametrize("reward", [rewards.troubled, rewards.troubled_async])
@@ -79,14 +78,14 @@ def test_a_call_that_raises_or_hangs_fails_alone(reward, monkeypatch):
     assert rewards_of(groups) == [[None, None], [None, None], [1, 1]]
     assert scorer.metrics(groups)["reward/failures"] == 2
     assert "KeyError('planted') at" in shown[0][-1]
-    assert "reward_timeout_s" in groups[1].outcomes[reward.__name__]
+    assert "reward_timeout_s" in groups[1].scores.failures[reward.__name__]
 
 
 @pytest.mark.parametrize("reward", [rewards.troubled, rewards.troubled_async])
 def test_a_call_that_exits_fails_alone(reward):
     groups = score(make_scorer([reward]), *([x, ""] for x in ("exit", "exit hard", "ok", "crash")))
     assert rewards_of(groups) == [[None, None], [None, None], [1, 0], [None, None]]
-    reasons = [groups[index].outcomes[reward.__name__] for index in (0, 1, 3)]
+    reasons = [groups[index].scores.failures[reward.__name__] for index in (0, 1, 3)]
     assert "sys.exit(0)" in reasons[0] and "status 0" in reasons[1] and "signal 9" in reasons[2]
 
 
@@ -95,7 +94,7 @@ def test_the_time_limit_holds_in_compiled_code_and_from_another_thread():
     with ThreadPoolExecutor(1) as threads:
         groups = threads.submit(score, scorer, ["compiled", ""], ["ok", ""]).result()
     assert rewards_of(groups) == [[None, None], [1, 0]]
-    assert "reward_timeout_s" in groups[0].outcomes["troubled"]
+    assert "reward_timeout_s" in groups[0].scores.failures["troubled"]
 
 
 def test_math_can_be_called_from_a_thread():
@@ -113,7 +112,7 @@ def test_a_reward_can_end_its_own_processes(reward):
     finally:
         signal.signal(signal.SIGTERM, handler)
         signal.pthread_sigmask(signal.SIG_SETMASK, mask)
-    assert rewards_of(groups) == [rewards.dense([x.tokens for x in groups[0].completions])]
+    assert rewards_of(groups) == [rewards.dense([x.completion_ids for x in groups[0].trajectories])]
 
 
 def test_async_calls_run_at_the_same_time():
@@ -182,7 +181,7 @@ def test_rewards_see_the_reply_as_the_model_and_its_template_wrote_it(opening, i
     unfinished = "4" if opening else "<think>4"
     [group] = score(scorer, [written, unfinished], opening=opening, is_prefill=is_prefill)
     assert rewards_of([group]) == [[2, 0]]
-    record = group.records()[0]
+    record = group.records[0]
     assert record["whole"] == "<think>\n5?</think>4"
     assert record["given"] == (written if is_prefill else record["whole"])
 

@@ -62,9 +62,9 @@ def test_an_unreachable_server_means_offline(train):
 
 
 def _signal_wandb_before_step_2(number):
-    from nemo_like.runtime.report import Report
+    from nemo_like.runtime.report import Reporter
 
-    log = Report.log
+    log = Reporter.log
 
     def log_without_service(self, row, **options):
         if row["step"] == 2:
@@ -73,7 +73,7 @@ def _signal_wandb_before_step_2(number):
             wait_until(lambda: is_gone(service))
         log(self, row, **options)
 
-    Report.log = log_without_service
+    Reporter.log = log_without_service
 
 
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGKILL])

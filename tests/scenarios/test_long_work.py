@@ -8,9 +8,8 @@ from functools import partial
 import numpy as np
 import pytest
 import torch.distributed as dist
-from nemo_like.engine.policy import MegatronPolicy
 
-from nemo_like.algorithms.sft import cross_entropy
+from nemo_like.engine.decoding.sampler import NativeSampler
 from nemo_like.engine.layers.stage import Stage
 from nemo_like.interfaces import Request, Sampling
 from tests import reference
@@ -46,7 +45,7 @@ def test_a_rollout_may_outlast_the_timeout_while_another_rank_waits(train, one_p
 
 
 def _signal_rank_1_in_the_second_rollout():
-    generate, rollouts = MegatronPolicy.generate, []
+    sample, rollouts = NativeSampler.sample, []
 
     def signalled(self, *args):
         rollouts.append(1)
@@ -54,9 +53,9 @@ def _signal_rank_1_in_the_second_rollout():
             _slow_down_rank_0()
             if dist.get_rank() == 1:
                 signal.raise_signal(signal.SIGTERM)
-        return generate(self, *args)
+        return sample(self, *args)
 
-    MegatronPolicy.generate = signalled
+    NativeSampler.sample = signalled
 
 
 def test_a_signal_to_a_waiting_rank_ends_the_rollout_and_the_last_step_is_saved(train, one_prompt):
@@ -80,7 +79,7 @@ def test_a_frozen_rank_ends_the_job(start):
     assert "Stack of rank 1" not in output
 
 
-def _interrupted_work(work, rows, policy):
+def _interrupted_work(work, rows, engine):
     """The last rank alone is asked to stop, in its third forward pass. Returns what ran."""
     from nemo_like import heartbeat
 
@@ -97,13 +96,13 @@ def _interrupted_work(work, rows, policy):
     with pytest.raises(heartbeat.Interrupted), heartbeat.interruptible():
         if work == "decode":
             requests = [Request(np.int32([5, 6, row]), (row,)) for row in range(3)]
-            policy.generate(requests, 2, Sampling(900, 1.0, frozenset(), 10**8))
+            engine.sampler(10**8).sample(requests, 2, Sampling(900, 1.0, frozenset()))
         else:
-            policy.logprobs(as_samples(reference.make_rows([60] * 600)))
+            engine.logprobs(as_samples(reference.make_rows([60] * 600)))
     Stage.forward, samples = forward, as_samples(rows)
     with heartbeat.interruptible():
-        loss = policy.train_step(samples, cross_entropy(samples), 0.0)["train/loss"]
-    return len(passes), loss, -policy.logprobs(samples).mean().item()
+        loss = engine.sft_step(samples, lr=0.0)["train/loss"]
+    return len(passes), loss, -engine.logprobs(samples).mean().item()
 
 
 @pytest.mark.parametrize(

@@ -11,7 +11,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 
-from nemo_like.engine import policy
+from nemo_like.engine import model
 from tests.harness import read_jsonl, write_jsonl
 from tests.test_wandb import history, read_records
 
@@ -76,7 +76,7 @@ def test_wandbs_own_lookup_finds_the_login(train, server, tmp_path, netrc):
 
 
 def _forbid_loading():
-    policy.load_weights = None
+    model.load_weights = None
 
 
 @pytest.mark.parametrize(

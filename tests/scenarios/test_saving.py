@@ -79,10 +79,10 @@ def test_a_run_that_scored_nothing_fails(train, grpo):
 def _fail_in_later_validations():
     validate = Sft.validate
 
-    def failing(self, policy, dataset, step):
+    def failing(self, dataset, step, models):
         if step:
             raise ValueError("planted")
-        return validate(self, policy, dataset, step)
+        return validate(self, dataset, step, models)
 
     Sft.validate = failing
 

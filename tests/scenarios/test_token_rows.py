@@ -7,7 +7,6 @@ import torch
 from peft import PeftModel
 from safetensors.torch import load_file, save_file
 
-from nemo_like.algorithms.sft import cross_entropy
 from nemo_like.config.model import LoraConfig, ModelConfig
 from nemo_like.models.source import open_model
 from tests import reference
@@ -36,16 +35,16 @@ def with_tokens(rows):
 BATCHES = reference.in_batches(list(with_tokens(reference.make_rows([9, 30, 14, 41] * 3))), 4)
 
 
-def _train(policy):
+def _train(engine):
     from nemo_like.engine.layers import lm_head
 
     lm_head._blocks = lambda _, rows: [slice(at, min(at + 9, rows)) for at in range(0, rows, 9)]
-    initial, steps = own_pieces(policy, "weight"), []
+    initial, steps = own_pieces(engine, "weight"), []
     for samples in map(as_samples, BATCHES):
-        steps.append(policy.train_step(samples, cross_entropy(samples), LR))
-    off = policy.logprobs(as_samples(BATCHES[0]), reference=True).numpy()
-    [greedy] = generate_each([(1, GREEDY)], policy)
-    return initial, own_pieces(policy, "weight"), steps, off, greedy
+        steps.append(engine.sft_step(samples, lr=LR))
+    off = engine.logprobs(as_samples(BATCHES[0]), reference=True).numpy()
+    [greedy] = generate_each([(1, GREEDY)], engine)
+    return initial, own_pieces(engine, "weight"), steps, off, greedy
 
 
 def in_peft(folder, adapters, place):
