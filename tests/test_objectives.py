@@ -1,22 +1,23 @@
 """Each objective on fixed rollouts, against plain torch and against TRL."""
 
 from collections import defaultdict
+from dataclasses import replace
 from functools import partial
+from itertools import cycle
 
 import numpy as np
 import pytest
 import torch
-from nemo_like.algorithms.advantages import group_advantages
-from nemo_like.algorithms.clipped_loss import clipped_objective
 
-from nemo_like.algorithms.base import Phases
-from nemo_like.algorithms.grpo import _Minibatch, update
+from nemo_like.algorithms.grpo.advantages import group_advantages
+from nemo_like.algorithms.grpo.algorithm import make_updates, place_minibatch
 from nemo_like.algorithms.grpo.config import GrpoConfig
-from nemo_like.interfaces import Completion, Targets
-from nemo_like.rollout.scoring import Group
-from nemo_like.sample import Prompt
+from nemo_like.algorithms.grpo.loss import clipped_objective
+from nemo_like.collectives import from_all_ranks
+from nemo_like.interfaces import Targets, TargetValues
+from nemo_like.rollout.groups import Group
 from tests import reference
-from tests.harness import assemble, compose, layout, on_ranks, own_pieces
+from tests.harness import assemble, compose, layout, on_ranks, own_pieces, trajectory
 
 MOST_NEW = 12
 COMMON = [f"algorithm.max_new_tokens={MOST_NEW}", "algorithm.temperature=0.8"]
@@ -48,7 +49,7 @@ class Fixed:
         rng, model = np.random.default_rng(0), reference.load(model_dir)
         self.groups, self.rows, self.drifted = [], [], defaultdict(list)
         for prompt, rewards in [(23, [1, 0, 0, 0.5]), (5, [0.35] * 4), (14, [0, 2, np.nan, 1])]:
-            ids, completions = rng.integers(3, 101, prompt).tolist(), []
+            ids, trajectories = rng.integers(3, 101, prompt).tolist(), []
             for length in rng.permutation([1, 7, 11, MOST_NEW]):
                 tokens = rng.integers(3, 101, length).tolist()
                 self.rows.append({"input_ids": ids + tokens, "labels": [-100] * prompt + tokens})
@@ -58,15 +59,14 @@ class Fixed:
                         exact + torch.tensor(rng.normal(0, 0.3, length)).float()
                     )
                 sampler = self.drifted["sampler"][-1].tolist()
-                completions.append(Completion(tokens, sampler, 0.0, length == MOST_NEW))
-            group = Group(0, Prompt(np.int32(ids), "", {}), completions, rewards=np.array(rewards))
-            self.groups.append(group)
+                trajectories.append(trajectory(ids, tokens, sampler, length == MOST_NEW))
+            self.groups.append(Group(0, trajectories, np.array(rewards)))
 
     def advantages(self, name):
         for group in self.groups:
             rewards = torch.tensor(group.rewards)
             if name == "dapo":
-                lengths = torch.tensor([len(one.tokens) for one in group.completions])
+                lengths = torch.tensor([one.completion_length for one in group.trajectories])
                 rewards = rewards - (lengths - 0.8 * MOST_NEW).clamp(min=0) / (0.2 * MOST_NEW)
             scored = rewards[~rewards.isnan()]
             spread = 1 if name == "dr_grpo" else scored.std() + 1e-4
@@ -103,14 +103,34 @@ def fixed(model_dir):
     return Fixed(model_dir)
 
 
-def _each_objective(fixed, configs, policy):
+def as_if_sampled(groups, topology):
+    """The replicas own the groups in turn, and none has another's tokens."""
+    by_rank = from_all_ranks((topology.leads_weights, topology.replicas.rank()))
+    owners = [(rank, replica) for rank, (leads, replica) in enumerate(by_rank) if leads]
+    sampled = []
+    for group, (owner, replica) in zip(groups, cycle(owners)):
+        trajectories = []
+        for whole in group.trajectories:
+            sample = whole.sample if replica == topology.replicas.rank() else None
+            trajectories.append(replace(whole, owner=owner, sample=sample))
+        sampled.append(replace(group, trajectories=trajectories))
+    return sampled
+
+
+def _each_objective(fixed, configs, engine):
+    groups = as_if_sampled(fixed.groups, engine.topology)
     results = {}
     for name, config in configs.items():
-        batch = _Minibatch(config, fixed.groups)
+        minibatch = place_minibatch(config, groups, engine.trainer)
+        batch, inputs = minibatch.batch, minibatch.inputs
         for key in ("old", "reference"):
-            values = zip(fixed.drifted[key], batch._counts, strict=True)
-            batch.inputs[key] = torch.cat([logprobs[:count] for logprobs, count in values])
-        results[name] = batch.train(policy, lr=0.0), own_pieces(policy, "grad")
+            held = {}
+            for number in batch.own_samples:
+                held[number] = fixed.drifted[key][number][: batch.target_counts[number]].numpy()
+            inputs[key] = TargetValues(batch, held)
+        engine.trainer.begin_step(lr=0.0)
+        metrics = engine.trainer.update(batch, minibatch.objective, inputs)
+        results[name] = metrics, own_pieces(engine, "grad")
     return results
 
 
@@ -154,8 +174,9 @@ def test_the_plain_version_equals_trl(fixed, model_dir, tmp_path, name):
     data = Dataset.from_list([{"prompt": "x"}])
     trainer = trl.GRPOTrainer(model, len, config, data, processing_class=byte_tokenizer())
     trainer.beta, trainer.current_gradient_accumulation_steps = 0.2 * (name == "grpo"), 1
-    prompts = [torch.tensor(g.prompt.input_ids).long() for g in fixed.groups for _ in g.completions]
-    completions = [torch.tensor(one.tokens) for g in fixed.groups for one in g.completions]
+    trajectories = [one for group in fixed.groups for one in group.trajectories]
+    prompts = [torch.tensor(t.sample.input_ids[: t.prompt_length]).long() for t in trajectories]
+    completions = [torch.tensor(one.completion_ids) for one in trajectories]
     inputs = {
         "prompt_ids": pad(prompts, padding_side="left"),
         "prompt_mask": pad(list(map(torch.ones_like, prompts)), padding_side="left"),
@@ -186,22 +207,25 @@ def test_a_huge_log_ratio_stays_finite(ratio, weight, gap):
     far = logprobs.detach() + gap
     inputs = {"advantage": torch.tensor([1.0, -1.0]), "weight": torch.full((2,), weight)}
     inputs |= {"old": far, "reference": far, "sampler": far - gap * 2}
-    objective = clipped_objective(GrpoConfig(ratio=ratio, kl_coef=1, importance_cap=2), [1, 1], 2)
-    terms = objective.terms(Targets(logprobs, None, torch.arange(2), inputs))
+    objective = clipped_objective(GrpoConfig(ratio=ratio, kl_coef=1, importance_cap=2), 2)
+    terms = objective.terms(Targets(logprobs, None, inputs, torch.arange(2), torch.arange(2)))
     terms["train/loss"].backward()
     assert torch.stack(list(terms.values())).isfinite().all() and logprobs.grad.isfinite().all()
 
 
-def _updates_without_signal(fixed, policy):
+def _updates_without_signal(fixed, engine):
     def weights():
-        return torch.cat([piece.data.flatten() for piece, _ in policy.optimizer.pieces("weight")])
+        return torch.cat([piece.data.flatten() for piece, _ in engine.optimizer.pieces("weight")])
 
     moved = []
-    truncated = [Completion([5] * 3, [0.0] * 3, 0.0, True)] * 2
-    cut_off = Group(0, fixed.groups[0].prompt, truncated, rewards=np.array([0.0, 1.0]))
+    truncated = [trajectory([7] * 23, [5] * 3, truncated=True)] * 2
+    cut_off = Group(0, truncated, rewards=np.array([0.0, 1.0]))
     for groups in (fixed.groups, fixed.groups[1:2], [cut_off]):
         before = weights()
-        metrics = update(policy, GrpoConfig(mask_truncated=True), groups, 1e-3, Phases())
+        sampled = as_if_sampled(groups, engine.topology)
+        engine.trainer.begin_step(lr=1e-3)
+        make_updates(GrpoConfig(mask_truncated=True), sampled, engine.models, engine.trainer)
+        metrics = engine.trainer.end_step().log.reduced()
         moved.append(
             (metrics["train/loss"], metrics["train/grad_norm"], not before.equal(weights()))
         )
