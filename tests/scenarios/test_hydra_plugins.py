@@ -31,7 +31,7 @@ def assert_best_trial(sweep_dir, metric, best):
 
 def test_optuna_finds_the_lowest_validation_loss(train, rows, tmp_path):
     write_jsonl(tmp_path / "held_out.jsonl", rows[:4])
-    search = ["data.validation=held_out.jsonl", "optim.lr=tag(log,interval(1e-5,1e-2))"]
+    search = ["data.validation=held_out.jsonl", "optim.eps=tag(log,interval(1e-5,1e-2))"]
     assert "Best parameters" in train(*OPTUNA, *search, "-m").output
     assert_best_trial(tmp_path / "run", "val/loss", min)
 
