@@ -216,6 +216,8 @@ class MegatronTrainer:
                 name = f"{phase}/dp_rank_{report.dp_rank}"
                 seconds[name] = max(seconds.get(name, 0.0), value)
         is_made = math.isfinite(metrics[_GRAD_NORM])
+        if not is_made:  # A step without an update has no norm, whether it was infinite or NaN.
+            metrics[_GRAD_NORM] = math.nan
         of_update = MetricLog()
         for name, value in {**metrics, **sums}.items():
             reduction = self._reductions.get(name, "mean")
