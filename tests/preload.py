@@ -9,4 +9,5 @@ console.configure()
 
 import nemo_like.algorithms.grpo.algorithm  # noqa: E402
 import nemo_like.cli  # noqa: E402
-import nemo_like.tasks.train  # noqa: E402, F401
+import nemo_like.tasks.train  # noqa: E402
+import nemo_like.tasks.verify  # noqa: E402, F401

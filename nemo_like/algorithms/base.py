@@ -11,6 +11,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, ClassVar
 
+from nemo_like.algorithms.plain import PlainFormulas
 from nemo_like.config.algorithm import AlgorithmConfig
 from nemo_like.interfaces import Models, Trainer
 from nemo_like.metrics import Metrics
@@ -71,6 +72,13 @@ class Algorithm(ABC):
     @abstractmethod
     def validate(self, dataset: Dataset, step: int, models: Models) -> Validation:
         """Score the policy on every row of `dataset`."""
+
+    def plain_formulas(self) -> PlainFormulas | None:
+        """Optional: a second, independent version of `update`, for `task=verify` to compare with.
+
+        Without one it checks all but the loss formula. A subclass does not inherit its parent's.
+        """
+        return None
 
     def validation_rows(self, metric: str) -> dict[str, slice]:
         """The rows behind a validation metric, and behind its version for each named source."""

@@ -9,6 +9,8 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from nemo_like.algorithms.base import Algorithm, Experience, Validation
+from nemo_like.algorithms.plain import PlainFormulas
+from nemo_like.algorithms.sft_plain import sft_formulas
 from nemo_like.config.algorithm import AlgorithmConfig, Needs
 from nemo_like.config.fields import setting
 from nemo_like.data.store.dataset import Dataset
@@ -51,6 +53,9 @@ class Sft(Algorithm):
         for name, part in self.validation_rows("val/loss").items():
             metrics[name] = float(losses[part].sum() / max(dataset.target_counts[part].sum(), 1))
         return Validation(metrics)
+
+    def plain_formulas(self) -> PlainFormulas:
+        return sft_formulas(self.context.corpus.train)
 
 
 def cross_entropy(batch: Batch) -> Objective:

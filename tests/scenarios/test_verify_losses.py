@@ -1,10 +1,11 @@
 """task=verify has a loss of its own, and limits in bf16 that are as tight as rounding allows."""
 
+from dataclasses import replace
 from functools import partial
 
 import pytest
 
-from nemo_like.algorithms import grpo as grpo_module
+from nemo_like.algorithms.grpo import algorithm as grpo_module
 from nemo_like.engine.layers import norm as layers
 from nemo_like.engine.state.optimizer import ShardedOptimizer
 from tests.harness import layout
@@ -40,12 +41,12 @@ def test_each_objective_equals_its_formula(train, grpo, tmp_path, settings, upda
 
 def _change_the_jobs_loss(changes):
     """The job trains with other settings than it was given."""
-    update = grpo_module.update
+    make_updates = grpo_module.make_updates
 
-    def faulty(policy, config, *args):
-        return update(policy, type(config)(**vars(config) | changes), *args)
+    def faulty(config, *args):
+        return make_updates(replace(config, **changes), *args)
 
-    grpo_module.update = faulty
+    grpo_module.make_updates = faulty
 
 
 @pytest.mark.parametrize(

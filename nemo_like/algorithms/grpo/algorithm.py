@@ -10,6 +10,8 @@ import torch
 from nemo_like.algorithms.grpo.advantages import advantages_of
 from nemo_like.algorithms.grpo.config import GrpoConfig
 from nemo_like.algorithms.grpo.loss import clipped_objective, has_gradient, token_weights
+from nemo_like.algorithms.grpo.plain import grpo_formulas
+from nemo_like.algorithms.plain import PlainFormulas
 from nemo_like.algorithms.rollout_algorithm import RolloutAlgorithm
 from nemo_like.config.algorithm import REFERENCE
 from nemo_like.interfaces import Batch, Models, Objective, Trainer
@@ -23,6 +25,9 @@ class Grpo(RolloutAlgorithm):
 
     def update(self, groups: Sequence[Group], models: Models, trainer: Trainer) -> Metrics:
         return make_updates(self.config, groups, models, trainer)
+
+    def plain_formulas(self) -> PlainFormulas:
+        return grpo_formulas(self.config)
 
 
 @dataclass(frozen=True)

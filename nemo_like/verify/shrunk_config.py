@@ -1,0 +1,72 @@
+"""`verify.shrink=true`: the same layout, on a small random model of the same kind and random rows.
+
+Rank 0 holds a whole plain model and its optimizer, which a large model does not allow.
+"""
+
+import json
+import logging
+import math
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+
+from nemo_like.config import Config
+from nemo_like.config.data import DataConfig
+from nemo_like.config.parallel import ParallelConfig
+from nemo_like.models.layout import check_layout
+from nemo_like.models.shrink import VOCAB, write_shrunk
+from nemo_like.sample import IGNORE
+from nemo_like.training.job import load_source
+
+logger = logging.getLogger(__name__)
+
+_MAX_BATCH_SIZE = 8
+
+
+def shrink(config: Config, folder: Path) -> Config:
+    """Write the model and the rows to `folder`, and return the config that uses them."""
+    parallel = config.parallel
+    source = load_source(config, weights=False)
+    check_layout(parallel, source.architecture)
+    layers = min(source.architecture.layers, parallel.pp * parallel.vpp + 1)
+    write_shrunk(source, layers, parallel.tp, folder)
+
+    batch_size = min(config.trainer.batch_size, _MAX_BATCH_SIZE)
+    longest = max(48, 2 * parallel.pad_multiple)
+    rows_file = folder / "rows.jsonl"
+    _write_random_rows(rows_file, batch_size * config.verify.steps, longest, config.seed)
+
+    lora = config.lora
+    if lora.rank and lora.tokens != []:
+        lora = replace(lora, tokens=[1, VOCAB - 1])  # On the first TP rank and on the last.
+    dp = _small_dp(parallel)
+    logger.info("Shrunk to %d layers and dp=%d, with random weights and rows.", layers, dp)
+    return replace(
+        config,
+        cache_dir=str(folder / "cache"),
+        model=replace(config.model, name=str(folder), revision=None),
+        parallel=replace(parallel, dp=dp, stage_layers=None),
+        packing=replace(config.packing, max_tokens=None),
+        data=DataConfig(train=str(rows_file), max_length=longest + config.new_tokens),
+        trainer=replace(config.trainer, batch_size=batch_size),
+        lora=lora,
+    )
+
+
+def _small_dp(parallel: ParallelConfig) -> int:
+    """At most 2, unless expert parallelism needs more."""
+    needed = parallel.ep // math.gcd(parallel.ep, parallel.tp * parallel.cp)
+    if needed > 1:
+        return needed
+    return min(parallel.dp or 1, 2)
+
+
+def _write_random_rows(path: Path, count: int, longest: int, seed: int) -> None:
+    """The second half of each row is trained."""
+    rng = np.random.default_rng(seed)
+    with path.open("w") as file:
+        for length in rng.integers(4, longest, count):
+            ids = rng.integers(1, VOCAB, length).tolist()
+            labels = [IGNORE] * (length // 2) + ids[length // 2 :]
+            print(json.dumps({"input_ids": ids, "labels": labels}), file=file)
