@@ -25,9 +25,11 @@ import torch
 from transformers import AutoModelForCausalLM, LlamaConfig
 
 from nemo_like import cli
-from nemo_like.estimate.memory import GB, Update, estimate_memory
+from nemo_like.estimate.facts import DataFacts, Facts, Machine
+from nemo_like.estimate.memory import GB, PlannedUpdate, estimate_memory
 from nemo_like.estimate.planner_setup import make_planner
-from nemo_like.estimate.steps import load_steps
+from nemo_like.estimate.resolve import resolve
+from nemo_like.estimate.steps import draw_steps
 from nemo_like.models.families import read_architecture
 from nemo_like.runtime import console
 from nemo_like.tasks import train
@@ -116,11 +118,14 @@ def run_in_child(function, *arguments):
 def search(folder, overrides):
     model = read_architecture(llama(hidden=4096, layers=32, vocab=128256, head_dim=128))
     print("| Samples | DP | PP | Algorithm | Slowest of 3 plans, s |")
+    data = DataFacts(longest_rows=(16384,), mean_length=1500, mean_targets=1500)
     cases = [(128, 8, 1), (256, 4, 4), (512, 4, 8), (8192, 128, 4)]
     for algorithm in ("sft", "grpo"):
         for count, dp, pp in cases:
             text = f"algorithm={algorithm} parallel.dp={dp} parallel.pp={pp} {overrides}"
-            planner = make_planner(compose(text), model, 16384)
+            requested = compose(text)
+            machine = Machine(requested.device, dp * pp, has_bf16=True, memory_gb=None)
+            planner = make_planner(resolve(requested, Facts(machine, model, data)), model)
             seconds = []
             for seed in range(3):
                 lengths = long_tailed(np.random.default_rng(seed), count, median=1500, cap=16384)
@@ -130,11 +135,16 @@ def search(folder, overrides):
             print(f"| {count} | {dp} | {pp} | {algorithm} | {max(seconds):.3f} |", flush=True)
 
 
+def first_steps(job):
+    data = job.corpus.train
+    return draw_steps(job.config, data.lengths, data.target_counts).first_steps
+
+
 def measure_run(overrides):
     """Trains once, and returns each metric's mean with the simulated time of the same steps."""
     config = compose(overrides)
     job = prepare_job(config)
-    planned = load_steps(job.config, job.source).planned[WARMUP:]
+    planned = first_steps(job)[WARMUP:]
     run_in_child(train.run, config)
     lines = Path(config.run_dir, "metrics.jsonl").read_text().splitlines()
     rows = [row for row in map(json.loads, lines) if row["step"] > WARMUP]
@@ -212,8 +222,8 @@ def memory(folder, overrides):
     print("| Run | Stage | Estimate, GB | Measured, GB |")
     for layout in ["", "trainer.recompute=true", "parallel.dp=2", "parallel.tp=2", "parallel.pp=2"]:
         job = prepare_job(compose(f"{base} {layout} {overrides}"))
-        planned = load_steps(job.config, job.source).planned
-        updates = [Update(step, job.planner.plan(*step), step.lengths) for step in planned]
+        planned = first_steps(job)
+        updates = [PlannedUpdate(step, job.planner.plan(*step), step.lengths) for step in planned]
         stages = estimate_memory(job.config, job.source.architecture, job.planner, updates)
         peaks = Path(tempfile.mkdtemp(dir=folder))
         run_in_child(on_all_ranks, job, partial(measure_rank, job, peaks))

@@ -2,16 +2,18 @@
 
 import os
 import resource
+from dataclasses import replace
 from functools import partial
 
 import pytest
 import torch
 
+from nemo_like.config.dotted import with_settings
 from nemo_like.config.parallel import ParallelConfig
 from nemo_like.errors import UserError
 from nemo_like.runtime import devices
 from nemo_like.runtime.world import find_world
-from nemo_like.tasks import train as train_task
+from nemo_like.training import run as training_run
 from tests import harness
 from tests.harness import compose, layout
 from tests.simulated_gpu.state import GPU_COUNT
@@ -139,7 +141,7 @@ def _print_a_ranks_settings(soft_limit):
     resource.setrlimit(
         resource.RLIMIT_NOFILE, (soft_limit, resource.getrlimit(resource.RLIMIT_NOFILE)[1])
     )
-    train_task.enter_run_dir = lambda _: report() or os._exit(0)
+    training_run.enter_run_dir = lambda _: report() or os._exit(0)
 
 
 def test_a_rank_gets_all_its_sockets_and_expandable_segments_unless_the_user_chose(train):
@@ -155,8 +157,8 @@ def _differ_on_rank_1():
     check = ranks._check_agreement
 
     def on_a_smaller_gpu(job):
-        job.config.trainer.recompute = torch.distributed.get_rank() == 1
-        check(job)
+        chosen = {"trainer.recompute": torch.distributed.get_rank() == 1}
+        check(replace(job, config=with_settings(job.config, chosen)))
 
     ranks._check_agreement = on_a_smaller_gpu
 

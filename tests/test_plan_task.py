@@ -11,10 +11,12 @@ import grimp
 import pytest
 from matplotlib.image import imread
 
+from nemo_like.config.model import ModelConfig
 from nemo_like.errors import UserError
+from nemo_like.estimate import forecast
 from nemo_like.planning.planner import Planner
 from nemo_like.tasks import plan
-from nemo_like.training.job import load_source
+from nemo_like.training.inputs import load_source
 from tests.conftest import LENGTHS
 from tests.harness import compose, layout
 
@@ -22,7 +24,7 @@ from tests.harness import compose, layout
 @pytest.fixture
 def estimate(model_dir, tmp_path, monkeypatch):
     """Runs the task in this process, without its picture, and returns estimates.json."""
-    monkeypatch.setattr(plan, "draw_timelines", lambda *_: None)
+    monkeypatch.setattr(forecast, "draw_timelines", lambda *_: None)
     (tmp_path / "model").mkdir()
     shutil.copy(model_dir / "config.json", tmp_path / "model")
 
@@ -54,9 +56,10 @@ def test_the_plan_is_what_training_runs(train, device):
             assert row[f"max_seq_in_batch/dp_rank_{number}"] == max(samples(rank))
 
 
-def test_planning_does_not_import_megatron():
+@pytest.mark.parametrize("task", ["plan", "preview"])
+def test_a_task_without_weights_does_not_import_megatron(task):
     imports = grimp.build_graph("nemo_like", include_external_packages=True, cache_dir=None)
-    assert not imports.chain_exists("nemo_like.tasks.plan", "megatron")
+    assert not imports.chain_exists(f"nemo_like.tasks.{task}", "megatron")
 
 
 def test_a_large_world_from_lengths_alone(estimate):
@@ -75,7 +78,7 @@ def test_grpo_plans_whole_groups_at_full_length(estimate):
 
 
 def test_the_state_takes_18_bytes_a_parameter_and_shards(estimate, model_dir):
-    model = load_source(compose(f"model.name={model_dir}"), weights=False).architecture
+    model = load_source(ModelConfig(str(model_dir)), None, weights=False).architecture
     count = sum(map(math.prod, model.tensor_shapes().values())) / 2**30
     for dp in (1, 4):
         (stage,) = estimate(f"dp={dp}")["memory_gb"]

@@ -28,7 +28,7 @@ def test_a_recipe_fits_with_every_sample_at_full_length(name, tmp_path):
     AutoConfig.for_model(family, max_position_embeddings=32768, **shape).save_pretrained(tmp_path)
     config = harness.compose(f"experiment={name}")
     (tmp_path / "lengths").write_text(
-        f"{LENGTHS[name] - config.new_tokens}\n" * config.trainer.batch_size
+        f"{LENGTHS[name] - config.algorithm.needs.new_tokens}\n" * config.trainer.batch_size
     )
     options = [f"experiment={name}", f"model.name={tmp_path}", "plan.lengths=lengths"]
     options += [f"parallel.dp={gpus // config.parallel.replica_size}", "partition.budget=0"]

@@ -5,13 +5,17 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from nemo_like.algorithms.sft import SftConfig
 from nemo_like.config import Config
+from nemo_like.config.dotted import with_settings
 from nemo_like.config.parallel import PackingConfig, ParallelConfig
 from nemo_like.config.training import TrainerConfig
-from nemo_like.estimate.planner_setup import least_max_tokens, make_planner
-from nemo_like.estimate.sizing import Demand, choose_sizes, largest_microbatches
+from nemo_like.estimate.facts import DataFacts, Facts, Machine
+from nemo_like.estimate.planner_setup import make_planner
+from nemo_like.estimate.resolve import resolve
+from nemo_like.estimate.sizing import least_max_tokens
+from nemo_like.estimate.worst_case import WorstCase, largest_microbatches
 from nemo_like.models.families import Architecture
-from nemo_like.models.layout import split_layers
 from nemo_like.planning.packing import Packing
 from tests.harness import compose, layout
 
@@ -23,9 +27,16 @@ def sized(model, length, memory_gb, text=""):
     device = "cuda" if memory_gb else "cpu"
     fixed = "precision=bf16", f"device={device}", f"data.max_length={length}"
     config = compose(*fixed, "trainer.batch_size=128", *layout(text))
-    config.parallel.stage_layers = split_layers(config.parallel, model, 1.0)
-    choose_sizes(config, model, Demand.of(config, np.full(1000, length), length), memory_gb)
-    return config
+    machine = Machine(device, 1, True, memory_gb)
+    return resolve(config, Facts(machine, model, data_facts(config, [length] * 1000)))
+
+
+def data_facts(config, lengths):
+    return DataFacts.of_lengths(np.array(lengths), np.array(lengths), config.trainer.batch_size)
+
+
+def worst_case(config, lengths):
+    return WorstCase.of(config.algorithm.needs, data_facts(config, lengths))
 
 
 @pytest.mark.parametrize(
@@ -67,24 +78,27 @@ def test_a_group_asks_for_its_prompt_once_in_each_microbatch():
         ("packing.share_prompts=false", 32 * 2010),
     ]:
         config = compose(*layout(f"{options} trainer.batch_size=1 {more}"))
-        assert Demand.of(config, np.array([2000]), 2000).of_rank(config) == tokens
+        assert worst_case(config, [2000]).tokens_per_rank(config) == tokens
 
 
 def test_a_pipeline_holds_the_rest_of_a_step_too():
     config = compose("packing.max_tokens=100", "trainer.batch_size=5", *layout("pp=4"))
-    demand = Demand.of(config, np.full(9, 38), 38)
-    assert largest_microbatches(config, demand) == [[38, 38, 24], [38, 38, 14]]
+    microbatches = largest_microbatches(config, worst_case(config, [38] * 9))
+    assert microbatches == [
+        [38, 38, 24],
+        [38, 38, 14],
+    ]
 
 
 def test_the_floor_keeps_a_small_model_from_many_small_microbatches():
     counts = {}
     for floor in ("null", "0"):
         config = sized(QWEN3_SMALL, 2048, 80, f"pp=2 partition.floor_tokens={floor}")
-        planner = make_planner(config, QWEN3_SMALL, 2048)
+        planner = make_planner(config, QWEN3_SMALL)
         [microbatches] = planner.plan([256] * 64, [128] * 64)
         counts[config.partition.floor_tokens] = len(microbatches)
     assert counts[5086] <= 4 < counts[0]
-    assert make_planner(sized(QWEN3_SMALL, 2048, None), QWEN3_SMALL, 2048).cost.floor == 0
+    assert make_planner(sized(QWEN3_SMALL, 2048, None), QWEN3_SMALL).cost.floor == 0
 
 
 @settings(derandomize=True, deadline=None)
@@ -100,10 +114,12 @@ def test_the_largest_microbatches_are_legal_and_hold_the_longest_sample(
     tp, pp, cp, dp, vpp = sizes
     parallel = ParallelConfig(tp=tp, pp=pp, cp=cp, dp=dp, vpp=vpp if pp > 1 else 1)
     packing = PackingConfig(name="padded" if padded else "packed")
-    config = Config(parallel=parallel, packing=packing, trainer=TrainerConfig(batch_size=8))
-    packing.max_tokens = least_max_tokens(config, max(lengths)) + room
-    microbatches = largest_microbatches(config, Demand.of(config, np.array(lengths), max(lengths)))
-    padded_lengths = Packing(packing.max_tokens, parallel.pad_multiple, padded).padded_lengths
+    trainer = TrainerConfig(batch_size=8)
+    config = Config(algorithm=SftConfig(), parallel=parallel, packing=packing, trainer=trainer)
+    max_tokens = least_max_tokens(config, max(lengths)) + room
+    config = with_settings(config, {"packing.max_tokens": max_tokens})
+    microbatches = largest_microbatches(config, worst_case(config, lengths))
+    padded_lengths = Packing(max_tokens, parallel.pad_multiple, padded).padded_lengths
     assert max(microbatches[0]) == max(lengths)
-    assert all(sum(padded_lengths(one)) <= packing.max_tokens for one in microbatches)
+    assert all(sum(padded_lengths(one)) <= max_tokens for one in microbatches)
     assert len(microbatches) >= (pp if parallel.vpp > 1 else 1)

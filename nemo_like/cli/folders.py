@@ -143,7 +143,9 @@ def as_written(composed: DictConfig, keys: Iterable[str]) -> dict[str, str]:
 
 
 def _values(config: Config) -> dict[str, Any]:
-    return {key: value for key, value, _ in settings(config)}
+    """With the learning rate filled in, as the names of existing folders were made from it."""
+    values = {key: value for key, value, _ in settings(config)}
+    return values | {"optim.lr": config.learning_rate}
 
 
 def _belongs_to(

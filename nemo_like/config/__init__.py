@@ -79,20 +79,13 @@ class Config:
     # The dotted keys that the user set, on the command line or in a recipe. It is not a setting.
     given: frozenset[str] = not_a_setting(frozenset())
 
-    def __post_init__(self) -> None:
-        if self.optim.lr is None:
-            self.optim.lr = self._default_lr()
-
-    def _default_lr(self) -> float | None:
-        if type(self.algorithm) is AlgorithmConfig:  # The bare schema, before one is chosen.
-            return None
+    @property
+    def learning_rate(self) -> float:
+        """optim.lr, or else the algorithm's default."""
+        if self.optim.lr is not None:
+            return self.optim.lr
         needs = self.algorithm.needs
         return needs.lora_lr if self.lora.rank else needs.lr
-
-    @property
-    def new_tokens(self) -> int:
-        """The most that sampling adds to a row."""
-        return self.algorithm.needs.new_tokens
 
     @property
     def has_reference_model(self) -> bool:

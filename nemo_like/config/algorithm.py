@@ -4,10 +4,11 @@ The rest of the program sizes, plans and checks a job from `Needs` alone, so it 
 which algorithm is running.
 """
 
-from collections.abc import Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, Self
 
+from nemo_like.config.dotted import with_settings
 from nemo_like.metrics import Metric
 
 REFERENCE = "reference"  # The frozen model that has the weights which the run started from.
@@ -22,6 +23,9 @@ class SamplingNeeds:
     kv_cache_bytes: int
     validation_group_sizes: Sequence[int] = (1,)
     sorts_vocabulary: bool = False  # As top-p without top-k does.
+    # The keys that set these limits, if there are any, for messages that advise lowering them.
+    max_new_tokens_key: str = "max_new_tokens"
+    kv_cache_gb_key: str | None = None
 
 
 @dataclass(frozen=True)
@@ -81,6 +85,22 @@ class AlgorithmConfig:
     def scoring_settings(self) -> dict[str, Any]:
         """The settings that change what a validation of the same model gives."""
         return {}
+
+    def for_resume(
+        self, saved: Mapping[str, Any], chosen: Collection[str], batch_size: int
+    ) -> Self:
+        """The settings for resuming a run that has `saved` these, by their names in this class.
+
+        `chosen` are those that the user has set, then or now.
+        """
+        return self
+
+    def for_evaluation(self, saved: Mapping[str, Any], chosen: Collection[str]) -> Self:
+        """The settings for scoring a run: the `saved` ones, but for those that the user has set.
+
+        `saved` is empty if another algorithm trained the run.
+        """
+        return with_settings(self, {key: saved[key] for key in saved if key not in chosen})
 
     def for_verify(self, shrinks: bool) -> Self:
         """The settings with which task=verify gets a gradient out of any model, and quickly."""

@@ -116,7 +116,7 @@ class OptimConfig:
 
     @property
     def peak_lr(self) -> float:
-        assert self.lr is not None  # Config fills it in.
+        assert self.lr is not None  # A resolved config has one.
         return self.lr
 
 

@@ -1,4 +1,8 @@
-"""The sample lengths of the steps that `task=plan` looks at."""
+"""The sample lengths of the steps that task=plan looks at.
+
+The rows are drawn as training would draw them, so the plan is the one that the run will follow.
+Sampled completions are not known in advance, and each is taken to be as long as it may be.
+"""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -6,69 +10,74 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
-from nemo_like.algorithms.grpo.config import GrpoConfig
 from nemo_like.config import Config
+from nemo_like.config.algorithm import SamplingNeeds
 from nemo_like.data.store.order import BatchOrder, Lookahead
 from nemo_like.errors import UserError
-from nemo_like.estimate.sizing import Demand
-from nemo_like.models.source import ModelSource
 from nemo_like.planning.workload import BatchLengths
-from nemo_like.training.job import load_corpus
+
+_MOST_DIGITS = 9
 
 
 @dataclass(frozen=True)
-class Steps:
-    planned: list[BatchLengths]
-    heaviest: BatchLengths  # It holds the longest row, even if no planned step does.
-    in_run: int
-    demand: Demand
-    target_share: float
+class StepLengths:
+    first_steps: list[BatchLengths]  # As many as plan.steps asks for.
+    heaviest: BatchLengths  # It holds the longest row, even if none of the first steps does.
+    steps_in_run: int
 
 
-def load_steps(config: Config, source: ModelSource) -> Steps:
-    """As training would draw them. In GRPO, every completion is taken to be as long as allowed."""
-    new_tokens, trainer = config.new_tokens, config.trainer
-    validation: NDArray | tuple[()] = ()
-    if config.plan.lengths is None:
-        corpus = load_corpus(config, source)
-        lengths, targets = corpus.train.lengths, corpus.train.target_counts
-        validation = corpus.validation.lengths if corpus.validation else ()
-        longest = int(max(lengths.max(), np.max(validation, initial=0)))
-    else:
-        lengths, targets = _read_lengths(config.plan.lengths)
-        longest = int(lengths.max())
-        if longest + new_tokens > (config.data.max_length or longest + new_tokens):
-            raise UserError(
-                f"plan.lengths={config.plan.lengths} makes a sample of {longest + new_tokens} "
-                f"tokens, beyond data.max_length={config.data.max_length}. Give the lengths as "
-                "they will be trained, or set data.max_length=null."
-            )
-    copies, demand = 1, Demand.of(config, lengths, longest, validation)
-    if isinstance(config.algorithm, GrpoConfig):
-        lengths, targets = lengths + new_tokens, np.full_like(lengths, new_tokens)
-        copies = config.algorithm.group_size
+def draw_steps(config: Config, lengths: NDArray, target_counts: NDArray) -> StepLengths:
+    """From the length and the number of targets of each training row."""
+    trainer = config.trainer
     order = BatchOrder(len(lengths), trainer.batch_size, config.data.shuffle, config.seed)
     batches = Lookahead(order, lengths, config.partition.lookahead)
-    in_run = trainer.max_steps or order.steps_for(trainer.epochs)
-    drawn, position = [], 0
+    steps_in_run = trainer.max_steps or order.steps_for(trainer.epochs)
+    rows_by_step = []
+    position = 0
     pending: list[int] = []
-    for _ in range(min(in_run, config.plan.steps)):
+    for _ in range(min(steps_in_run, config.plan.steps)):
         rows, pending = batches.batch(position, pending)
         position += len(rows)
-        drawn.append(np.array(rows))
-    heaviest = max(drawn, key=lambda rows: (lengths[rows].max(), lengths[rows].sum())).copy()
-    if len(drawn) < in_run:
+        rows_by_step.append(np.array(rows))
+
+    needs = config.algorithm.needs
+
+    def weight(rows: NDArray) -> tuple[int, int]:
+        return lengths[rows].max(), lengths[rows].sum() + len(rows) * needs.new_tokens
+
+    heaviest = max(rows_by_step, key=weight).copy()
+    if len(rows_by_step) < steps_in_run:  # A later step may have the longest row.
         heaviest[lengths[heaviest].argmax()] = lengths.argmax()
 
-    def as_step(rows: NDArray) -> BatchLengths:
-        samples = np.repeat(rows, copies)
-        return BatchLengths(lengths[samples].tolist(), targets[samples].tolist())
+    def samples_of(rows: NDArray) -> BatchLengths:
+        if needs.sampling:
+            return _with_completions(lengths[rows], needs.sampling)
+        return BatchLengths(lengths[rows].tolist(), target_counts[rows].tolist())
 
-    share = float(targets.sum() / lengths.sum())
-    return Steps(list(map(as_step, drawn)), as_step(heaviest), in_run, demand, share)
+    return StepLengths(list(map(samples_of, rows_by_step)), samples_of(heaviest), steps_in_run)
 
 
-def _read_lengths(name: str) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
+def _with_completions(prompt_lengths: NDArray, sampling: SamplingNeeds) -> BatchLengths:
+    lengths = np.repeat(prompt_lengths, sampling.group_size) + sampling.max_new_tokens
+    return BatchLengths(lengths.tolist(), [sampling.max_new_tokens] * len(lengths))
+
+
+def read_lengths(config: Config) -> tuple[NDArray, NDArray]:
+    """Each row's length and number of targets, from the file that plan.lengths names."""
+    name = str(config.plan.lengths)
+    table = np.array(_read_rows(name), np.int64)
+    lengths, target_counts = table.T
+    longest = int(lengths.max()) + config.algorithm.needs.new_tokens
+    if config.data.max_length and longest > config.data.max_length:
+        raise UserError(
+            f"plan.lengths={name} makes a sample of {longest} tokens, beyond "
+            f"data.max_length={config.data.max_length}. Give the lengths as they will be trained, "
+            "or set data.max_length=null."
+        )
+    return lengths, target_counts
+
+
+def _read_rows(name: str) -> list[tuple[int, int]]:
     try:
         text = Path(name).expanduser().read_text(encoding="utf-8-sig", errors="replace")
     except OSError as error:
@@ -78,20 +87,29 @@ def _read_lengths(name: str) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
         ) from None
     rows = []
     for number, line in enumerate(text.splitlines(), 1):
-        if not (words := line.split()):
+        if not line.strip():
             continue
-        values = [int(word) for word in words if word.isdecimal() and len(word) < 10]
-        if len(words) == len(values) == 1:
-            values.append(values[0] - 1)  # Nothing predicts the first token.
-        elif len(words) != len(values):
-            values = []
-        if len(values) != 2 or not 0 <= values[1] <= values[0] or not values[0]:
+        row = _parse_row(line)
+        if row is None:
             raise UserError(
                 f"plan.lengths: {name}, line {number}, is {line[:40]!r}. Write a positive whole "
                 "length, and optionally after it how many of those tokens are trained."
             )
-        rows.append(values)
+        rows.append(row)
     if not rows:
         raise UserError(f"plan.lengths={name} is empty. Write one sample length a line.")
-    table = np.array(rows, np.int64)
-    return table[:, 0], table[:, 1]
+    return rows
+
+
+def _parse_row(line: str) -> tuple[int, int] | None:
+    """None unless the line is a length, with or without a number of targets after it."""
+    words = line.split()
+    if len(words) > 2 or not all(word.isdecimal() and len(word) <= _MOST_DIGITS for word in words):
+        return None
+    length = int(words[0])
+    targets = length - 1  # Nothing predicts the first token.
+    if len(words) == 2:
+        targets = int(words[1])
+    if length == 0 or targets > length:
+        return None
+    return length, targets

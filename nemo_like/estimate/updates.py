@@ -1,58 +1,77 @@
-"""The updates on which `task=plan` estimates memory and compares layouts."""
+"""The updates on which task=plan estimates memory and compares layouts.
 
+A whole step can be too large to plan once for each layout. And for an algorithm that samples, a
+step is not one update of plain samples: it has minibatches, whose completions share their prompts.
+"""
+
+import math
 from dataclasses import replace
 
-from nemo_like.algorithms.grpo.config import GrpoConfig
 from nemo_like.config import Config
-from nemo_like.estimate.memory import Update
+from nemo_like.config.algorithm import Needs
+from nemo_like.estimate.memory import PlannedUpdate
 from nemo_like.estimate.planner_setup import keeps_groups_together
 from nemo_like.planning.bundles import Bundle, Bundler
 from nemo_like.planning.planner import Planner
 from nemo_like.planning.workload import BatchLengths
 
-_MANY_SAMPLES, _FEWEST_RANKS = 512, 2
-_LENGTHS_TRIED = 4
+_MANY_SAMPLES = 512
+_FEWEST_RANKS = 2
+_COMPLETION_LENGTHS_TRIED = 4
 
 
 def on_fewer_ranks(
-    config: Config, planner: Planner, step: BatchLengths
+    needs: Needs, planner: Planner, step: BatchLengths
 ) -> tuple[Planner, BatchLengths]:
     """A large step's stand-in: some of its DP ranks, with their share of rows of every length."""
-    group = config.algorithm.group_size if isinstance(config.algorithm, GrpoConfig) else 1
     ranks = max(_FEWEST_RANKS, planner.dp * _MANY_SAMPLES // len(step.lengths))
     if ranks >= planner.dp:
         return planner, step
-    rows = sorted(range(0, len(step.lengths), group), key=lambda first: -step.lengths[first])
-    count, lengths, targets = -(-len(rows) * ranks // planner.dp), [], []
-    for number in range(count):
-        first = rows[number * len(rows) // count]
-        lengths += step.lengths[first : first + group]
-        targets += step.targets[first : first + group]
+    samples_per_row = needs.sampling.group_size if needs.sampling else 1
+    row_starts = range(0, len(step.lengths), samples_per_row)
+    longest_first = sorted(row_starts, key=step.lengths.__getitem__, reverse=True)
+    kept_rows = math.ceil(len(row_starts) * ranks / planner.dp)
+    lengths: list[int] = []
+    targets: list[int] = []
+    for number in range(kept_rows):
+        start = longest_first[number * len(row_starts) // kept_rows]
+        lengths += step.lengths[start : start + samples_per_row]
+        targets += step.targets[start : start + samples_per_row]
     return replace(planner, dp=ranks), BatchLengths(lengths, targets)
 
 
-def grpo_updates(config: Config, planner: Planner, step: BatchLengths) -> list[Update]:
+def sampled_updates(config: Config, planner: Planner, step: BatchLengths) -> list[PlannedUpdate]:
     """The step's heaviest minibatch, with its prompts shared as they are in training.
 
     Shorter completions are tried too, because they may fill a microbatch more tightly.
     """
-    grpo, updates = config.algorithm, []
-    assert isinstance(grpo, GrpoConfig)
-    planner, step = on_fewer_ranks(config, planner, step)
-    size, longest_first = grpo.group_size, sorted(step.lengths, reverse=True)
-    count = -(-len(longest_first) // (size * grpo.minibatches)) * size
-    prompts = [length - grpo.max_new_tokens for length in longest_first[:count]]
-    for halvings in range(_LENGTHS_TRIED):
-        new_tokens = max(1, grpo.max_new_tokens >> halvings)
-        lengths, targets = [prompt + new_tokens for prompt in prompts], [new_tokens] * count
-        bundler = Bundler(lengths, targets, prompts, planner.packing, planner.cost)
-        bundles: list[Bundle] = [(index,) for index in range(count)]
-        if keeps_groups_together(config):
-            groups = [tuple(range(first, first + size)) for first in range(0, count, size)]
-            bundles = bundler.bundle(groups, planner.dp, planner.pipeline.pp)
-        items = BatchLengths(
-            list(map(bundler.tokens, bundles)), [new_tokens * len(b) for b in bundles]
-        )
-        plan = planner.plan(*items, list(map(bundler.cost, bundles)), quick=True)
-        updates.append(Update(items, plan, lengths))
+    needs = config.algorithm.needs
+    assert needs.sampling
+    planner, step = on_fewer_ranks(needs, planner, step)
+    group_size = needs.sampling.group_size
+    groups = math.ceil(len(step.lengths) / (group_size * needs.minibatches))
+    longest_samples = sorted(step.lengths, reverse=True)[: groups * group_size]
+    prompts = [length - needs.new_tokens for length in longest_samples]
+    bundle_size = group_size if keeps_groups_together(config) else 1
+    updates = []
+    for halvings in range(_COMPLETION_LENGTHS_TRIED):
+        new_tokens = max(1, needs.new_tokens // 2**halvings)
+        updates.append(_plan_update(planner, prompts, new_tokens, bundle_size))
     return updates
+
+
+def _plan_update(
+    planner: Planner, prompts: list[int], new_tokens: int, bundle_size: int
+) -> PlannedUpdate:
+    """`prompts` has each sample's prompt length. Every `bundle_size` samples share a prompt."""
+    lengths = [prompt + new_tokens for prompt in prompts]
+    bundler = Bundler(lengths, [new_tokens] * len(lengths), prompts, planner.packing, planner.cost)
+    groups: list[Bundle] = []
+    for start in range(0, len(lengths), bundle_size):
+        groups.append(tuple(range(start, start + bundle_size)))
+    bundles = bundler.bundle(groups, planner.dp, planner.pipeline.pp)
+    items = BatchLengths(
+        list(map(bundler.tokens, bundles)), list(map(bundler.target_count, bundles))
+    )
+    plan = planner.plan(*items, list(map(bundler.cost, bundles)), quick=True)
+    return PlannedUpdate(items, plan, lengths)

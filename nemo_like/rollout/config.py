@@ -2,6 +2,7 @@
 
 import math
 import re
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
@@ -92,6 +93,8 @@ class RolloutConfig(AlgorithmConfig):
             kv_cache_bytes=int(self.kv_cache_gb * 2**30),
             validation_group_sizes=(1, self.pass_at) if self.pass_at else (1,),
             sorts_vocabulary=self.top_p < 1 and not self.top_k,
+            max_new_tokens_key="algorithm.max_new_tokens",
+            kv_cache_gb_key="algorithm.kv_cache_gb",
         )
         # Gradients that come from rewards are noisy, and need small steps.
         return Needs("prompts", self._metrics(), sampling, lr=1e-6, lora_lr=1e-5)
@@ -132,6 +135,11 @@ class RolloutConfig(AlgorithmConfig):
     @property
     def scoring_settings(self) -> dict[str, Any]:
         return {key: getattr(self, key) for key in _SCORING_KEYS}
+
+    def for_evaluation(self, saved: Mapping[str, Any], chosen: Collection[str]) -> Self:
+        if "rewards" in chosen and self.rewards != saved.get("rewards"):
+            chosen = {*chosen, "reward_weights", "format_regex"}  # These go with the rewards.
+        return super().for_evaluation(saved, chosen)
 
     def for_verify(self, shrinks: bool) -> Self:
         return replace(

@@ -27,13 +27,7 @@ def cpu_has_bf16() -> bool:
     return any(capabilities.get(feature) for feature in ("avx512_bf16", "amx_bf16", "bf16"))
 
 
-def choose_precision(requested: str, device: str) -> str:
-    if requested != "auto":
-        return requested
-    return "bf16" if _has_bf16(device) else "fp32"
-
-
-def _has_bf16(device: str) -> bool:
+def has_bf16(device: str) -> bool:
     if device == "cuda":
         return torch.cuda.get_device_capability()[0] >= 8  # From Ampere on.
     return cpu_has_bf16()

@@ -3,17 +3,17 @@
 import logging
 
 from nemo_like.config import Config
-from nemo_like.training.job import cache_dir, load_corpus, load_source
+from nemo_like.training.inputs import cache_folder, load_corpus, load_source
 
 logger = logging.getLogger(__name__)
 
 
 def run(config: Config) -> None:
-    source = load_source(config, weights=True)
+    source = load_source(config.model, config.cache_dir, weights=True)
     corpus = load_corpus(config, source)
     logger.info(
         "Prepared %s rows in %s, and the model in %s. The same overrides now run offline.",
         f"{len(corpus.train):,}",
-        cache_dir(config),
+        cache_folder(config.cache_dir),
         source.folder,
     )

@@ -20,7 +20,7 @@ from nemo_like.runtime.world import find_world
 from nemo_like.sample import IGNORE
 from nemo_like.storage import replace_text
 from nemo_like.tasks import TaskFolders
-from nemo_like.training.job import load_corpus, load_source
+from nemo_like.training.inputs import load_corpus, load_source
 
 _ROWS_SAVED = 100
 _PERCENTILES = {"min": 0, "p50": 50, "p90": 90, "p99": 99, "max": 100}
@@ -33,7 +33,7 @@ Decode = Callable[[list[int]], Any]
 def run(config: Config) -> TaskFolders | None:
     if (world := find_world()) and world.rank:
         return None
-    source = load_source(config, weights=False)
+    source = load_source(config.model, config.cache_dir, weights=False)
     corpus, tokenizer = load_corpus(config, source), source.tokenizer()
     train, prompts = corpus.train, config.algorithm.needs.rows == "prompts"
     folder = Path(config.run_dir or default_run_dir()).expanduser()

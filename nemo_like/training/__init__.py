@@ -1,1 +1,10 @@
-"""A checked job, the training loop, validation and resuming."""
+"""From a config to a trained or an evaluated model. Here the algorithm and the engine meet.
+
+- Before the ranks start, run_settings.py takes over what a saved run has decided, and job.py opens
+  the model and the data (inputs.py) and resolves the config. ranks.py then starts the ranks.
+- run.py begins or resumes a run (resume.py, format_1_data.py), and loop.py trains it: step.py,
+  schedule.py, best.py and saver.py are the loop's parts.
+- export.py turns a checkpoint into a model, in a folder that export_folder.py has checked.
+- evaluated_model.py finds what task=eval should score, and evaluation.py scores it. trusted_code.py
+  keeps a checkpoint from choosing the code that this runs.
+"""

@@ -16,7 +16,7 @@ from torch import Tensor
 from nemo_like.collectives import from_all_ranks, own_rank, rank_count, wait_for_all
 from nemo_like.config import Config
 from nemo_like.config.fields import settings
-from nemo_like.config.model import LoraConfig
+from nemo_like.config.model import LoraConfig, ModelConfig
 from nemo_like.config.outputs import ExportConfig
 from nemo_like.data.chat.template_defaults import with_defaults
 from nemo_like.engine.state.checkpoint import read_weights
@@ -40,7 +40,7 @@ from nemo_like.runtime.durable import publishing
 from nemo_like.runtime.run_state import RunState, read_state
 from nemo_like.storage.shared_folder import is_edited, read_record, recorded_files, updating
 from nemo_like.training.export_folder import check_contents, check_writable
-from nemo_like.training.job import load_source
+from nemo_like.training.inputs import load_source
 
 DESCRIPTION = "model"  # A checkpoint's folder of config and tokenizer files.
 
@@ -156,7 +156,7 @@ def _write(folder: Path, checkpoint: Path, state: RunState, config: Config) -> N
     read: Callable[[Shapes], dict[str, Tensor]] = partial(read_weights, checkpoint)
     if state.settings["lora.rank"]:
         lora = saved_lora(state)
-        base = base_model(state, config)
+        base = base_model(state, config.model, config.cache_dir)
         adapters = read(adapter_shapes(base.architecture, lora))
         if own_rank() == 0:
             write_adapter(folder, *peft_adapter(base, lora, adapters))
@@ -214,16 +214,16 @@ def saved_lora(state: RunState) -> LoraConfig:
     return LoraConfig(**{key: state.settings[f"lora.{key}"] for key, *_ in settings(LoraConfig())})
 
 
-def base_model(state: RunState, config: Config) -> ModelSource:
+def base_model(state: RunState, model: ModelConfig, cache_dir: str | None) -> ModelSource:
     """The model that a LoRA checkpoint's adapters belong to.
 
     It is looked for where the run found it, and then at `model.name`.
     """
-    places = [(state.model_locator, state.model_commit), (config.model.name, config.model.revision)]
+    places = [(state.model_locator, state.model_commit), (model.name, model.revision)]
     for name, revision in places:
         with suppress(UserError):
-            model = replace(config.model, name=name, revision=revision)
-            source = load_source(replace(config, model=model), weights=True)
+            candidate = replace(model, name=name, revision=revision)
+            source = load_source(candidate, cache_dir, weights=True)
             if source.matches(state.model_fingerprint):
                 return source
     raise UserError(

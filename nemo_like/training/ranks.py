@@ -23,7 +23,8 @@ from nemo_like.engine.scheduling import BatchScheduler
 from nemo_like.engine.topology import connect, create_topology
 from nemo_like.engine.trainer import MegatronTrainer
 from nemo_like.errors import RunError, UserError
-from nemo_like.estimate.sizing import largest_microbatches, memory_advice
+from nemo_like.estimate.sizing import memory_advice
+from nemo_like.estimate.worst_case import largest_microbatches
 from nemo_like.interfaces import Models
 from nemo_like.models.adapters import InitialAdapters, initial_adapters
 from nemo_like.runtime.hardware import cpu_has_bf16, peak_memory_gb
@@ -51,7 +52,7 @@ def _on_rank(job: Job, function: Callable[[torch.device], None], device: torch.d
         details = " ".join([*getattr(error, "__notes__", []), shortfall])
         raise RunError(
             f"Rank {own_rank()} ran out of GPU memory. {details}\n"
-            + memory_advice(job.config, job.demand)
+            + memory_advice(job.config, job.worst_case)
         ) from None
     finally:
         close_workers()
@@ -130,7 +131,7 @@ def make_models(job: Job, policy: MegatronModel, loads_frozen: bool = True) -> M
 def try_largest_microbatch(job: Job, trainer: MegatronTrainer) -> None:
     """So that a GPU that is too small says so now, and not hours into the run."""
     config = job.config
-    microbatches = largest_microbatches(config, job.demand)
+    microbatches = largest_microbatches(config, job.worst_case)
     tokens = sum(microbatches[0])
     try:
         trainer.try_microbatches(microbatches)

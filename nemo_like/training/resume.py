@@ -13,8 +13,8 @@ from nemo_like.data.store.order import EpochOrder
 from nemo_like.errors import UserError
 from nemo_like.rewards.digests import code_digests
 from nemo_like.runtime.run_state import RunState, read_state
+from nemo_like.training.format_1_data import has_cached_rows, require_older_files, with_new_samples
 from nemo_like.training.job import Job
-from nemo_like.training.retokenised import has_cached_rows, require_older_files, with_new_samples
 
 logger = logging.getLogger(__name__)
 

@@ -1,141 +1,94 @@
-"""What a job takes over from the settings of the run that it resumes or evaluates."""
+"""What a job takes over from the settings of the run that it resumes or evaluates.
 
-import copy
-from collections.abc import Collection
-from contextlib import suppress
-from functools import reduce
+Each function derives a new requested config, which is then resolved like any other. None of them
+reads a file. The rules for `algorithm.*` keys are the algorithm's own.
+"""
+
+from collections.abc import Collection, Mapping
+from dataclasses import replace
 from importlib.resources import files
 from pathlib import Path
 from typing import Any
 
-from nemo_like.algorithms.grpo.config import GrpoConfig
-from nemo_like.algorithms.sft import SftConfig
 from nemo_like.config import Config
+from nemo_like.config.algorithm import AlgorithmConfig
+from nemo_like.config.dotted import with_settings
 from nemo_like.config.fields import settings
-from nemo_like.data.cache import digest
-from nemo_like.errors import UserError
 from nemo_like.runtime.run_state import RunState
-from nemo_like.training.job import cache_dir
 
 # The defaults that decide what is learnt, and that follow from the job or the release.
 _KEPT_ON_RESUME = ("optim.lr", "data.max_length", "data.overlong", "lora.tokens")
+_KEPT_FOR_EVALUATION = ("data.", "seed", "precision")
 _VALIDATION_KEYS = {"data.validation", "data.validation_fraction"}
 _BUNDLED = "nemo_like/data/bundled"
 
 
-def for_resume(config: Config, saved: RunState) -> Config:
+def for_resume(requested: Config, saved: RunState) -> Config:
     """A key that the user never set keeps the value that the run began with."""
-    config, was = copy.deepcopy(config), saved.settings
-    chosen = config.given | set(saved.given)
-    if was["algorithm.name"] != _get(config, "algorithm.name"):
-        return config  # This is no resume, and is refused with its cause later.
-    for key in _KEPT_ON_RESUME:
-        if key not in chosen:
-            _set(config, key, was[key])
-    if config.data.max_length and "data.max_length" not in chosen:  # Prompts keep their room.
-        config.data.max_length += config.new_tokens - was.get("algorithm.max_new_tokens", 0)
-    if config.data.train is None and (bundled := _bundled_file(was["data.train"])):
-        config.data.train = bundled
-    algorithm = config.algorithm
-    if isinstance(algorithm, GrpoConfig) and _has_same_preset(config, was, chosen):
-        algorithm.minibatches = min(was["algorithm.minibatches"], config.trainer.batch_size)
-    if (config.model.name, config.model.revision) == (was["model.name"], was.get("model.revision")):
-        config.model.revision = saved.model_commit or config.model.revision
-    return config
+    if not is_algorithm_of(saved, requested.algorithm.name):
+        return requested  # This is no resume, and is refused with its cause later.
+    chosen = requested.given | set(saved.given)
+    kept = {key: saved.settings[key] for key in _KEPT_ON_RESUME if key not in chosen}
+
+    if kept.get("data.max_length"):  # The prompts keep their room if the completions change.
+        kept["data.max_length"] += requested.algorithm.needs.new_tokens
+        kept["data.max_length"] -= as_trained(requested.algorithm, saved).needs.new_tokens
+    if requested.data.train is None:
+        kept["data.train"] = bundled_file(saved.settings["data.train"])
+    saved_model = (saved.settings["model.name"], saved.settings.get("model.revision"))
+    if saved.model_commit and (requested.model.name, requested.model.revision) == saved_model:
+        kept["model.revision"] = saved.model_commit
+    kept["algorithm"] = requested.algorithm.for_resume(
+        algorithm_settings(requested.algorithm, saved.settings),
+        _algorithm_keys(chosen),
+        requested.trainer.batch_size,
+    )
+    return with_settings(requested, kept)
 
 
-def _has_same_preset(config: Config, was: dict[str, Any], chosen: Collection[str]) -> bool:
-    """A run does not record its `algorithm=` preset, but each has a clip of its own."""
-    if "algorithm.minibatches" in chosen:
-        return False
-    clip = [key for key in ("algorithm.clip_low", "algorithm.clip_high") if key not in chosen]
-    return all(_get(config, key) == was[key] for key in clip)
-
-
-def for_evaluation(config: Config, saved: RunState) -> Config:
-    """The run's data, algorithm and precision, wherever the user has not chosen others."""
-    config, was = copy.deepcopy(config), saved.settings
-    if "algorithm.name" not in config.given:
-        config.algorithm = GrpoConfig() if was["algorithm.name"] == "grpo" else SftConfig()
-    sections = ["data.", "seed", "precision"]
-    if was["algorithm.name"] == _get(config, "algorithm.name"):
-        sections.append("algorithm.")
-    chosen = set(config.given)
+def for_evaluation(requested: Config, saved: RunState) -> Config:
+    """The run's data, algorithm settings and precision, wherever the user has not chosen others."""
+    chosen = set(requested.given)
     # The run's validation rows would win over the user's choice of other rows.
     if chosen & {"data.train", *_VALIDATION_KEYS}:
         chosen |= _VALIDATION_KEYS
-    if "algorithm.rewards" in chosen and _get(config, "algorithm.rewards") != was.get(
-        "algorithm.rewards"
-    ):
-        chosen |= {"algorithm.reward_weights", "algorithm.format_regex"}
-    for key, _, _ in list(settings(config)):
-        if key in was and key not in chosen and key.startswith(tuple(sections)):
-            _set(config, key, _found_from_here(key, was[key], Path(saved.work_dir)))
-    if isinstance(config.algorithm, GrpoConfig):
-        config.algorithm.minibatches = 1  # Nothing is trained, so no batch size limits it.
-        if "algorithm.rewards" not in chosen and "algorithm." in sections:
-            _require_own_rewards(config, saved)
-    return config
+    kept: dict[str, Any] = {"checkpoint.best": None, "trainer.validate_every": 0}
+    for key, _, _ in settings(requested):
+        if key.startswith(_KEPT_FOR_EVALUATION) and key in saved.settings and key not in chosen:
+            kept[key] = saved.settings[key]
+
+    inherited = {}
+    if is_algorithm_of(saved, requested.algorithm.name):
+        inherited = algorithm_settings(requested.algorithm, saved.settings)
+    algorithm = requested.algorithm.for_evaluation(inherited, _algorithm_keys(chosen))
+    return replace(with_settings(requested, kept), algorithm=algorithm)
 
 
-def note_own_rewards(config: Config, state: RunState) -> None:
-    """Remember that this user chose the run's reward code, so that task=eval may run it too."""
-    if _reward_code(state):
-        with suppress(OSError):  # A prepared cache may be read-only.
-            _note(config, state).parent.mkdir(exist_ok=True)
-            _note(config, state).touch()
+def is_algorithm_of(saved: RunState, name: str) -> bool:
+    """A user's algorithm stays the same one when the path to its file changes."""
+    return Path(name).name == Path(saved.settings["algorithm.name"]).name
 
 
-def _require_own_rewards(config: Config, saved: RunState) -> None:
-    """A checkpoint from someone else must not choose what code is run."""
-    if (code := _reward_code(saved)) and not _note(config, saved).exists():
-        rewards = ",".join(saved.settings["algorithm.rewards"])
-        raise UserError(
-            f"The run was scored by {' and '.join(code)}, and code runs only if you have named it. "
-            f"If you trust it, add algorithm=grpo 'algorithm.rewards=[{rewards}]'."
-        )
+def as_trained(algorithm: AlgorithmConfig, saved: RunState) -> AlgorithmConfig:
+    """This algorithm, with the settings that the saved run gave it."""
+    return with_settings(algorithm, algorithm_settings(algorithm, saved.settings))
 
 
-def _reward_code(state: RunState) -> list[str]:
-    return [spec for spec in state.settings.get("algorithm.rewards", []) if ":" in spec]
+def algorithm_settings(algorithm: AlgorithmConfig, saved: Mapping[str, Any]) -> dict[str, Any]:
+    """The saved values of the keys that this algorithm still has, without `algorithm.`."""
+    values = {}
+    for key, _, _ in settings(algorithm):
+        if key != "name" and f"algorithm.{key}" in saved:
+            values[key] = saved[f"algorithm.{key}"]
+    return values
 
 
-def _note(config: Config, state: RunState) -> Path:
-    name = digest([state.run_id, state.work_dir, _reward_code(state)])
-    return cache_dir(config) / "own-rewards" / name
+def _algorithm_keys(keys: Collection[str]) -> set[str]:
+    return {key.removeprefix("algorithm.") for key in keys if key.startswith("algorithm.")}
 
 
-def _found_from_here(key: str, value: Any, work_dir: Path) -> Any:
-    """The value, with its paths no longer relative to where the run was started."""
-    if key not in ("data.train", "data.validation", "data.template", "algorithm.rewards"):
-        return value
-    if isinstance(value, list):
-        return [_found_from_here(key, item, work_dir) for item in value]
-    if isinstance(value, dict):
-        return value | {"path": _found_from_here(key, value["path"], work_dir)}
-    if not isinstance(value, str):
-        return value
-    if bundled := _bundled_file(value):
-        return bundled
-    path = value.rpartition(":")[0] if key == "algorithm.rewards" else value
-    if not path or Path(path).is_absolute() or work_dir.absolute() == Path.cwd():
-        return value
-    # Anything else is a hub name, a module or a built-in, or has moved along with the run.
-    is_there = (work_dir / path).exists() or any(work_dir.glob(path))
-    return str(work_dir / value) if is_there else value
-
-
-def _bundled_file(path: Any) -> str | None:
+def bundled_file(path: Any) -> str | None:
     """Where this installation has a bundled file that another one named."""
     if isinstance(path, str) and Path(path).parent.match(_BUNDLED):
         return str(files("nemo_like.data") / "bundled" / Path(path).name)
     return None
-
-
-def _get(config: Config, key: str) -> Any:
-    return reduce(getattr, key.split("."), config)
-
-
-def _set(config: Config, key: str, value: Any) -> None:
-    *section, name = key.split(".")
-    setattr(reduce(getattr, section, config), name, value)

@@ -1,4 +1,7 @@
-"""Saving a run's checkpoints in the background, and saving when the run fails."""
+"""Saving a run's checkpoints in the background, and saving when the run fails.
+
+Training waits only while the tensors are copied. The state is copied too, as the loop changes it.
+"""
 
 import copy
 import logging
@@ -10,6 +13,8 @@ import torch
 
 from nemo_like import heartbeat
 from nemo_like.collectives import own_rank
+from nemo_like.config.algorithm import Needs
+from nemo_like.data.corpus import Corpus
 from nemo_like.engine.state.checkpoint import PendingSave
 from nemo_like.engine.state.optimizer import ShardedOptimizer
 from nemo_like.models.description import write_description
@@ -38,8 +43,11 @@ class Saver:
         checkpoints: Checkpoints,
         device: torch.device,
     ) -> None:
-        self._job, self._state, self._optimizer = job, state, optimizer
-        self._checkpoints, self._config = checkpoints, job.config.checkpoint
+        self._job = job
+        self._config = job.config.checkpoint
+        self._state = state
+        self._optimizer = optimizer
+        self._checkpoints = checkpoints
         self._background = Background(device)
         self._saved_step = state.step if state.step in checkpoints.steps() else None
         self._saved_at = time.monotonic()
@@ -60,9 +68,11 @@ class Saver:
         heartbeat.beat()
         self.wait()
         tensors = PendingSave(self._optimizer, self._config.buffer_gb * 2**30)
-        write, state = partial(self._write, tensors), copy.deepcopy(self._state)
+        write = partial(self._write, tensors)
+        state = copy.deepcopy(self._state)
         self._background.start(partial(self._checkpoints.save, state, write, self._config.keep))
-        self._saved_step, self._saved_at = state.step, time.monotonic()
+        self._saved_step = state.step
+        self._saved_at = time.monotonic()
 
     def add_validation(self) -> None:
         """Bring a checkpoint that was saved before its validation up to date."""
@@ -95,10 +105,20 @@ class Saver:
     def _write(self, tensors: PendingSave, folder: Path) -> dict[str, int]:
         checksums = tensors.write(folder)
         if own_rank() == 0:
-            corpus, end = self._job.corpus, self._job.corpus.end_of_turn
-            if not (self._job.config.new_tokens or end in corpus.special_targets):
-                end = None  # A base model may have a template, and be trained on plain text.
+            corpus = self._job.corpus
             write_description(
-                folder / DESCRIPTION, self._job.source, corpus.stop_ids, corpus.chat_template, end
+                folder / DESCRIPTION,
+                self._job.source,
+                corpus.stop_ids,
+                corpus.chat_template,
+                _learnt_end_of_turn(corpus, self._job.config.algorithm.needs),
             )
         return checksums
+
+
+def _learnt_end_of_turn(corpus: Corpus, needs: Needs) -> int | None:
+    """The token with which the trained model ends a reply, if the run teaches it one."""
+    # Prompts have no targets yet, but their sampled completions end with this token.
+    if needs.rows == "prompts" or corpus.end_of_turn in corpus.special_targets:
+        return corpus.end_of_turn
+    return None  # A base model may have a template, and be trained on plain text.

@@ -17,7 +17,7 @@ from nemo_like.config.parallel import ParallelConfig
 from nemo_like.models.layout import check_layout
 from nemo_like.models.shrink import VOCAB, write_shrunk
 from nemo_like.sample import IGNORE
-from nemo_like.training.job import load_source
+from nemo_like.training.inputs import load_source
 
 logger = logging.getLogger(__name__)
 
@@ -27,7 +27,7 @@ _MAX_BATCH_SIZE = 8
 def shrink(config: Config, folder: Path) -> Config:
     """Write the model and the rows to `folder`, and return the config that uses them."""
     parallel = config.parallel
-    source = load_source(config, weights=False)
+    source = load_source(config.model, config.cache_dir, weights=False)
     check_layout(parallel, source.architecture)
     layers = min(source.architecture.layers, parallel.pp * parallel.vpp + 1)
     write_shrunk(source, layers, parallel.tp, folder)

@@ -1,6 +1,8 @@
 """GRPO's settings, and what it declares to the rest of the job. docs/grpo.md explains the loss."""
 
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, replace
+from typing import Any, Self
 
 from nemo_like.config.algorithm import REFERENCE, Needs
 from nemo_like.config.fields import setting
@@ -91,6 +93,22 @@ class GrpoConfig(RolloutConfig):
             minibatches=self.minibatches,
             entropy=self.entropy_coef > 0,
         )
+
+    def for_resume(
+        self, saved: Mapping[str, Any], chosen: Collection[str], batch_size: int
+    ) -> Self:
+        """A run keeps the minibatches that its preset had when it began."""
+        if "minibatches" in chosen:
+            return self
+        # A run does not record its `algorithm=` preset, but each preset has a clip of its own.
+        for key in ("clip_low", "clip_high"):
+            if key not in chosen and getattr(self, key) != saved[key]:
+                return self
+        return replace(self, minibatches=min(saved["minibatches"], batch_size))
+
+    def for_evaluation(self, saved: Mapping[str, Any], chosen: Collection[str]) -> Self:
+        """Nothing is trained, so the batch size must not limit the minibatches."""
+        return replace(super().for_evaluation(saved, chosen), minibatches=1)
 
     def check(self, batch_size: int) -> None:
         super().check(batch_size)

@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 
 from nemo_like.sample import Prompt, Sample
 
-# An entry of the index. training/retokenised.py reads the caches of earlier releases with it.
+# An entry of the index. training/format_1_data.py reads the caches of earlier releases with it.
 ENTRY = np.dtype(
     [
         ("source", "<i8"),  # Which payload.

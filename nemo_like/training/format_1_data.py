@@ -16,7 +16,8 @@ from nemo_like.data.store.dataset import ENTRY, Dataset
 from nemo_like.data.store.order import EpochOrder
 from nemo_like.errors import UserError
 from nemo_like.runtime.run_state import STATE, RunState
-from nemo_like.training.job import Job, cache_dir
+from nemo_like.training.inputs import cache_folder
+from nemo_like.training.job import Job
 
 logger = logging.getLogger(__name__)
 
@@ -24,7 +25,7 @@ logger = logging.getLogger(__name__)
 def has_cached_rows(job: Job, saved: RunState) -> bool:
     """Whether the cache still has the run's samples, and they were made from the job's rows."""
     data = job.corpus.train
-    for about in cache_dir(job.config).glob("data/*/about.json"):
+    for about in cache_folder(job.config.cache_dir).glob("data/*/about.json"):
         with suppress(OSError, ValueError, KeyError):
             if json.loads(about.read_bytes())["fingerprint"] == saved.data_fingerprint:
                 origins = np.fromfile(about.with_name("index"), ENTRY)["origin"]

@@ -1,0 +1,199 @@
+"""What a run would do on GPUs that are yet to be booked: the work of task=plan.
+
+It plans the run's first steps with each partition, estimates their time and memory, and ranks the
+other layouts. The results are printed as they come, and then written to the run directory.
+"""
+
+import json
+from collections.abc import Sequence
+from dataclasses import asdict, replace
+from itertools import chain
+from pathlib import Path
+from statistics import fmean
+from typing import Any
+
+from nemo_like.config import Config
+from nemo_like.config.parallel import ParallelConfig
+from nemo_like.errors import RunError, UserError
+from nemo_like.estimate import tables
+from nemo_like.estimate.facts import Facts, Machine
+from nemo_like.estimate.layouts import LayoutEstimate, rank_layouts
+from nemo_like.estimate.memory import PlannedUpdate, estimate_memory
+from nemo_like.estimate.picture import draw_timelines
+from nemo_like.estimate.planner_setup import make_planner
+from nemo_like.estimate.progress import with_progress
+from nemo_like.estimate.resolve import resolve
+from nemo_like.estimate.sizing import memory_advice
+from nemo_like.estimate.steps import StepLengths
+from nemo_like.estimate.updates import sampled_updates
+from nemo_like.estimate.worst_case import WorstCase
+from nemo_like.planning.partitions import BY_COUNT
+from nemo_like.planning.planner import Planner
+from nemo_like.planning.workload import BatchLengths, Plan
+from nemo_like.runtime.hardware import has_bf16
+from nemo_like.storage import replace_text
+
+_ASSUMED_MEMORY_GB = 80
+_USABLE = 0.9  # The rest of a GPU is for CUDA, NCCL and fragmentation.
+_PARTITIONS = (*reversed(BY_COUNT), "balanced")  # From the simplest to the best.
+
+
+def target_machine(config: Config) -> Machine:
+    """The GPUs that `plan` describes. Only with device=cpu is the plan for this machine."""
+    plan = config.plan
+    if (plan.gpus is None) != (plan.memory_gb is None):
+        raise UserError("plan.gpus and plan.memory_gb rank the layouts together. Set both.")
+    ranks = plan.gpus or 1
+    if config.device == "cpu":
+        return Machine("cpu", ranks, has_bf16("cpu"), memory_gb=None)
+    return Machine("cuda", ranks, has_bf16=True, memory_gb=plan.memory_gb or _ASSUMED_MEMORY_GB)
+
+
+class Forecast:
+    """Making one refuses the settings that a run would refuse. `report` does the slow work."""
+
+    def __init__(self, requested: Config, facts: Facts, steps: StepLengths) -> None:
+        self._requested = requested
+        self._facts = facts
+        self._steps = steps
+        self._config = resolve(requested, facts)
+        self._planner = make_planner(self._config, facts.model)
+
+    def report(self, run_dir: Path) -> None:
+        self._announce()
+        plans = self._plan_with_each_partition()
+        estimates: dict[str, Any] = {
+            "partitions": self._compare_partitions(plans),
+            "memory_gb": self._estimate_memory(plans[self._planner.partition]),
+        }
+        if self._config.plan.gpus:
+            estimates["layouts"] = list(map(asdict, self._rank_layouts()))
+        try:
+            self._write(run_dir, plans, estimates)
+        except OSError as error:
+            raise RunError(
+                f"Could not write the plan's files in {run_dir} ({error}). If the disk is full or "
+                "read-only, make room or choose another run_dir."
+            ) from None
+        print(f"\nWrote plan.json, estimates.json and timeline.png in {run_dir}")
+
+    def _announce(self) -> None:
+        text = (
+            f"Planning {len(self._steps.first_steps)} of {self._steps.steps_in_run} steps "
+            f"(plan.steps) at {_layout_name(self._config.parallel)}, with up to "
+            f"{self._planner.packing.max_tokens:,} tokens a microbatch"
+        )
+        if self._config.trainer.recompute:
+            text += " and recomputation"
+        print(f"{text}.", flush=True)
+
+    def _plan_with_each_partition(self) -> dict[str, list[Plan]]:
+        plans: dict[str, list[Plan]] = {name: [] for name in _PARTITIONS}
+        for step in with_progress(self._steps.first_steps, "steps"):
+            for name in _PARTITIONS:
+                plans[name].append(replace(self._planner, partition=name).plan(*step))
+        return plans
+
+    def _compare_partitions(self, plans: dict[str, list[Plan]]) -> dict[str, dict[str, Any]]:
+        summaries = {}
+        for name in _PARTITIONS:
+            summaries[name] = _summarise(self._planner, self._steps.first_steps, plans[name])
+        tables.show_partitions(summaries, self._planner.partition)
+        return summaries
+
+    def _estimate_memory(self, plans: Sequence[Plan]) -> list[dict[str, float]]:
+        config, facts = self._config, self._facts
+        worst_case = WorstCase.of(config.algorithm.needs, facts.data)
+        updates = self._heaviest_updates(plans)
+        stages = estimate_memory(config, facts.model, self._planner, updates, worst_case.rollouts)
+        tables.show_memory(config, stages)
+        memory_gb = facts.machine.memory_gb
+        if memory_gb and max(stage.total for stage in stages) > _USABLE * memory_gb:
+            print(f"This does not fit in {_USABLE:.0%} of {memory_gb:g} GB (plan.memory_gb).")
+            print(memory_advice(config, worst_case))
+        return [asdict(stage) | {"total": stage.total} for stage in stages]
+
+    def _heaviest_updates(self, plans: Sequence[Plan]) -> list[PlannedUpdate]:
+        """Those that may set the peak of memory."""
+        heaviest = self._steps.heaviest
+        if self._config.algorithm.needs.sampling:
+            return sampled_updates(self._config, self._planner, heaviest)
+        updates = []
+        for step, plan in zip(self._steps.first_steps, plans, strict=True):
+            updates.append(PlannedUpdate(step, plan, step.lengths))
+        if heaviest not in self._steps.first_steps:
+            updates.append(PlannedUpdate(heaviest, self._planner.plan(*heaviest), heaviest.lengths))
+        return updates
+
+    def _rank_layouts(self) -> list[LayoutEstimate]:
+        """Those that fit, the fastest first. A layout recomputes only if it has to."""
+        gpus, memory_gb = self._config.plan.gpus, self._config.plan.memory_gb
+        assert memory_gb
+        layouts = rank_layouts(self._requested, self._facts, self._steps)
+        fastest: dict[tuple[int, ...], LayoutEstimate] = {}
+        for layout in layouts:
+            if layout.memory_gb <= _USABLE * memory_gb:
+                fastest.setdefault((layout.tp, layout.pp, layout.cp, layout.ep), layout)
+        fitting = list(fastest.values())
+        room = f"{_USABLE:.0%} of {gpus} x {memory_gb:g} GB"
+        if fitting:
+            tables.show_layouts(fitting, room)
+        else:
+            tables.show_that_none_fits(layouts, room)
+        return fitting
+
+    def _write(
+        self, run_dir: Path, plans: dict[str, list[Plan]], estimates: dict[str, Any]
+    ) -> None:
+        steps = self._steps.first_steps
+        lengths = list(map(_as_lengths, steps, plans[self._planner.partition]))
+        replace_text(run_dir / "plan.json", json.dumps({"steps": lengths}))
+        replace_text(run_dir / "estimates.json", json.dumps(estimates, indent=2))
+        layout = _layout_name(self._config.parallel)
+        draw_timelines(
+            run_dir / "timeline.png",
+            f"Step 1, simulated: {len(steps[0].lengths):,} samples at {layout}",
+            self._planner.workload(*steps[0]),
+            {name: plans[name][0] for name in plans},
+        )
+
+
+def _layout_name(parallel: ParallelConfig) -> str:
+    words = [f"DP={parallel.dp}", f"PP={parallel.pp}"]
+    others = {"VPP": parallel.vpp, "TP": parallel.tp, "CP": parallel.cp, "EP": parallel.ep}
+    for name, size in others.items():
+        if size > 1:
+            words.append(f"{name}={size}")
+    return ", ".join(words)
+
+
+def _as_lengths(step: BatchLengths, plan: Plan) -> list[list[list[int]]]:
+    """The plan with each sample's length in place of its index."""
+    ranks = []
+    for rank in plan:
+        microbatches = []
+        for microbatch in rank:
+            microbatches.append([step.lengths[index] for index in microbatch])
+        ranks.append(microbatches)
+    return ranks
+
+
+def _summarise(
+    planner: Planner, steps: Sequence[BatchLengths], plans: Sequence[Plan]
+) -> dict[str, Any]:
+    """The means of the plans' metrics over the steps."""
+    values: dict[str, list[float]] = {}
+    step_costs = []
+    longest_by_rank: dict[int, list[int]] = {}
+    for step, plan in zip(steps, plans, strict=True):
+        for name, value in planner.metrics(plan, *step).items():
+            values.setdefault(name.removeprefix("plan/"), []).append(value)
+        step_costs.append(sum(map(planner.cost.sample, *step)))
+        for rank, microbatches in enumerate(_as_lengths(step, plan)):
+            longest = max(chain.from_iterable(microbatches), default=0)
+            longest_by_rank.setdefault(rank, []).append(longest)
+    summary: dict[str, Any] = {name: fmean(values[name]) for name in values}
+    # This mean is weighted, so that a long step counts for more.
+    summary["time_over_ideal"] = fmean(values["time_over_ideal"], step_costs)
+    summary["max_seq_in_batch"] = list(map(fmean, longest_by_rank.values()))
+    return summary

@@ -1,0 +1,81 @@
+"""The one place where a config's automatic values are filled in.
+
+`resolve` reads no file, no environment and no device, and changes nothing. Training, evaluation and
+task=plan all call it, so a plan has the settings that the run will have.
+"""
+
+from nemo_like.config import Config
+from nemo_like.config.dotted import with_settings
+from nemo_like.errors import UserError
+from nemo_like.estimate.facts import DataFacts, Facts, Machine
+from nemo_like.estimate.planner_setup import with_planner_defaults
+from nemo_like.estimate.sizing import check_max_tokens, choose_sizes
+from nemo_like.estimate.worst_case import WorstCase
+from nemo_like.models.adapters import adapter_shapes
+from nemo_like.models.families import Architecture
+from nemo_like.models.layout import check_expert_layout, check_layout, split_layers
+
+
+def resolve(requested: Config, facts: Facts) -> Config:
+    """The config with every automatic value filled in. Raises a UserError if it cannot run."""
+    check_without_data(requested, facts.machine, facts.model)
+    config = _for_machine(requested, facts.machine)
+    needs = config.algorithm.needs
+    target_share = _target_share(facts.data, needs.new_tokens)
+    config = with_settings(
+        config,
+        {
+            "optim.lr": config.learning_rate,
+            "lora.tokens": _lora_tokens(config, facts),
+            "parallel.stage_layers": split_layers(config.parallel, facts.model, target_share),
+        },
+    )
+    worst_case = WorstCase.of(needs, facts.data)
+    check_max_tokens(config, worst_case.longest)
+    config = choose_sizes(config, facts.model, worst_case, facts.machine.memory_gb)
+    return with_planner_defaults(config, facts.model)
+
+
+def check_without_data(requested: Config, machine: Machine, model: Architecture) -> None:
+    """The refusals of `resolve` that need not wait for the weights or for tokenising."""
+    config = _for_machine(requested, machine)
+    check_layout(config.parallel, model)
+    check_expert_layout(config.parallel, model)
+    if config.model.router_aux_coef and not model.experts:
+        raise UserError("model.router_aux_coef needs a mixture of experts. Set it to 0.")
+    if config.lora.rank and not adapter_shapes(model, config.lora):
+        raise UserError("lora.targets=[mlp] finds no dense MLP in this model. Add attention.")
+    together = config.algorithm.needs.together
+    if config.packing.rows and config.packing.rows < together:
+        raise UserError(
+            f"packing.rows={config.packing.rows} cannot hold the {together} samples that this "
+            f"algorithm needs in one microbatch. Use packing.rows={together} or more."
+        )
+
+
+def _for_machine(config: Config, machine: Machine) -> Config:
+    precision = config.precision
+    if precision == "auto":
+        precision = "bf16" if machine.has_bf16 else "fp32"
+    dp = config.parallel.dp or max(1, machine.ranks // config.parallel.replica_size)
+    return with_settings(
+        config, {"device": machine.device, "precision": precision, "parallel.dp": dp}
+    )
+
+
+def _target_share(data: DataFacts, new_tokens: int) -> float:
+    """The share of all tokens that are trained on, with completions at their longest."""
+    return (new_tokens or data.mean_targets) / (data.mean_length + new_tokens)
+
+
+def _lora_tokens(config: Config, facts: Facts) -> list[int] | None:
+    """A base model has never seen a chat's tokens, and adapters alone cannot teach it those."""
+    lora = config.lora
+    if not lora.rank:
+        return lora.tokens
+    tokens = sorted(set(facts.data.special_targets if lora.tokens is None else lora.tokens))
+    vocab = facts.model.vocab
+    for token in tokens:
+        if not 0 <= token < vocab:
+            raise UserError(f"lora.tokens holds {token}. Use ids from 0 to {vocab - 1}.")
+    return tokens

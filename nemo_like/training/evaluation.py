@@ -1,0 +1,84 @@
+"""Scoring one model on the job's ranks, and writing the results: the work of task=eval.
+
+The score is the algorithm's own validation, so it can be compared with what training has logged.
+"""
+
+import json
+import logging
+from pathlib import Path
+
+import torch
+
+from nemo_like import heartbeat
+from nemo_like.algorithms.base import Validation
+from nemo_like.collectives import own_rank
+from nemo_like.config import Config
+from nemo_like.config.data import DataConfig
+from nemo_like.config.fields import as_tree
+from nemo_like.engine.state.checkpoint import read_weights
+from nemo_like.errors import RunError
+from nemo_like.models.adapters import InitialAdapters, adapter_shapes
+from nemo_like.runtime.durable import replace_text
+from nemo_like.runtime.report import write_records
+from nemo_like.runtime.run_dir import enter_run_dir, set_aside
+from nemo_like.training.evaluated_model import EvaluatedModel
+from nemo_like.training.job import Job
+from nemo_like.training.ranks import load_policy, make_algorithm, make_models
+
+logger = logging.getLogger(__name__)
+
+_METRICS = "metrics.jsonl"
+_COMPLETIONS = "completions.jsonl"
+_ABOUT = "evaluation.json"
+
+
+def evaluate(job: Job, model: EvaluatedModel, device: torch.device) -> None:
+    """All ranks call this."""
+    config = job.config
+    dataset = job.corpus.validation
+    assert dataset is not None
+    algorithm = make_algorithm(job, model.step)
+    run_dir = enter_run_dir(config.run_dir)
+    adapters = None
+    if model.adapters:
+        shapes = adapter_shapes(job.source.architecture, config.lora)
+        adapters = InitialAdapters(shapes, config.seed, read_weights(model.adapters, shapes))
+    models = make_models(job, load_policy(job, device, adapters), loads_frozen=False)
+    with heartbeat.interruptible():
+        validation = algorithm.validate(dataset, model.step, models)
+    if own_rank() != 0:
+        return
+
+    _write_results(run_dir, config, model, validation)
+    if validation.is_unscored:
+        raise RunError(
+            f"No completion got a reward; they are in {run_dir}. Check algorithm.rewards, "
+            "and that the rows have the columns that it reads."
+        )
+    logger.info("Evaluated %s on %d rows of %s.", model.name, len(dataset), _data_name(config.data))
+    figures = "".join(f"\n  {name}  {value:.4f}" for name, value in validation.metrics.items())
+    logger.info("The results are in %s%s", run_dir, figures)
+
+
+def _write_results(
+    run_dir: Path, config: Config, model: EvaluatedModel, validation: Validation
+) -> None:
+    earlier = []
+    for name in (_METRICS, _COMPLETIONS, _ABOUT):
+        if (run_dir / name).exists():
+            earlier.append(run_dir / name)
+    if earlier:
+        logger.info("The earlier results are now in %s", set_aside(run_dir, earlier))
+    about = {"model": model.name, "data": _data_name(config.data), "config": as_tree(config)}
+    replace_text(run_dir / _ABOUT, json.dumps(about, indent=2))
+    write_records(run_dir / _METRICS, [{"step": model.step, **validation.metrics}])
+    if validation.records:
+        write_records(run_dir / _COMPLETIONS, validation.records)
+
+
+def _data_name(config: DataConfig) -> str:
+    key = "validation" if config.validation else "train"
+    paths = ", ".join(source.path for source in config.sources(key))
+    if config.validation_fraction:
+        return f"the held-out part of {paths}"
+    return paths

@@ -1,0 +1,84 @@
+"""Opening the model and the data that a config names.
+
+Every task that reads them does so here, so task=prepare fills the very caches that training reads.
+"""
+
+import logging
+import os
+from pathlib import Path
+
+from nemo_like.config import Config
+from nemo_like.config.algorithm import SamplingNeeds
+from nemo_like.config.model import ModelConfig
+from nemo_like.data.corpus import Corpus, prepare_corpus
+from nemo_like.errors import UserError
+from nemo_like.models.source import ModelSource, open_model
+
+logger = logging.getLogger(__name__)
+
+
+def cache_folder(cache_dir: str | None) -> Path:
+    """The folder that the setting `cache_dir` stands for."""
+    default = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "nemo-like"
+    return Path(cache_dir or default).expanduser().absolute()
+
+
+def _hub_cache(cache_dir: str | None) -> Path | None:
+    """Unless the user names a place, huggingface_hub chooses it."""
+    return cache_folder(cache_dir) / "hub" if cache_dir else None
+
+
+def load_source(model: ModelConfig, cache_dir: str | None, *, weights: bool) -> ModelSource:
+    folder = cache_folder(cache_dir)
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise UserError(f"cache_dir cannot be created ({error}). Choose another.") from None
+    return open_model(model, folder, weights=weights, hub_cache=_hub_cache(cache_dir))
+
+
+def require_data(config: Config) -> None:
+    if config.data.train is None and not (config.task == "eval" and config.data.validation):
+        raise UserError(
+            f"data.train is not set, so there are no rows for model.name={config.model.name}. "
+            "Give a file, glob, folder or hub name, or data=demo for the bundled rows."
+        )
+
+
+def load_corpus(config: Config, source: ModelSource) -> Corpus:
+    require_data(config)
+    needs = config.algorithm.needs
+    context = source.architecture.context
+    if needs.sampling:
+        _require_room_for_prompts(needs.sampling, config.data.max_length, context)
+    corpus = prepare_corpus(
+        config.data,
+        source,
+        cache_folder(config.cache_dir),
+        max_length=(config.data.max_length or context) - needs.new_tokens,
+        prompts=needs.rows == "prompts",
+        trains=config.task != "eval",
+        hub_cache=_hub_cache(config.cache_dir),
+    )
+    for note in corpus.notes:
+        logger.info(note)
+    longest = int(corpus.train.lengths.max()) + needs.new_tokens
+    if longest > context:
+        logger.info("Samples reach %d tokens, beyond the model's context of %d.", longest, context)
+    return corpus
+
+
+def _require_room_for_prompts(
+    sampling: SamplingNeeds, max_length: int | None, context: int
+) -> None:
+    if (max_length or context) > sampling.max_new_tokens:
+        return
+    setting = f"{sampling.max_new_tokens_key}={sampling.max_new_tokens}"
+    if max_length:
+        raise UserError(
+            f"data.max_length={max_length} bounds prompt and completion together, and leaves no "
+            f"room beside {setting}. Raise the one or lower the other."
+        )
+    raise UserError(
+        f"{setting} leaves no room for a prompt in the model's context of {context}. Lower it."
+    )

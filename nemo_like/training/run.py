@@ -1,0 +1,91 @@
+"""What a training job does with its run directory: begin, resume, or find the run finished.
+
+The same command does all three, so that a job which a scheduler starts again needs no changes.
+"""
+
+import logging
+from contextlib import suppress
+from pathlib import Path
+
+import torch
+
+from nemo_like.collectives import from_all_ranks, own_rank
+from nemo_like.config import Config
+from nemo_like.config.outputs import ExportConfig
+from nemo_like.errors import UserError
+from nemo_like.runtime import signals
+from nemo_like.runtime.checkpoints import Checkpoints
+from nemo_like.runtime.run_dir import enter_run_dir
+from nemo_like.runtime.run_state import read_state
+from nemo_like.training.export import export, exported_step, has_weights_of
+from nemo_like.training.export_folder import check_destination
+from nemo_like.training.job import Job
+from nemo_like.training.loop import Loop, require_rewards
+from nemo_like.training.resume import starting_state
+from nemo_like.training.run_settings import for_resume
+from nemo_like.training.trusted_code import trust_code
+
+logger = logging.getLogger(__name__)
+
+
+def with_saved_defaults(requested: Config, run_dir: Path) -> Config:
+    """The config for resuming the newest checkpoint that can be read, if there is one.
+
+    The settings are needed before the ranks start, and so before they look for damage.
+    """
+    checkpoints = Checkpoints(run_dir)
+    for step in reversed(checkpoints.steps()):
+        with suppress(UserError, KeyError):
+            return for_resume(requested, read_state(checkpoints.folder(step)))
+    return requested
+
+
+def train(job: Job, device: torch.device) -> None:
+    """All ranks call this."""
+    config = job.config
+    if own_rank() == 0:
+        signals.announce_stops()
+    run_dir = enter_run_dir(config.run_dir)
+    model_dir = _model_dir(config.export, run_dir)
+    checkpoint = Checkpoints(run_dir).newest()
+    has_model = from_all_ranks(exported_step(model_dir))[0] is not None
+    if checkpoint is None and has_model:
+        raise UserError(
+            f"{model_dir} holds a trained model, and there is no checkpoint to resume from. "
+            "Choose another run_dir, or move the model."
+        )
+    state = starting_state(job, checkpoint)
+    total_steps = job.total_steps(state.step, state.position)
+    check_destination(model_dir, state.run_id, checkpoint, job.source)
+
+    last_step = min(total_steps, config.trainer.stop_after or total_steps)
+    if state.step < last_step or state.validation_due:
+        if own_rank() == 0:
+            trust_code(config.algorithm, state, config.cache_dir)
+        Loop(job, state, total_steps, run_dir, device).run(model_dir)
+    elif state.step < total_steps:
+        logger.info("This run has already reached trainer.stop_after. Remove it to go on.")
+    else:
+        assert checkpoint is not None
+        require_rewards(state)
+        # The last job may have ended between its checkpoint and its export.
+        is_exported = from_all_ranks(has_weights_of(checkpoint, model_dir))[0]
+        if not is_exported or "export.dtype" in config.given:
+            export(checkpoint, model_dir, config)
+        logger.info(
+            "This run is already finished, at step %d. Its model is in %s. To train on, raise "
+            "trainer.max_steps or trainer.epochs.",
+            state.step,
+            model_dir,
+        )
+
+
+def final_model_dir(config: ExportConfig, run_dir: Path) -> Path | None:
+    """The folder with the run's last weights. None if the run was stopped before its end."""
+    model_dir = _model_dir(config, run_dir)
+    last_step = max(Checkpoints(run_dir).steps(), default=0)
+    return model_dir if exported_step(model_dir) == last_step else None
+
+
+def _model_dir(config: ExportConfig, run_dir: Path) -> Path:
+    return Path(config.dir or run_dir / "hf").expanduser().absolute()
