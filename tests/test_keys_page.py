@@ -43,7 +43,7 @@ def test_a_pointer_to_a_missing_heading_is_refused():
         make_keys_page.with_links("See docs/gpu.md#nowhere.")
 
 
-@dataclass
+@dataclass(frozen=True)
 class UsersConfig(RolloutConfig):
     plain: float = -1.0
     floor: float = setting(0.0, high=0)

@@ -22,7 +22,7 @@ if TYPE_CHECKING:
     from torch import Tensor
 
 
-@dataclass
+@dataclass(frozen=True)
 class SftConfig(AlgorithmConfig):
     """Supervised fine-tuning has nothing to set. See docs/data.md for what it trains on."""
 

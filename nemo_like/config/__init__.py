@@ -17,7 +17,7 @@ from nemo_like.config.planning import PartitionConfig, PlanConfig
 from nemo_like.config.training import OptimConfig, TrainerConfig, VerifyConfig
 
 
-@dataclass
+@dataclass(frozen=True)
 class Config:
     """The keys that belong to no section. See docs/configuration.md."""
 

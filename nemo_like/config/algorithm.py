@@ -63,7 +63,7 @@ class Needs:
         return next(iter(self.directions), None)
 
 
-@dataclass
+@dataclass(frozen=True)
 class AlgorithmConfig:
     """An algorithm's own config adds the `algorithm.*` keys as fields, and declares `needs`."""
 

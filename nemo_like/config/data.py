@@ -15,7 +15,7 @@ from nemo_like.config.fields import setting
 from nemo_like.errors import UserError
 
 
-@dataclass
+@dataclass(frozen=True)
 class ColumnsConfig:
     """What your data calls each column, if it is not recognised. See docs/data.md#row-shapes."""
 
@@ -50,7 +50,7 @@ class Source:
     columns: dict[str, str] = field(default_factory=dict)
 
 
-@dataclass
+@dataclass(frozen=True)
 class DataConfig:
     """Where rows come from, and how they become samples. See docs/data.md and docs/chats.md."""
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from nemo_like.config.fields import setting
 
 
-@dataclass
+@dataclass(frozen=True)
 class ModelConfig:
     """The model that the job starts from. See docs/models.md."""
 
@@ -27,7 +27,7 @@ class ModelConfig:
     )
 
 
-@dataclass
+@dataclass(frozen=True)
 class LoraConfig:
     """Training low-rank adapters instead of all weights. See docs/models.md#lora."""
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from nemo_like.config.fields import setting
 
 
-@dataclass
+@dataclass(frozen=True)
 class CheckpointConfig:
     """When checkpoints are saved, and which are kept. See docs/checkpoints.md."""
 
@@ -40,7 +40,7 @@ class CheckpointConfig:
     )
 
 
-@dataclass
+@dataclass(frozen=True)
 class ExportConfig:
     """How the trained model is written as a Hugging Face folder. See docs/export.md."""
 
@@ -64,7 +64,7 @@ class ExportConfig:
     )
 
 
-@dataclass
+@dataclass(frozen=True)
 class LoggerConfig:
     """What is logged to wandb, and where. See docs/outputs.md#wandb."""
 

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from nemo_like.config.fields import setting
 
 
-@dataclass
+@dataclass(frozen=True)
 class ParallelConfig:
     """How the model and the batch are divided among the ranks. See docs/parallelism.md#layouts."""
 
@@ -67,7 +67,7 @@ class ParallelConfig:
         return multiple
 
 
-@dataclass
+@dataclass(frozen=True)
 class PackingConfig:
     """How samples are put into microbatches. See docs/parallelism.md#packing."""
 

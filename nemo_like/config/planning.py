@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from nemo_like.config.fields import setting
 
 
-@dataclass
+@dataclass(frozen=True)
 class PartitionConfig:
     """How a step's samples are shared among DP ranks and microbatches. See docs/planning.md."""
 
@@ -43,7 +43,7 @@ class PartitionConfig:
     )
 
 
-@dataclass
+@dataclass(frozen=True)
 class PlanConfig:
     """The job and the GPUs that are simulated. See docs/planning.md#taskplan."""
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from nemo_like.config.fields import setting
 
 
-@dataclass
+@dataclass(frozen=True)
 class TrainerConfig:
     """The size of a step, the length of the run, and when it stops. See docs/checkpoints.md."""
 
@@ -74,7 +74,7 @@ class TrainerConfig:
     )
 
 
-@dataclass
+@dataclass(frozen=True)
 class OptimConfig:
     """The AdamW optimizer, and the schedule of its learning rate."""
 
@@ -120,7 +120,7 @@ class OptimConfig:
         return self.lr
 
 
-@dataclass
+@dataclass(frozen=True)
 class VerifyConfig:
     """What `task=verify` compares with plain transformers. See docs/verify.md."""
 

@@ -18,7 +18,7 @@ _SCORING_KEYS = (
 _SHRUNK_NEW_TOKENS = 8
 
 
-@dataclass
+@dataclass(frozen=True)
 class RolloutConfig(AlgorithmConfig):
     """How completions are sampled and scored. See docs/grpo.md#sampling and docs/rewards.md."""
 

@@ -17,7 +17,7 @@ _DIAGNOSTICS = (
 )
 
 
-@dataclass
+@dataclass(frozen=True)
 class GrpoConfig(RolloutConfig):
     """GRPO's advantages and loss, of which the presets set some. See docs/grpo.md#objectives."""
 
