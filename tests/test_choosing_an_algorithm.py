@@ -44,6 +44,13 @@ class OddConfig(SftConfig):
 class Odd(Sft):
     Config = OddConfig
 
+@dataclass(frozen=IS_FROZEN)
+class VagueConfig(SftConfig):
+    weights: dict[str, float] | None = None
+
+class Vague(Sft):
+    Config = VagueConfig
+
 class Needless(Sft):
     Config = type("Empty", (AlgorithmConfig,), {})
 """
@@ -109,6 +116,7 @@ def test_its_keys_tell_the_jobs_of_a_sweep_apart():
         ("algos/mine.py:Odd", "its Config cannot be a schema. shape"),
         ("algos/mine.py:Needless", "must declare `needs`"),
         ("grpo algorithm.reward_weights=[1,2]", "needs 1 values"),
+        ("algos/mine.py:Vague", "algorithm.weights is a mapping"),
         ("algos/mine.py:Theirs", "has no class named Theirs"),
         ("algos/mine.py:Decay", "is no algorithm"),
         ("algos/gone.py:Mine", "cannot import algos/gone.py"),

@@ -96,6 +96,11 @@ def _writable(config_class: type) -> DictConfig:
 
 def _unfreeze(node: DictConfig) -> None:
     OmegaConf.set_readonly(node, False)
+    if node._is_none() or node._is_missing():  # OmegaConf cannot apply an override to it.
+        raise UserError(
+            f"algorithm.{node._get_full_key(None)} is a mapping or a dataclass, and needs a "
+            "default other than None. Declare it with field(default_factory=...)."
+        )
     for _, child in node.items_ex(resolve=False):
         if isinstance(child, DictConfig):
             _unfreeze(child)
