@@ -34,6 +34,7 @@ def shrink(config: Config, folder: Path) -> Config:
 
     batch_size = min(config.trainer.batch_size, _MAX_BATCH_SIZE)
     longest = max(48, 2 * parallel.pad_multiple)
+    max_length = longest + config.algorithm.needs.new_tokens
     rows_file = folder / "rows.jsonl"
     _write_random_rows(rows_file, batch_size * config.verify.steps, longest, config.seed)
 
@@ -48,7 +49,7 @@ def shrink(config: Config, folder: Path) -> Config:
         model=replace(config.model, name=str(folder), revision=None),
         parallel=replace(parallel, dp=dp, stage_layers=None),
         packing=replace(config.packing, max_tokens=None),
-        data=DataConfig(train=str(rows_file), max_length=longest + config.new_tokens),
+        data=DataConfig(train=str(rows_file), max_length=max_length),
         trainer=replace(config.trainer, batch_size=batch_size),
         lora=lora,
     )

@@ -6,6 +6,7 @@ from functools import partial
 import pytest
 
 from nemo_like.algorithms.grpo import algorithm as grpo_module
+from nemo_like.engine import delivery
 from nemo_like.engine.layers import norm as layers
 from nemo_like.engine.state.optimizer import ShardedOptimizer
 from tests.harness import layout
@@ -116,3 +117,20 @@ def _request_a_stop():
 def test_a_signal_ends_a_task_that_has_nothing_to_save(train, grpo, task):  # noqa: F811
     run = train(*grpo, f"task={task}", prepare=_request_a_stop, status=1)
     assert f"A signal stopped task={task}" in run.output and "Traceback" not in run.output
+
+
+def _garble_delivered_tokens():
+    encode = delivery._encode
+
+    def faulty(samples):
+        buffer = encode(samples)
+        buffer[2 * len(samples[0]) - 1] ^= 1  # The last label of the first sample.
+        return buffer
+
+    delivery._encode = faulty
+
+
+def test_tokens_that_change_on_their_way_to_another_rank_fail(train, grpo):  # noqa: F811
+    options = [*grpo, *ONE_STEP[:2], "parallel.dp=2", "partition=round_robin"]
+    output = train(*options, prepare=_garble_delivered_tokens, status=1).output
+    assert "began with: the new logprobs" in output
