@@ -131,3 +131,32 @@ def _double_the_sums():
 def test_wrong_logprobs_of_a_frozen_model_fail(verify, plant, fault):
     output = verify(EXAMPLE.read_text(), "OnlineDpo", prepare=plant, status=1)
     assert fault in output and "objective depends" not in output
+
+
+SQUARED_SFT = """
+from nemo_like.algorithms.api import Objective
+from nemo_like.algorithms.sft import Sft
+
+
+class SquaredSft(Sft):
+    def update(self, samples, models, trainer):
+        batch = trainer.place(samples)
+
+        def terms(targets):
+            return {"train/loss": targets.logprobs.square().sum() / batch.global_valid_toks}
+
+        trainer.update(batch, Objective(terms))
+"""
+
+
+def test_a_subclass_is_not_held_to_its_parents_formulas(train, tmp_path):
+    path = tmp_path / "squared.py"
+    path.write_text(SQUARED_SFT)
+    options = ["task=verify", "verify.steps=1", f"algorithm={path}:SquaredSft", *layout("cp=2")]
+    output = train(*options).output
+    assert "Verified" in output and NOT_CHECKED in output
+
+
+@pytest.mark.gpu
+def test_an_objective_is_verified_on_a_gpu(verify, cuda):
+    assert "Verified" in verify(REINFORCE, "Reinforce", "device=cuda")
