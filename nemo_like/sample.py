@@ -51,7 +51,8 @@ class Trajectory:
     entropy: float  # Summed over the sampled positions.
     weights_version: int  # How many updates the weights that sampled it had had.
     owner: int  # The one rank that scores it.
-    sample: Sample | None  # On the owner, and on the ranks that decoded it along with the owner.
+    # With its `sampler_logprobs`. Only the owner and the other ranks of its replica have it.
+    sample: Sample | None
 
     def __len__(self) -> int:
         return self.prompt_length + self.completion_length
