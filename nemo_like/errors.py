@@ -1,4 +1,8 @@
-"""Failures that are shown as a message, without a traceback."""
+"""Failures that are shown as a message, without a traceback.
+
+A traceback helps with a fault in the program, and only hides the cause of a fault in a job. Each
+class carries the exit status by which a scheduler or a script tells the two kinds of failure apart.
+"""
 
 
 class RunError(Exception):

@@ -1,4 +1,8 @@
-"""Supervised fine-tuning: minimise the mean cross-entropy of the global batch's target tokens."""
+"""Supervised fine-tuning: minimise the mean cross-entropy of the global batch's target tokens.
+
+Every target weighs the same, whichever sample or microbatch it is in. This is also the shortest
+example of a whole algorithm.
+"""
 
 from __future__ import annotations
 

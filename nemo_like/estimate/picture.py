@@ -1,4 +1,7 @@
-"""The simulated timeline of one step under each partition."""
+"""The simulated timeline of one step under each partition.
+
+A table says how large a pipeline's bubble is. The picture shows where it comes from.
+"""
 
 from collections.abc import Mapping
 from pathlib import Path

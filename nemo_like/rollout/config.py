@@ -1,4 +1,7 @@
-"""The settings of sampling and scoring, which all algorithms that learn from rewards share."""
+"""The settings of sampling and scoring, which all algorithms that learn from rewards share.
+
+An algorithm's config derives from it, so the same keys mean the same thing in every such algorithm.
+"""
 
 import math
 import re

@@ -1,4 +1,7 @@
-"""A prompt's scored completions, which is what an algorithm learns from."""
+"""A prompt's scored completions, which is what an algorithm learns from.
+
+Every rank has every group, so a group holds only numbers. Its text stays on the rank that scored it.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field

@@ -1,4 +1,8 @@
-"""GRPO's step: divide the scored groups into minibatches, and make an update from each."""
+"""GRPO's step: divide the scored groups into minibatches, and make an update from each.
+
+All the old logprobs are computed before the first update, because the clip measures how far the
+policy has moved from the one that sampled.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass

@@ -1,4 +1,7 @@
-"""GRPO's settings, and what it declares to the rest of the job. docs/grpo.md explains the loss."""
+"""GRPO's settings, and what it declares to the rest of the job. docs/grpo.md explains the loss.
+
+It is apart from the algorithm so that checking a config does not have to import torch.
+"""
 
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, replace

@@ -1,4 +1,8 @@
-"""The one clipped loss behind GRPO, DAPO, Dr. GRPO and GSPO, which differ only in its settings."""
+"""The one clipped loss behind GRPO, DAPO, Dr. GRPO and GSPO, which differ only in its settings.
+
+The engine sums over microbatches and divides by nothing, so each token carries a weight that
+already holds the whole batch's denominator.
+"""
 
 import numpy as np
 import torch
