@@ -16,13 +16,11 @@ from nemo_like.algorithms.sft import Sft, SftConfig
 from nemo_like.config.fields import setting
 from nemo_like.config.algorithm import AlgorithmConfig
 
-IS_FROZEN = SftConfig.__dataclass_params__.frozen  # A dataclass must follow its base.
-
 @dataclass(frozen=True)
 class Decay:
     rate: float = 0.5
 
-@dataclass(frozen=IS_FROZEN)
+@dataclass(frozen=True)
 class MineConfig(SftConfig):
     smoothing: float = setting(0.1, low=0, high=1)
     decay: Decay = field(default_factory=Decay)
@@ -30,21 +28,21 @@ class MineConfig(SftConfig):
 class Mine(Sft):
     Config = MineConfig
 
-@dataclass(frozen=IS_FROZEN, kw_only=True)
+@dataclass(frozen=True, kw_only=True)
 class TaughtConfig(SftConfig):
     teacher: str
 
 class Taught(Sft):
     Config = TaughtConfig
 
-@dataclass(frozen=IS_FROZEN)
+@dataclass(frozen=True)
 class OddConfig(SftConfig):
     shape: complex = 1j
 
 class Odd(Sft):
     Config = OddConfig
 
-@dataclass(frozen=IS_FROZEN)
+@dataclass(frozen=True)
 class VagueConfig(SftConfig):
     weights: dict[str, float] | None = None
 
