@@ -5,7 +5,7 @@ from pathlib import Path
 
 from nemo_like.config import Config
 from nemo_like.runtime.run_state import read_state
-from nemo_like.runtime.world import find_world
+from nemo_like.runtime.world import is_first_rank
 from nemo_like.tasks import TaskFolders
 from nemo_like.training.export import choose_checkpoint, export, exported_step
 
@@ -13,13 +13,15 @@ logger = logging.getLogger(__name__)
 
 
 def run(config: Config) -> TaskFolders | None:
-    if (world := find_world()) and world.rank:
+    if not is_first_rank():
         return None
-    checkpoint, run_dir = choose_checkpoint(config), Path(config.run_dir or ".").expanduser()
+    checkpoint = choose_checkpoint(config)
+    run_dir = Path(config.run_dir or ".").expanduser()
     step = read_state(checkpoint).step
+    default = run_dir / "hf"
     # After a fall-back from a damaged checkpoint, hf/ may be the only copy of later weights.
-    newest = config.checkpoint.load is None and step >= (exported_step(run_dir / "hf") or 0)
-    default = run_dir / ("hf" if newest else f"hf-step-{step:06}")
+    if config.checkpoint.load is not None or step < (exported_step(default) or 0):
+        default = run_dir / f"hf-step-{step:06}"
     folder = Path(config.export.dir or default).expanduser().absolute()
     export(checkpoint, folder, config, again=True)
     logger.info("Exported step %d to %s", step, folder)
