@@ -159,7 +159,13 @@ def _saved_algorithm(saved: RunState) -> AlgorithmConfig:
     for field in fields(config_class):
         if f"algorithm.{field.name}" in saved.settings:
             values[field.name] = saved.settings[f"algorithm.{field.name}"]
-    return config_class(**values | {"name": name})
+    try:
+        return config_class(**values | {"name": name})
+    except TypeError as error:  # It has gained a key that has no default.
+        raise UserError(
+            f"The run's settings no longer suit {name} ({error}). Add algorithm={name}, and the "
+            "keys that it needs."
+        ) from None
 
 
 def _exported(checkpoint: Path, step: int, run_dir: Path, config: Config) -> Path:

@@ -6,6 +6,7 @@ the rows are compared with those in the run's cache or, failing that, the files'
 
 import json
 import logging
+import os
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
@@ -33,14 +34,33 @@ def has_cached_rows(job: Job, saved: RunState) -> bool:
     return False
 
 
+def may_have_moved(saved: RunState, fresh: RunState) -> bool:
+    """Whether data.train may be the saved one under another path."""
+    before = Path(str(saved.settings["data.train"]))
+    now = Path(str(fresh.settings["data.train"]))
+    if os.path.exists(before):  # Unlike Path.exists, it takes a name that is too long.
+        return before.resolve() == now.resolve()
+    return before.name == now.name
+
+
+def is_respelled(key: str, saved: RunState, fresh: RunState) -> bool:
+    r"""The same command now gives a new line, where format 1 recorded the two characters `\n`."""
+    before = repr(saved.settings[key]).replace("\\\\", "\\")
+    now = repr(fresh.settings[key]).replace("\\\\", "\\")
+    return before == now
+
+
 def require_older_files(job: Job, checkpoint: Path) -> None:
+    """Refuse data files that were written after the checkpoint."""
     state = (checkpoint / STATE).stat()
     # A file that is moved into place keeps its mtime, but not its ctime. A copy of the run has a
     # later ctime too, and then only the mtimes can be compared.
     was_copied = state.st_ctime - state.st_mtime > 1
     for path in job.corpus.train_files:
         status = path.stat()
-        changed_at = status.st_mtime if was_copied else max(status.st_mtime, status.st_ctime)
+        changed_at = status.st_mtime
+        if not was_copied:
+            changed_at = max(changed_at, status.st_ctime)
         if changed_at > state.st_mtime:
             raise UserError(
                 f"data.train is not the data that {checkpoint} was trained with: its tokens "
@@ -61,9 +81,12 @@ def with_new_samples(job: Job, saved: RunState) -> RunState:
         return replace(saved, position=epoch * len(data), pending=[])
     if len(starts) == len(data):
         return replace(saved, pending=pending[: len(data) - taken])
+    # The rest of this epoch is spelled out as pending samples, in the order of the old rows.
     rows = pending + order.rows(len(starts))[taken + len(pending) :].tolist()
     ends = [*starts[1:], len(data)]
-    samples = [sample for row in rows for sample in range(starts[row], ends[row])]
+    samples: list[int] = []
+    for row in rows:
+        samples += range(starts[row], ends[row])
     return replace(saved, position=(epoch + 1) * len(data) - len(samples), pending=samples)
 
 
@@ -72,7 +95,8 @@ def _old_starts(data: Dataset, saved: RunState) -> list[int]:
     if saved.settings["data.split_turns"]:
         return list(range(len(data)))
     # The samples of a row follow each other and share an origin. So do those of its copy.
-    origins, contents = np.array(data.index["origin"]), np.array(data.index["content"])
+    origins = np.array(data.index["origin"])
+    contents = np.array(data.index["content"])
     starts = [0]
     for sample in range(1, len(data)):
         if origins[sample] != origins[starts[-1]] or contents[sample] == contents[starts[-1]]:

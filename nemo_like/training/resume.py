@@ -1,9 +1,13 @@
-"""Where a run starts from: the beginning, or a checkpoint that fits the job."""
+"""Where a run starts from: the beginning, or a checkpoint that fits the job.
+
+Most settings may change at a resume, and the changes are listed. What would make it another run,
+such as other data or another model, is refused.
+"""
 
 import logging
 import os
 import secrets
-from dataclasses import asdict, replace
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -13,8 +17,15 @@ from nemo_like.data.store.order import EpochOrder
 from nemo_like.errors import UserError
 from nemo_like.rewards.digests import code_digests
 from nemo_like.runtime.run_state import RunState, read_state
-from nemo_like.training.format_1_data import has_cached_rows, require_older_files, with_new_samples
+from nemo_like.training.format_1_data import (
+    has_cached_rows,
+    is_respelled,
+    may_have_moved,
+    require_older_files,
+    with_new_samples,
+)
 from nemo_like.training.job import Job
+from nemo_like.training.run_settings import is_algorithm_of
 
 logger = logging.getLogger(__name__)
 
@@ -22,7 +33,30 @@ logger = logging.getLogger(__name__)
 _FREE_DATA_KEYS = ("data.shuffle", "data.workers", "data.validation", "data.bad_rows")
 
 
+@dataclass(frozen=True)
+class _Comparison:
+    """A checkpoint's state, beside the one that this job would begin a new run with."""
+
+    checkpoint: Path
+    saved: RunState
+    fresh: RunState
+    changes: dict[str, str]  # By key, in words for the user.
+
+    def changed_keys(self, *prefixes: str) -> list[str]:
+        return [key for key in self.changes if key.startswith(prefixes)]
+
+    def refusal(self, what: str, key: str, changed: list[str], otherwise: str = "") -> UserError:
+        """The cause that it gives is the `changed` keys or, if there are none, `otherwise`."""
+        cause = "; ".join(self.changes[name] for name in changed) or otherwise
+        return UserError(
+            f"{key}={self.fresh.settings[key]} is not the {what} that {self.checkpoint} was "
+            f"trained with ({cause}). Restore it, or use a new run_dir; to build on this run, give "
+            "its export as model.name."
+        )
+
+
 def starting_state(job: Job, checkpoint: Path | None) -> RunState:
+    """All ranks call this."""
     # Only one rank reads the whole model.
     fresh = from_all_ranks(_fresh_state(job) if own_rank() == 0 else None)[0]
     assert fresh is not None
@@ -32,36 +66,7 @@ def starting_state(job: Job, checkpoint: Path | None) -> RunState:
     if saved.model_commit and job.config.model.revision == saved.model_commit:
         fresh.settings["model.revision"] = saved.settings["model.revision"]  # As it was typed.
     changes = _changes(saved, fresh)
-
-    def refusal(what: str, key: str, changed: list[str], otherwise: str = "") -> UserError:
-        return UserError(
-            f"{key}={fresh.settings[key]} is not the {what} that {checkpoint} was trained with "
-            f"({'; '.join(changes[name] for name in changed) or otherwise}). Restore it, or use a "
-            "new run_dir; to build on this run, give its export as model.name."
-        )
-
-    if not from_all_ranks(own_rank() == 0 and job.source.matches(saved.model_fingerprint))[0]:
-        changed = [key for key in changes if key.startswith("model.")]
-        raise refusal("model", "model.name", changed, "its content has changed")
-    if saved.data_fingerprint != fresh.data_fingerprint:
-        changed = [key for key in changes if key.startswith(("data.", "algorithm.name"))]
-        changed = [key for key in changed if key not in _FREE_DATA_KEYS]
-        is_format_1 = saved.data_files_digest is None
-        has_same_rows = is_format_1 and has_cached_rows(job, saved)
-        if is_format_1:
-            changed = [key for key in changed if not _is_respelled(key, saved, fresh)]
-        if has_same_rows or (is_format_1 and _has_moved(saved, fresh)):
-            changed = [key for key in changed if key != "data.train"]
-        if changed or not is_format_1:
-            same_files = saved.data_files_digest == fresh.data_files_digest
-            cause = "its files now give other tokens" if same_files else "its content has changed"
-            raise refusal("data", "data.train", changed, cause)
-        if not has_same_rows:
-            require_older_files(job, checkpoint)
-        saved = with_new_samples(job, saved)
-    for key in ("lora.rank", "lora.targets", "lora.tokens"):
-        if key in changes:
-            raise refusal("set of trained weights", key, [key])
+    saved = _require_same_run(job, _Comparison(checkpoint, saved, fresh, changes))
     logger.info("Resuming from step %d.", saved.step)
     for text in changes.values():
         logger.info("  Changed %s", text)
@@ -76,12 +81,56 @@ def starting_state(job: Job, checkpoint: Path | None) -> RunState:
         given=fresh.given,
         work_dir=fresh.work_dir,
         reward_code=fresh.reward_code,
+        algorithm_code=fresh.algorithm_code,
         begun_epoch=_begun_epoch(saved, len(job.corpus.train)),
     )
 
 
+def _require_same_run(job: Job, comparison: _Comparison) -> RunState:
+    """Refuse another model, data set, algorithm or set of adapters.
+
+    Returns the saved state, with its place in the data as this release counts it.
+    """
+    saved, fresh = comparison.saved, comparison.fresh
+    if not from_all_ranks(own_rank() == 0 and job.source.matches(saved.model_fingerprint))[0]:
+        changed = comparison.changed_keys("model.")
+        raise comparison.refusal("model", "model.name", changed, "its content has changed")
+    if saved.data_fingerprint != fresh.data_fingerprint:
+        _require_same_rows(job, comparison)
+        saved = with_new_samples(job, saved)
+    if not is_algorithm_of(saved, job.config.algorithm.name):
+        raise comparison.refusal("algorithm", "algorithm.name", ["algorithm.name"])
+    for key in ("lora.rank", "lora.targets", "lora.tokens"):
+        if key in comparison.changes:
+            raise comparison.refusal("set of trained weights", key, [key])
+    return saved
+
+
+def _require_same_rows(job: Job, comparison: _Comparison) -> None:
+    """The tokens differ. Only a run of format 1 may go on then, if its rows are the same."""
+    saved, fresh = comparison.saved, comparison.fresh
+    changed = comparison.changed_keys("data.", "algorithm.name")
+    changed = [key for key in changed if key not in _FREE_DATA_KEYS]
+    cause = "its content has changed"
+    if saved.data_files_digest == fresh.data_files_digest:
+        cause = "its files now give other tokens"
+    is_format_1 = saved.data_files_digest is None
+    if not is_format_1:
+        raise comparison.refusal("data", "data.train", changed, cause)
+
+    changed = [key for key in changed if not is_respelled(key, saved, fresh)]
+    has_same_rows = has_cached_rows(job, saved)
+    if "data.train" in changed and (has_same_rows or may_have_moved(saved, fresh)):
+        changed.remove("data.train")
+    if changed:
+        raise comparison.refusal("data", "data.train", changed)
+    if not has_same_rows:
+        require_older_files(job, comparison.checkpoint)
+
+
 def _fresh_state(job: Job) -> RunState:
     config = job.config
+    algorithm_name = config.algorithm.name
     return RunState(
         data_fingerprint=job.corpus.train.fingerprint,
         data_files_digest=job.corpus.train_files_digest,
@@ -92,6 +141,7 @@ def _fresh_state(job: Job) -> RunState:
         given=sorted(config.given),
         work_dir=os.getcwd(),
         reward_code=code_digests(config.algorithm.user_functions),
+        algorithm_code=code_digests([algorithm_name]).get(algorithm_name),
         run_id=secrets.token_hex(8),
     )
 
@@ -104,24 +154,13 @@ def _changes(saved: RunState, fresh: RunState) -> dict[str, str]:
     for spec, code in fresh.reward_code.items():
         if saved.reward_code.get(spec, code) != code:
             changes[f"code of {spec}"] = f"the code of the reward {spec}"
+    if saved.algorithm_code not in (None, fresh.algorithm_code):
+        changes["code"] = f"the code of the algorithm {fresh.settings['algorithm.name']}"
     return changes
 
 
-def _has_moved(saved: RunState, fresh: RunState) -> bool:
-    """Whether data.train may be the saved one under another path."""
-    before, now = (Path(str(state.settings["data.train"])) for state in (saved, fresh))
-    if os.path.exists(before):
-        return before.resolve() == now.resolve()
-    return before.name == now.name
-
-
-def _is_respelled(key: str, saved: RunState, fresh: RunState) -> bool:
-    r"""The same command now gives a new line, where format 1 recorded the two characters `\n`."""
-    before, now = (repr(state.settings[key]).replace("\\\\", "\\") for state in (saved, fresh))
-    return before == now
-
-
 def _begun_epoch(saved: RunState, size: int) -> dict[str, Any] | None:
+    """The order of the epoch that is under way, which a new seed must not change."""
     epoch, taken = divmod(saved.position, size)
     if not taken:
         return None
