@@ -1,7 +1,8 @@
 """Post-training of Hugging Face language models on megatron-core.
 
-The names here are the whole public Python API; docs/python.md describes them. Every helper process
-imports this file, so it must need only the standard library.
+The public Python API is the names here (docs/python.md) and those in `algorithms/api.py`.
+docs/internals.md says how the packages fit together. Every child process imports this file, so it
+must need only the standard library.
 """
 
 from nemo_like import rewards

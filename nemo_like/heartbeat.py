@@ -1,4 +1,4 @@
-"""How long work tells the watchdog that it is alive, and learns that the run should stop.
+"""Lets slow work tell the watchdog that it is alive, and learn that the run should stop.
 
 Decoding, saving and scoring all need this, so it depends on none of them. Its state is this rank's
 alone, and runtime/watchdog.py carries it to the other ranks.

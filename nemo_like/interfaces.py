@@ -31,7 +31,7 @@ class Batch(Protocol):
 
     @property
     def target_counts(self) -> Sequence[int]:
-        """One for each sample."""
+        """The number of targets in each sample."""
 
     @property
     def global_valid_seqs(self) -> int:
@@ -56,6 +56,8 @@ class TargetValues:
 
 @dataclass(frozen=True, eq=False)
 class Logprobs(TargetValues):
+    """The logprob that a model gives each target of a batch."""
+
     sums: NDArray[np.float64]  # Each sample's sum, which every rank has.
 
 
@@ -89,7 +91,7 @@ class Targets:
 
 @dataclass(frozen=True)
 class Objective:
-    """`terms` gives named scalars for one microbatch. The one named "train/loss" is minimised.
+    """A loss. `terms` gives named scalars for one microbatch, and "train/loss" is minimised.
 
     The engine adds each term up over all microbatches and ranks, logs it, and divides by nothing.
     So a term is a sum divided by a count of the whole batch, and never a mean of the microbatch.
@@ -114,16 +116,22 @@ class Sampling:
 
 @dataclass(frozen=True)
 class Request:
+    """A prompt for the sampler to complete."""
+
     prompt: Tokens
     identity: tuple[int, ...]  # With a completion's index, this alone seeds its random stream.
 
 
 class Model(Protocol):
+    """Weights that give logprobs: the policy, or a frozen model."""
+
     def logprobs(self, samples: Batch | Samples, temperature: float = 1.0) -> Logprobs:
         """The logprobs of the targets, without gradients. A loss can read only a `Batch`'s."""
 
 
 class Trainer(Protocol):
+    """Updates the policy's weights, on batches that it has placed."""
+
     def place(self, samples: Samples, needed: Sequence[int] | None = None) -> Batch:
         """Plan the samples' ranks and microbatches, and send their tokens there, once.
 
@@ -138,6 +146,8 @@ class Trainer(Protocol):
 
 
 class Sampler(Protocol):
+    """Draws completions from the policy."""
+
     def sample(
         self, requests: Sequence[Request], count: int, sampling: Sampling
     ) -> list[list[Trajectory]]:

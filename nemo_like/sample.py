@@ -1,6 +1,6 @@
 """The tokenised records that pass from the data and the sampler to the algorithms and the engine.
 
-They are plain values with no behaviour of their own, so that every layer can import them.
+They are plain values that need only numpy, so that any of those packages can import them.
 """
 
 from collections.abc import Sequence

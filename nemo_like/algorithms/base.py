@@ -48,12 +48,16 @@ class Experience:
 
 @dataclass(frozen=True)
 class Validation:
+    """What `validate` has found. The fields are as in `Experience`."""
+
     metrics: Metrics
     records: Sequence[dict[str, Any]] = ()
     is_unscored: bool = False
 
 
 class Algorithm(ABC):
+    """The base of every algorithm. Each rank builds one, and calls it with the same arguments."""
+
     # The schema of its `algorithm.*` keys, whose `needs` declares all that it asks of the job.
     Config: ClassVar[type[AlgorithmConfig]]
 

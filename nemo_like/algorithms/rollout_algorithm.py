@@ -16,6 +16,8 @@ from nemo_like.rollout.rollouts import Rollouts
 
 
 class RolloutAlgorithm(Algorithm):
+    """Samples and scores a group for each row. A subclass defines `update`."""
+
     Config = RolloutConfig
 
     def __init__(self, config: RolloutConfig, context: RunContext) -> None:

@@ -3,6 +3,7 @@
 The sections are in data.py, model.py, parallel.py, planning.py, training.py and outputs.py, and
 algorithm.py has the base of each algorithm's own section. They declare each key with `setting` from
 fields.py. checks.py refuses bad values, and `make docs` writes docs/keys.md from the same fields.
+A config is frozen, so dotted.py derives a new one wherever a key has to differ.
 """
 
 from dataclasses import dataclass, field

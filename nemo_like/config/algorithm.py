@@ -30,6 +30,8 @@ class SamplingNeeds:
 
 @dataclass(frozen=True)
 class Needs:
+    """All that the rest of the job knows about an algorithm."""
+
     # Samples are trained as they are, and prompts are completed by the sampler.
     rows: Literal["samples", "prompts"]
     # The first one that has a direction is the main validation metric.

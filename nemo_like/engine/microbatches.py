@@ -1,4 +1,4 @@
-"""The data module: from a global batch to finished microbatches on the device.
+"""From a global batch to finished microbatches on the device: the engine's data module.
 
 Packing, padding, positions, targets and CP sharding all happen here, for training, logprobs and
 validation alike. The forward step only consumes the result.

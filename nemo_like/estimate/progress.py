@@ -1,4 +1,7 @@
-"""Progress lines for the parts of `task=plan` that may take a while."""
+"""Progress lines for the parts of `task=plan` that may take a while.
+
+Ranking the layouts of many GPUs can take long enough to look like a hang.
+"""
 
 import time
 from collections.abc import Iterator, Sequence

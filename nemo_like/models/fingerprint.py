@@ -1,7 +1,8 @@
 """Telling models apart by their content, wherever they lie and however they are sharded.
 
 A run must resume, and adapters must be merged, only on the model that they started from.
-Checkpoints store a fingerprint for that, so neither of the two here may ever change its value.
+Checkpoints store a fingerprint for that, of one kind in format 1 and of another since. The values
+of both kinds must never change, or stored runs could not resume.
 """
 
 import hashlib

@@ -2,5 +2,10 @@
 
 `rollouts.py` is the entry. It asks the sampler for trajectories, and has `scoring.py` turn them
 into `Group`s with rewards. Each rank scores only the trajectories that it owns, and the ranks then
-share the scores, and neither tokens nor text.
+share only the scores.
+
+- `config.py` has the settings, and `groups.py` defines what an algorithm gets.
+- `scoring.py` calls the reward functions through `rewards.py`, with the text from `replies.py` and
+  the answers from `answer_columns.py`.
+- `validation.py` turns scores into validation metrics, and `records.py` into completions to read.
 """

@@ -1,6 +1,6 @@
 """A prompt's scored completions, which is what an algorithm learns from.
 
-Every rank has every group, so a group holds only numbers. Its text stays on the rank that scored it.
+Every rank has every group, so a group holds only numbers. Its text stays where it was scored.
 """
 
 from collections.abc import Sequence
@@ -26,6 +26,8 @@ class GroupScores:
 
 @dataclass(frozen=True)
 class Group:
+    """The completions of one prompt, with one reward for each."""
+
     row: int  # The prompt's row in its data set.
     trajectories: Sequence[Trajectory]
     rewards: Scores  # The weighted sum of the reward functions.

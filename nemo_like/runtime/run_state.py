@@ -61,8 +61,9 @@ class RunState:
     unscored_steps: int = 0  # Steps in which no completion got a reward.
     last_metrics: dict[str, Any] = field(default_factory=dict)  # Restores a torn metrics line.
     validation_due: bool = False  # This step's validation has yet to finish.
-    best: dict[str, Any] = field(default_factory=dict)  # "value", "step", and what judged it.
-    kept_steps: list[int] = field(default_factory=list)  # The best by judges no longer in use.
+    best: dict[str, Any] = field(default_factory=dict)  # "value", "step", and how it was scored.
+    # Steps that were the best before the metric, its data or its rewards changed.
+    kept_steps: list[int] = field(default_factory=list)
 
 
 def read_state(folder: Path) -> RunState:

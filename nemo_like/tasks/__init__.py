@@ -1,6 +1,7 @@
 """One module for each value of `task`, each with a function `run(config)`.
 
-It returns the folders that the task wrote, or None if it wrote none on this rank.
+A task only puts together the work of the packages below it. Its `run` returns the folders that it
+wrote, or None if it wrote none on this rank.
 """
 
 from dataclasses import dataclass

@@ -6,5 +6,6 @@
   schedule.py, best.py and saver.py are the loop's parts.
 - export.py turns a checkpoint into a model, in a folder that export_folder.py has checked.
 - evaluated_model.py finds what task=eval should score, and evaluation.py scores it. trusted_code.py
-  keeps a checkpoint from choosing the code that this runs.
+  keeps a checkpoint from choosing the code that this runs, and saved_paths.py finds the files that
+  a checkpoint's settings name.
 """

@@ -1,6 +1,7 @@
 """Saving a run's checkpoints in the background, and saving when the run fails.
 
-Training waits only while the tensors are copied. The state is copied too, as the loop changes it.
+A thread writes the tensors straight from the optimizer, so training goes on until the next update
+would change them. The `RunState` is copied at once, because the loop changes it.
 """
 
 import copy

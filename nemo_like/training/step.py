@@ -31,7 +31,7 @@ SPEED_METRICS = (_TOKENS_PER_S, _MFU)
 
 
 class StepRunner:
-    """It changes `state` only once a step has finished."""
+    """Makes a run's steps, one for each call. It changes `state` only once a step has finished."""
 
     def __init__(
         self, job: Job, state: RunState, total_steps: int, last_step: int, device: torch.device

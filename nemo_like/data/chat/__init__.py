@@ -7,6 +7,9 @@
    `rendered_tools.py` and `preferences.py`.
 2. `example_encoder.py` tokenises that example. For a chat, `chat_encoder.py` joins the turns that
    `turns.py` finds in the rendering of `template.py`, and `missing_text.py` checks the result.
+   `tokens.py` turns text into ids, and `reasoning.py` handles the tags around reasoning.
+
+`template_defaults.py` builds the run's settings into the template that is exported.
 
 The code is told whether rows become samples, which are trained as they are, or prompts, which an
 algorithm completes by sampling. It never knows the algorithm.

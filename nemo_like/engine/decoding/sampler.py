@@ -1,7 +1,7 @@
 """The built-in `Sampler`. It needs no set-up, because it decodes from the policy's own weights.
 
-Each replica (DP x CP) decodes a share of the prompts and keeps the tokens. The ranks then tell each
-other only the lengths.
+Each of the model's DP x CP replicas decodes a share of the prompts and keeps the tokens. The ranks
+then tell each other only a few numbers about each completion, such as its length.
 """
 
 from collections.abc import Callable, Sequence
