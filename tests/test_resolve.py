@@ -2,11 +2,13 @@
 
 import copy
 from dataclasses import FrozenInstanceError, dataclass, fields, is_dataclass, replace
+from pathlib import Path
 
 import pytest
 
 from nemo_like.algorithms.sft import SftConfig
 from nemo_like.algorithms.table import ALGORITHMS
+from nemo_like.config.checks import check
 from nemo_like.config.fields import settings
 from nemo_like.errors import UserError
 from nemo_like.estimate.facts import DataFacts, Facts, Machine
@@ -93,6 +95,16 @@ def test_a_microbatch_that_is_too_small_for_them_is_refused_and_never_advised():
     config = resolve(in_triples("packing=padded packing.rows=3"), facts(CPU))
     assert config.packing.max_tokens == 9003
     assert "packing." not in memory_advice(config, WorstCase.of(config.algorithm.needs, DATA))
+
+
+@dataclass(frozen=True)
+class PathConfig(SftConfig):
+    table: Path = Path("table.csv")
+
+
+def test_a_setting_that_no_checkpoint_could_hold_is_refused_at_the_start():
+    with pytest.raises(UserError, match=r"algorithm\.table=table\.csv cannot be saved"):
+        check(replace(compose(), algorithm=PathConfig()))
 
 
 def saved_run(*overrides):

@@ -3,10 +3,12 @@
 These checks need nothing but the config, so a mistake is reported before anything is loaded.
 """
 
+import json
 import math
 from typing import Any
 
 from nemo_like.config import Config
+from nemo_like.config.algorithm import AlgorithmConfig
 from nemo_like.config.fields import KeySpec, settings
 from nemo_like.config.model import LoraConfig
 from nemo_like.config.outputs import LoggerConfig
@@ -22,6 +24,7 @@ def check(config: Config) -> None:
     _check_betas(config.optim)
     _check_packing(config.packing)
     _check_validation_interval(config)
+    _check_can_be_saved(config.algorithm)
     config.algorithm.check(config.trainer.batch_size)
     _check_checkpoint_to_load(config)
     _check_best_metric(config)
@@ -53,6 +56,18 @@ def _describe_range(spec: KeySpec) -> str:
     if spec.low == -math.inf:
         return f"of at most {spec.high}"
     return f"from {spec.low} to {spec.high}"
+
+
+def _check_can_be_saved(algorithm: AlgorithmConfig) -> None:
+    """A user's config may have a Path or an Enum, at which the first checkpoint would fail."""
+    for key, value, _ in settings(algorithm, "algorithm."):
+        try:
+            json.dumps(value)
+        except TypeError:
+            raise UserError(
+                f"{key}={value} cannot be saved in a checkpoint, whose settings are JSON. Give its "
+                "field a type such as int, float, bool, str or list[str]."
+            ) from None
 
 
 def _check_betas(optim: OptimConfig) -> None:
