@@ -6,7 +6,7 @@ A command passes through these files in turn:
 - loader.py composes the config from the user's files and ours (yaml_files.py, escapes.py), the
   schemas (schemas.py) and the interpolations (resolvers.py). It records who set what (origins.py).
 - jobs.py turns the result into a `Config`, names the job's folder (folders.py) and runs the task.
-- sweep.py does the same for a job of --multirun, and objective.py finds its value for a sweeper.
+- sweep.py does the same for a job of --multirun, and sweep_metric.py finds its value for a sweeper.
 - messages.py words Hydra's complaints for users.
 
 api_process.py is the same command, as `nemo_like.run` starts it.
@@ -24,7 +24,7 @@ from hydra.types import RunMode
 from omegaconf import DictConfig
 from omegaconf.errors import OmegaConfBaseException
 
-from nemo_like.cli import jobs, loader, objective, resolvers, sweep
+from nemo_like.cli import jobs, loader, resolvers, sweep, sweep_metric
 from nemo_like.cli.arguments import with_quotes
 from nemo_like.cli.messages import explain
 from nemo_like.cli.yaml_files import CONF
@@ -68,7 +68,7 @@ def run_job(composed: DictConfig) -> float | None:
     if HydraConfig.get().mode == RunMode.MULTIRUN:
         return sweep.run_job(composed)
     config, folders = jobs.run_single_job(composed)
-    return objective.final_value(config, folders)
+    return sweep_metric.final_value(config, folders)
 
 
 def _set_environment() -> None:

@@ -19,7 +19,7 @@ from hydra.plugins.config_source import ConfigSource
 from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
 
-from nemo_like.cli import objective, schemas
+from nemo_like.cli import schemas, sweep_metric
 from nemo_like.cli.escapes import PROMPT_KEYS, unescape
 from nemo_like.cli.messages import explain
 from nemo_like.cli.origins import Origins, origins_of
@@ -59,7 +59,7 @@ class Loader(ConfigLoaderImpl):
             self._trace(origins_of(composed), config_name, overrides)
             _expand_home_in_run_dir(composed)
         elif validate_sweep_overrides:  # Without this, Hydra only wants to know the mode.
-            objective.prepare_search(composed)
+            sweep_metric.prepare_search(composed)
         return composed
 
     def load_sweep_config(

@@ -18,7 +18,7 @@ from hydra.core.utils import env_override
 from omegaconf import DictConfig
 
 from nemo_like import heartbeat
-from nemo_like.cli import jobs, objective
+from nemo_like.cli import jobs, sweep_metric
 from nemo_like.cli.folders import as_written, digest, find_job, job_name
 from nemo_like.cli.origins import origins_of
 from nemo_like.config import Config
@@ -38,7 +38,7 @@ def run_job(composed: DictConfig) -> float | None:
     try:
         return _run_job(composed)
     except RunError as error:
-        if objective.needs_values(hydra.sweeper):
+        if sweep_metric.needs_values(hydra.sweeper):
             raise  # The sweeper decides how many failures it accepts.
         raise jobs.EndOfCommand(error) from None
 
@@ -78,9 +78,9 @@ def _job_number() -> int:
 
 def _run_job(composed: DictConfig) -> float | None:
     config = jobs.to_config(composed)
-    needs_value = objective.needs_values(HydraConfig.get().sweeper)
+    needs_value = sweep_metric.needs_values(HydraConfig.get().sweeper)
     if needs_value:
-        objective.check_job_has_value(config, composed)
+        sweep_metric.check_job_has_value(config, composed)
     environment = _job_environment(config, composed)
     choices = " ".join(f"{key}={value}" for key, value in origins_of(composed).swept.items())
     logger.info("Job %d of the sweep: %s", _job_number(), choices or job_name(config, composed))
@@ -97,8 +97,8 @@ def _run_job(composed: DictConfig) -> float | None:
             folders = run_in_new_process(partial(_run_as_rank, config))
     _exit_if_stopped(config)
     if needs_value:
-        return objective.required_value(config, folders)
-    return objective.final_value(config, folders)
+        return sweep_metric.required_value(config, folders)
+    return sweep_metric.final_value(config, folders)
 
 
 def _run_as_rank(config: Config) -> TaskFolders | None:

@@ -1,7 +1,6 @@
 """The value that a job returns to Hydra, by which a sweeper such as Optuna compares its trials.
 
 It is the job's last value of `checkpoint.best`, or else of the algorithm's main validation metric.
-This is an objective in Optuna's sense. A training loss is `interfaces.Objective`.
 """
 
 from contextlib import suppress
