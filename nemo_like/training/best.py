@@ -64,4 +64,6 @@ def _conditions(job: Job, state: RunState) -> dict[str, Any]:
     if scoring := job.config.algorithm.scoring_settings:
         conditions["scoring"] = scoring
         conditions["reward_code"] = state.reward_code
+    if state.algorithm_code:  # A user's own algorithm may compute the metric itself.
+        conditions["algorithm_code"] = state.algorithm_code
     return conditions

@@ -60,6 +60,16 @@ def test_it_resumes_exports_and_evaluates(train, tmp_path):
     assert mark() == 8
 
 
+def test_editing_it_starts_the_comparison_for_the_best_step_again(train, tmp_path):
+    source = tmp_path / "marked.py"
+    source.write_text(ALGORITHM)
+    options = [*MARKED, "checkpoint.best=val/loss", "data.validation=${data.train}"]
+    train(*options, "trainer.stop_after=1")
+    assert "starts again" not in train(*options, "trainer.stop_after=2").output
+    source.write_text(ALGORITHM + "# An edit.\n")
+    assert "checkpoint.best starts again" in train(*options).output
+
+
 def test_one_that_samples_pairs_is_planned_previewed_and_evaluated(train, tmp_path):
     rows = write_jsonl(tmp_path / "prompts.jsonl", [{"input_ids": [5] * 30}, {"input_ids": [6]}])
     (tmp_path / "judge.py").write_text("def one(completions, **_): return [1] * len(completions)")
