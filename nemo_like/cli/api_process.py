@@ -53,7 +53,6 @@ def _run() -> dict[str, Any]:
             "nemo_like.run() starts its own ranks, but this process is already one of the ranks "
             "of torchrun or srun. Start the script once, or launch the nemo-like command instead."
         )
-    _check_options()
     report: dict[str, Any] = {"status": 0, "run_dir": None, "model_dir": None, "metrics": []}
 
     def run_and_report(composed: DictConfig) -> None:
@@ -67,9 +66,10 @@ def _run() -> dict[str, Any]:
             report["model_dir"] = str(folders.model_dir)
 
     try:
+        _check_options()
         cli.run_command(run_and_report)
     except SystemExit as ending:
-        if ending.code:  # --help exits with 0.
+        if ending.code:  # --help and --version exit with 0.
             raise
     return report
 

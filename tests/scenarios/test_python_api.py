@@ -93,6 +93,11 @@ def test_bad_config_raises_a_user_error(override, message):
     assert message in str(caught.value)
 
 
+def test_asking_for_the_version_is_no_failure(capsys):
+    assert nemo_like.run("--version") == nemo_like.RunResult(None, None, [])
+    assert "Hydra" in capsys.readouterr().out
+
+
 def test_a_rank_of_torchrun_is_refused(monkeypatch):
     monkeypatch.setenv("RANK", "0")
     monkeypatch.setenv("WORLD_SIZE", "2")
