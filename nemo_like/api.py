@@ -39,6 +39,7 @@ def run(*overrides: str) -> RunResult:
     Each override is one argument of the command, such as "optim.lr=1e-5". Raises UserError for bad
     config or data, and RunError for a failure while running.
     """
+    _check_types(overrides)
     with tempfile.TemporaryFile() as report_file, Lifeline() as lifeline:
         with _start(overrides, report_file.fileno(), lifeline.child_end.fileno()) as process:
             try:
@@ -48,6 +49,15 @@ def run(*overrides: str) -> RunResult:
                 raise
         report_file.seek(0)
         return _result(report_file.read(), process.returncode)
+
+
+def _check_types(overrides: tuple[object, ...]) -> None:
+    for override in overrides:
+        if not isinstance(override, str | os.PathLike):  # A path may follow --config-dir.
+            raise TypeError(
+                f"Each override must be a string such as 'optim.lr=1e-5', and {override!r} is "
+                "not. To give a list of them, write nemo_like.run(*overrides)."
+            )
 
 
 def _start(overrides: tuple[str, ...], report_fd: int, lifeline_fd: int) -> subprocess.Popen[bytes]:

@@ -93,6 +93,12 @@ def test_bad_config_raises_a_user_error(override, message):
     assert message in str(caught.value)
 
 
+@pytest.mark.parametrize("override", [["model=tiny"], {"optim.lr": 1e-5}, None])
+def test_an_override_that_is_no_string_is_refused_with_the_cure(override):
+    with pytest.raises(TypeError, match=r"nemo_like\.run\(\*overrides\)"):
+        nemo_like.run(override)
+
+
 def test_asking_for_the_version_is_no_failure(capsys):
     assert nemo_like.run("--version") == nemo_like.RunResult(None, None, [])
     assert "Hydra" in capsys.readouterr().out
