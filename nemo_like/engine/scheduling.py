@@ -37,7 +37,7 @@ class PlacedBatch:
     packing: Packing
     needed_targets: int = 0  # On all ranks together.
     own_computed_tokens: int = 0  # On this DP rank, after sharing prefixes.
-    own_flops: float = 0.0  # Of this DP rank's forward and backward passes.
+    own_flops: float = 0  # Of this DP rank's forward and backward passes.
     # The metrics that count once, however many updates are made from the batch.
     description: MetricLog = field(default_factory=MetricLog)
 
@@ -189,7 +189,7 @@ class BatchScheduler:
     def _work_of(self, microbatches: Microbatches, bundler: Bundler) -> tuple[int, float]:
         """The tokens that are computed, and the FLOPs of their forward and backward passes."""
         tokens = targets = 0
-        forward_flops = 0.0
+        forward_flops: float = 0
         for microbatch in microbatches:
             for bundle in microbatch:
                 tokens += sum(bundler.segments(bundle))

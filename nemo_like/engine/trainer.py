@@ -202,7 +202,7 @@ class MegatronTrainer:
     def _report(self, batch: PlacedBatch, terms: list[Terms], seconds: Metrics) -> _RankReport:
         dp_rank = self._topology.dp.rank()
         if not self._topology.leads_loss:
-            return _RankReport(dp_rank, seconds, {}, 0, 0.0)
+            return _RankReport(dp_rank, seconds, {}, 0, 0)
         sums = _sum_over_microbatches(terms)
         return _RankReport(dp_rank, seconds, sums, batch.own_computed_tokens, batch.own_flops)
 
