@@ -84,6 +84,7 @@ class BatchScheduler:
         data = process_global_batch(samples)
         if needed is None:
             needed = range(len(samples))
+        _check_needed(needed, len(samples))
         _require_same_samples(samples, data, sets, needed)
         started = time.perf_counter()
         wanted = set(range(len(samples)) if self.counts_every_token else needed)
@@ -213,6 +214,16 @@ def _number_samples(items: Samples) -> tuple[list[Sample | Trajectory], dict[Bun
         samples += sample_set.samples
         sets[tuple(range(first, len(samples)))] = sample_set
     return samples, sets
+
+
+def _check_needed(needed: Sequence[int], sample_count: int) -> None:
+    """A mask would pass for the numbers 0 and 1, and all other samples would go untrained."""
+    is_mask = np.asarray(needed).dtype == bool
+    if is_mask or len(np.intersect1d(needed, range(sample_count))) < len(needed):
+        raise ValueError(
+            f"`needed` must list distinct sample numbers, each below {sample_count}. For a mask, "
+            "pass np.flatnonzero(mask)."
+        )
 
 
 def require_same_on_all_ranks(what: str, numbers: Sequence[float] | NDArray[np.floating]) -> None:
