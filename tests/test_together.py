@@ -143,6 +143,7 @@ def _mistakes(engine):
         partial(trainer.update, batch, loss, {"advantage": [1.0, 2.0]}),
         partial(trainer.update, batch, Objective(lambda targets: targets.logprobs.sum())),
         partial(trainer.update, batch, Objective(lambda targets: {"train/loss": targets.logprobs})),
+        partial(trainer.update, batch, Objective(lambda targets: {"train/loss": torch.zeros(())})),
     ]
     messages = []
     for attempt in attempts:
@@ -165,9 +166,28 @@ def test_an_authors_mistakes_are_refused(base):
         "advantage has 2 values for 1 samples",
         'a dict with the key "train/loss"',
         "must be a scalar tensor",
+        "train/loss has no gradient",
     ]
     for message, part in zip(messages, expected, strict=True):
         assert part in message
+
+
+def _constant_when_empty(engine):
+    def terms(targets):
+        if not len(targets.samples):
+            return {"train/loss": torch.tensor(0.0)}
+        return {"train/loss": -targets.logprobs.sum() / 3}
+
+    samples = [Sample(np.int32([5, 6, 7, 8]), np.int32([5, 6, 7, 8]))]
+    metrics = engine.trainer.update(engine.trainer.place(samples), Objective(terms))
+    return metrics, engine.sft_step(samples, lr=0.0)
+
+
+def test_an_empty_microbatch_may_have_a_constant_loss(base, device):
+    ranks = on_ranks(_constant_when_empty, *base, f"device={device}", *layout("pp=2 dp=2"))
+    for metrics, expected in ranks:
+        for name in ("train/loss", "train/grad_norm"):
+            assert metrics[name] == pytest.approx(expected[name], rel=1e-5)
 
 
 def _disagreements(engine):

@@ -139,7 +139,7 @@ class MegatronTrainer:
             scored = self.model.score(
                 hidden, targets, objective.temperature, objective.needs_entropy
             )
-            return _checked(objective.terms(scored))
+            return _checked(objective.terms(scored), scored)
 
         data = replace(batch.data, loss_inputs=self._by_sample(inputs or {}, batch))
         self.optimizer.zero_grad()
@@ -247,14 +247,22 @@ def _sum_of_logprobs(targets: Targets) -> Terms:
     return {LOSS: targets.logprobs.sum()}
 
 
-def _checked(terms: Terms) -> Terms:
+def _checked(terms: Terms, targets: Targets) -> Terms:
     """A user's own loss can return anything."""
     if not (isinstance(terms, dict) and LOSS in terms):
         raise UserError(f'The algorithm\'s objective must return a dict with the key "{LOSS}".')
     for name, value in terms.items():
         if not (isinstance(value, Tensor) and value.dim() == 0):
             raise UserError(f"The objective's term {name} must be a scalar tensor, such as a sum.")
-    return terms
+    if terms[LOSS].requires_grad:
+        return terms
+    if len(targets.logprobs):
+        raise UserError(
+            f"The objective's term {LOSS} has no gradient. Compute it from targets.logprobs, "
+            "without .item() or .detach(). For a loss of 0, use 0 * targets.logprobs.sum()."
+        )
+    # megatron would skip the backward pass, in whose collectives the other ranks wait for this one.
+    return terms | {LOSS: terms[LOSS] + targets.logprobs.sum()}
 
 
 def _sum_over_microbatches(terms: Sequence[Terms]) -> Metrics:
