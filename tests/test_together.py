@@ -176,7 +176,7 @@ def _constant_when_empty(engine):
     def terms(targets):
         if not len(targets.samples):
             return {"train/loss": torch.tensor(0.0)}
-        return {"train/loss": -targets.logprobs.sum() / 3}
+        return {"train/loss": -targets.logprobs.sum() / 3, "on the host": torch.tensor(1)}
 
     samples = [Sample(np.int32([5, 6, 7, 8]), np.int32([5, 6, 7, 8]))]
     metrics = engine.trainer.update(engine.trainer.place(samples), Objective(terms))
@@ -186,6 +186,7 @@ def _constant_when_empty(engine):
 def test_an_empty_microbatch_may_have_a_constant_loss(base, device):
     ranks = on_ranks(_constant_when_empty, *base, f"device={device}", *layout("pp=2 dp=2"))
     for metrics, expected in ranks:
+        assert metrics["on the host"] == 1
         for name in ("train/loss", "train/grad_norm"):
             assert metrics[name] == pytest.approx(expected[name], rel=1e-5)
 

@@ -254,6 +254,9 @@ def _checked(terms: Terms, targets: Targets) -> Terms:
     for name, value in terms.items():
         if not (isinstance(value, Tensor) and value.dim() == 0):
             raise UserError(f"The objective's term {name} must be a scalar tensor, such as a sum.")
+    # A term such as torch.tensor(count) is on the host, and is later stacked with the others.
+    device = targets.logprobs.device
+    terms = {name: value.to(device, non_blocking=True) for name, value in terms.items()}
     if terms[LOSS].requires_grad:
         return terms
     if len(targets.logprobs):
