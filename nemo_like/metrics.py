@@ -31,6 +31,14 @@ class Metric:
     headline: str | None = None  # How the console shows it, such as "reward {:.3f}".
 
 
+def plain_numbers(metrics: Metrics) -> Metrics:
+    """Users' code also gives NumPy's and torch's scalars, which JSON cannot hold."""
+    plain: Metrics = {}
+    for name, value in metrics.items():
+        plain[name] = value if isinstance(value, int) else float(value)
+    return plain
+
+
 class MetricLog:
     """Collects the values of one step, and reduces each metric's to one."""
 

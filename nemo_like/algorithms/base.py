@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any, ClassVar
 from nemo_like.algorithms.plain import PlainFormulas
 from nemo_like.config.algorithm import AlgorithmConfig
 from nemo_like.interfaces import Models, Trainer
-from nemo_like.metrics import Metrics
+from nemo_like.metrics import Metrics, plain_numbers
 
 if TYPE_CHECKING:  # Reading a config imports its algorithm, and should not have to wait for these.
     from nemo_like.config.data import DataConfig
@@ -34,7 +34,7 @@ class RunContext:
     total_steps: int
 
 
-@dataclass(frozen=True)
+@dataclass
 class Experience:
     """What `collect` has gathered for one step."""
 
@@ -45,14 +45,20 @@ class Experience:
     records: Sequence[dict[str, Any]] = ()  # Completions for people to read, on rank 0.
     is_unscored: bool = False  # There were completions to score, and none got a reward.
 
+    def __post_init__(self) -> None:
+        self.metrics = plain_numbers(self.metrics)
 
-@dataclass(frozen=True)
+
+@dataclass
 class Validation:
     """What `validate` has found. The fields are as in `Experience`."""
 
     metrics: Metrics
     records: Sequence[dict[str, Any]] = ()
     is_unscored: bool = False
+
+    def __post_init__(self) -> None:
+        self.metrics = plain_numbers(self.metrics)
 
 
 class Algorithm(ABC):
