@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any, ClassVar
 
 from nemo_like.algorithms.plain import PlainFormulas
 from nemo_like.config.algorithm import AlgorithmConfig
+from nemo_like.errors import UserError
 from nemo_like.interfaces import Models, Trainer
 from nemo_like.metrics import Metrics, plain_numbers
 
@@ -59,6 +60,9 @@ class Validation:
 
     def __post_init__(self) -> None:
         self.metrics = plain_numbers(self.metrics)
+        for name in self.metrics:
+            if not name.startswith("val/"):  # It could overwrite a metric in the step's line.
+                raise UserError(f"The algorithm's validation metric {name} must start with val/.")
 
 
 class Algorithm(ABC):

@@ -8,6 +8,7 @@ import logging
 import math
 from typing import Any
 
+from nemo_like.errors import UserError
 from nemo_like.metrics import Metrics
 from nemo_like.runtime.run_state import RunState
 from nemo_like.training.job import Job
@@ -43,6 +44,11 @@ class BestStep:
         """Whether the current step has become the best."""
         if self._metric is None:
             return False
+        if self._metric not in metrics:
+            raise UserError(
+                f"checkpoint.best={self._metric} is not among the metrics that the algorithm's "
+                f"`validate` returned: {', '.join(metrics)}. Return it under its declared name."
+            )
         sign = 1 if self._directions[self._metric] == "higher" else -1
         to_beat = sign * self._state.best["value"] if self._state.best else -math.inf
         if not sign * metrics[self._metric] > to_beat:  # NaN beats nothing.
