@@ -17,6 +17,7 @@ from typing import TYPE_CHECKING, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
+from nemo_like.errors import UserError
 from nemo_like.metrics import Metrics
 from nemo_like.sample import Samples, Tokens, Trajectory
 
@@ -157,10 +158,22 @@ class Sampler(Protocol):
         """Sample from the trainer's present weights from now on. The training loop calls this."""
 
 
+class FrozenModels(dict[str, Model]):
+    """By name. Asking for one that is not loaded says why it is not."""
+
+    def __missing__(self, name: str) -> Model:
+        raise UserError(
+            f'The algorithm asked for the frozen model "{name}", which is not loaded. Declare it '
+            "in `frozen_models` of its needs. task=eval loads none, so in `validate` first test "
+            f'`"{name}" in models.frozen`.'
+        )
+
+
 @dataclass(frozen=True)
 class Models:
     """What an algorithm can ask at any time. Only its `update` is also given the trainer."""
 
     policy: Model  # The model that is being trained.
     sampler: Sampler
-    frozen: Mapping[str, Model] = field(default_factory=dict)  # Those that the algorithm declared.
+    # Those that the algorithm declared.
+    frozen: FrozenModels = field(default_factory=FrozenModels)

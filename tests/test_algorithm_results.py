@@ -11,6 +11,7 @@ from nemo_like.algorithms.api import Experience, Validation
 from nemo_like.errors import UserError
 from nemo_like.runtime.run_state import RunState
 from nemo_like.training.best import BestStep
+from nemo_like.training.ranks import make_models
 from tests.harness import compose
 
 
@@ -29,3 +30,12 @@ def test_a_declared_metric_that_validation_lacks_is_named():
     job = Mock(config=compose("model=tiny", "data.validation=v.jsonl", "checkpoint.best=val/loss"))
     with pytest.raises(UserError, match=r"checkpoint.best=val/loss is not among .*: val/los\."):
         BestStep(job, RunState("", "", "", {})).compare({"val/los": 1.0})
+
+
+def test_a_frozen_model_that_is_not_loaded_is_explained():
+    job = Mock(config=compose("model=tiny", "algorithm=grpo", "algorithm.kl_coef=0.1"))
+    assert "reference" in make_models(job, Mock()).frozen
+    frozen = make_models(job, Mock(), loads_frozen=False).frozen
+    assert "reference" not in frozen
+    with pytest.raises(UserError, match="task=eval loads none"):
+        frozen["reference"]

@@ -25,7 +25,7 @@ from nemo_like.engine.trainer import MegatronTrainer
 from nemo_like.errors import RunError, UserError
 from nemo_like.estimate.sizing import memory_advice
 from nemo_like.estimate.worst_case import largest_microbatches
-from nemo_like.interfaces import Models
+from nemo_like.interfaces import FrozenModels, Models
 from nemo_like.models.adapters import InitialAdapters, initial_adapters
 from nemo_like.runtime.hardware import cpu_has_bf16, peak_memory_gb
 from nemo_like.runtime.launch import run_ranks
@@ -122,7 +122,7 @@ def make_trainer(job: Job, policy: MegatronModel) -> MegatronTrainer:
 def make_models(job: Job, policy: MegatronModel, loads_frozen: bool = True) -> Models:
     needs = job.config.algorithm.needs
     sampler = NativeSampler(policy, needs.sampling.kv_cache_bytes if needs.sampling else 0)
-    frozen = {}
+    frozen = FrozenModels()
     if loads_frozen and REFERENCE in needs.frozen_models:
         frozen[REFERENCE] = policy.starting_model()
     return Models(policy, sampler, frozen)

@@ -18,6 +18,7 @@ from nemo_like.engine.scheduling import PlacedBatch
 from nemo_like.engine.trainer import MegatronTrainer
 from nemo_like.interfaces import (
     Batch,
+    FrozenModels,
     Logprobs,
     LossInputs,
     Model,
@@ -102,7 +103,9 @@ class ComparedTrainer:
 
 
 def compared_models(models: Models, trainer: ComparedTrainer) -> Models:
-    frozen = {name: _ComparedModel(model, name, trainer) for name, model in models.frozen.items()}
+    frozen = FrozenModels()
+    for name, model in models.frozen.items():
+        frozen[name] = _ComparedModel(model, name, trainer)
     policy = _ComparedModel(models.policy, POLICY, trainer)
     return Models(policy, _ComparedSampler(models.sampler, trainer.checker), frozen)
 
