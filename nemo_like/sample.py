@@ -10,6 +10,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from nemo_like.errors import UserError
+
 IGNORE = -100
 
 Tokens = NDArray[np.int32]
@@ -60,7 +62,11 @@ class Trajectory:
     @property
     def completion_ids(self) -> list[int]:
         """Only on the ranks that have the tokens."""
-        assert self.sample is not None
+        if self.sample is None:
+            raise UserError(
+                "The algorithm read the tokens of a completion that another rank has sampled. "
+                "Have it decide by rewards and lengths, and judge the text in a reward."
+            )
         return self.sample.input_ids[self.prompt_length :].tolist()
 
     def without_targets(self) -> "Trajectory":

@@ -1,6 +1,7 @@
 """What an algorithm's author gets for results, or requests, that the job cannot use as they are."""
 
 import json
+from dataclasses import replace
 from unittest.mock import Mock
 
 import numpy as np
@@ -12,7 +13,7 @@ from nemo_like.errors import UserError
 from nemo_like.runtime.run_state import RunState
 from nemo_like.training.best import BestStep
 from nemo_like.training.ranks import make_models
-from tests.harness import compose
+from tests.harness import compose, trajectory
 
 
 def test_metrics_may_be_scalars_of_numpy_or_torch():
@@ -39,3 +40,9 @@ def test_a_frozen_model_that_is_not_loaded_is_explained():
     assert "reference" not in frozen
     with pytest.raises(UserError, match="task=eval loads none"):
         frozen["reference"]
+
+
+def test_reading_another_ranks_tokens_is_explained():
+    elsewhere = replace(trajectory([1], [2, 3]), sample=None)
+    with pytest.raises(UserError, match="judge the text in a reward"):
+        _ = elsewhere.completion_ids
