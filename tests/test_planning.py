@@ -203,6 +203,13 @@ def test_the_helper_can_plan_without_site_packages(planner):
     assert plan == planner.plan(step, step)
 
 
+def test_results_that_are_never_taken_do_not_pile_up():
+    with closing(HelperProcess()) as helper:
+        for number in range(100):
+            helper.submit(number, partial(str, number))
+        assert helper.take(99) is None and helper.take(0) == "0"
+
+
 def test_prepared_plans_are_the_same_and_come_from_the_helper(planner, monkeypatch):
     steps = [long_tailed(20, seed) for seed in range(4)]
     expected = [planner.plan(step, step) for step in steps]

@@ -27,6 +27,8 @@ _HELPER_SCRIPT = (
     f"import sys; sys.path.append(sys.argv[1]); from {__name__} import serve; "
     "serve(int(sys.argv[2]))"
 )
+# A caller that never takes its results, because it plans other batches, must not pile them up.
+_MOST_PENDING = 4
 
 
 class HelperProcess:
@@ -42,7 +44,7 @@ class HelperProcess:
 
     def submit(self, key: object, function: Callable[[], object]) -> None:
         """Sends a picklable function to the helper. `take(key)` returns its result."""
-        if self._failed:
+        if self._failed or len(self._pending_keys) >= _MOST_PENDING:
             return
         try:
             self._process = self._process or self._start()
