@@ -111,6 +111,11 @@ class MegatronTrainer:
             if not isinstance(values, TargetValues):
                 as_used = np.asarray(values, np.float32)
                 require_same_on_all_ranks(f"values of the loss input {name}", as_used)
+                if np.isnan(as_used).any():  # The update would be skipped as if it had diverged.
+                    raise UserError(
+                        f"The algorithm's loss input {name} holds NaN. Give a number for every "
+                        "sample, also for a completion that has no reward."
+                    )
         stopwatch = Stopwatch()
         started = self._computed_at = time.perf_counter()
         terms: list[Terms] = []
