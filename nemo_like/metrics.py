@@ -6,7 +6,7 @@ know none by name.
 
 import time
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Literal
@@ -37,6 +37,17 @@ def plain_numbers(metrics: Metrics) -> Metrics:
     for name, value in metrics.items():
         plain[name] = value if isinstance(value, int) else float(value)
     return plain
+
+
+def renamed_if_taken(metrics: Metrics, taken: Collection[str]) -> Metrics:
+    """For metrics that users' code names. A name that is one of ours gets `logged/` before it."""
+    renamed = {}
+    for name, value in metrics.items():
+        # Validation adds the names that start with "val/", and wandb those that start with "_".
+        if name in taken or name.startswith(("val/", "_")):
+            name = f"logged/{name}"
+        renamed[name] = value
+    return renamed
 
 
 class MetricLog:

@@ -193,6 +193,25 @@ def test_an_empty_microbatch_may_have_a_constant_loss(base, device):
             assert metrics[name] == pytest.approx(expected[name], rel=1e-5)
 
 
+def _terms_with_our_names(engine):
+    def terms(targets):
+        count = torch.tensor(1.0)
+        return {
+            "train/loss": targets.logprobs.sum(),
+            "train/tokens": count,
+            "train/grad_norm": count,
+        }
+
+    ids = np.int32([1, 2, 3])
+    return engine.trainer.update(engine.trainer.place([Sample(ids, ids)]), Objective(terms))
+
+
+def test_a_term_cannot_overwrite_one_of_the_trainers_metrics(base):
+    [metrics] = on_ranks(_terms_with_our_names, *base)
+    assert metrics["train/tokens"] == 3 and metrics["train/grad_norm"] != 1
+    assert metrics["logged/train/tokens"] == metrics["logged/train/grad_norm"] == 1
+
+
 def _disagreements(engine):
     trainer, ids = engine.trainer, np.int32([1, 2, 3])
     loss = Objective(lambda targets: {"train/loss": targets.logprobs.sum()})

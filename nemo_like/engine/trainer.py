@@ -6,7 +6,7 @@ that no algorithm has to.
 
 import math
 import time
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -30,7 +30,7 @@ from nemo_like.engine.state.optimizer import ShardedOptimizer
 from nemo_like.engine.transfer import wait_for_compute
 from nemo_like.errors import UserError
 from nemo_like.interfaces import Batch, LossInputs, Objective, Targets, TargetValues
-from nemo_like.metrics import LOSS, Metric, MetricLog, Metrics, Stopwatch
+from nemo_like.metrics import LOSS, Metric, MetricLog, Metrics, Stopwatch, renamed_if_taken
 from nemo_like.planning.packing import index_microbatches
 from nemo_like.sample import Sample, Samples
 
@@ -119,7 +119,7 @@ class MegatronTrainer:
         stopwatch = Stopwatch()
         started = self._computed_at = time.perf_counter()
         terms: list[Terms] = []
-        metrics = {LOSS: 0.0, _GRAD_NORM: 0.0}
+        metrics = {_GRAD_NORM: 0.0}
         # Without targets there is no gradient, and Adam's momentum must not move the weights.
         if batch.global_valid_toks:
             self.model.set_training(True)
@@ -213,28 +213,31 @@ class MegatronTrainer:
 
     def _record(self, batch: PlacedBatch, metrics: Metrics, reports: list[_RankReport]) -> Metrics:
         """Add an update to the step's totals, and return its own metrics."""
-        sums: Counter[str] = Counter()
+        sums: Metrics = defaultdict(float)
         seconds: Metrics = {}
         for report in reports:
-            sums.update(report.sums)
+            for name, value in report.sums.items():
+                sums[name] += value
             for phase, value in report.seconds.items():
                 name = f"{phase}/dp_rank_{report.dp_rank}"
                 seconds[name] = max(seconds.get(name, 0.0), value)
         is_made = math.isfinite(metrics[_GRAD_NORM])
         if not is_made:  # A step without an update has no norm, whether it was infinite or NaN.
             metrics[_GRAD_NORM] = math.nan
-        of_update = MetricLog()
-        for name, value in {**metrics, **sums}.items():
-            reduction = self._reductions.get(name, "mean")
-            weight = batch.needed_targets if reduction == "target_mean" else 1
-            of_update.add({name: value}, reduction, weight * is_made)
-        flops = sum(report.flops for report in reports)
-        of_update.add({"train/flops": flops, **seconds}, "sum")
-
         of_batch = MetricLog()
         of_batch.extend(batch.description)
         computed_tokens = sum(report.computed_tokens for report in reports)
         of_batch.add({"train/computed_tokens": computed_tokens}, "sum")
+
+        flops = sum(report.flops for report in reports)
+        of_update = MetricLog()
+        of_update.add({"train/flops": flops, **seconds}, "sum")
+        metrics[LOSS] = sums.pop(LOSS, 0.0)
+        taken = {*metrics, *of_batch.reduced(), *of_update.reduced()}
+        for name, value in (metrics | renamed_if_taken(sums, taken)).items():
+            reduction = self._reductions.get(name, "mean")
+            weight = batch.needed_targets if reduction == "target_mean" else 1
+            of_update.add({name: value}, reduction, weight * is_made)
 
         totals = self._totals
         totals.log.extend(of_update)

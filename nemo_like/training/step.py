@@ -15,7 +15,7 @@ from nemo_like.collectives import from_all_ranks
 from nemo_like.data.store.order import BatchOrder, EpochOrder, Lookahead
 from nemo_like.engine.trainer import MegatronTrainer, StepTotals
 from nemo_like.interfaces import Models
-from nemo_like.metrics import Metric, Metrics
+from nemo_like.metrics import Metric, Metrics, plain_numbers, renamed_if_taken
 from nemo_like.runtime.devices import peak_tflops
 from nemo_like.runtime.hardware import peak_memory_gb
 from nemo_like.runtime.report import ROLLOUTS_TABLE, Records
@@ -99,15 +99,14 @@ class StepRunner:
         seconds = time.perf_counter() - started - save_wait_s
         line = {
             "step": step,
-            **experience.metrics,
-            **totals.log.reduced(),
             "train/lr": lr,
             "train/skipped_updates": state.skipped,
             "time/save_wait_s": save_wait_s,
             **self._speed_and_memory(totals, seconds),
         }
-        _add_without_overwriting(line, own_metrics or {})
-        _add_without_overwriting(line, experience.logged)
+        from_algorithm = [experience.metrics, plain_numbers(own_metrics or {}), experience.logged]
+        for metrics in (totals.log.reduced(), *from_algorithm):
+            line |= renamed_if_taken(metrics, {*line, _MFU.name, ROLLOUTS_TABLE})
         return line, experience.records
 
     def _draw_rows(self, position: int, pending: list[int]) -> tuple[list[int], list[int]]:
@@ -132,13 +131,3 @@ class StepRunner:
         if self._peak_tflops:
             metrics[_MFU.name] = flops_per_s / (self._peak_tflops * 1e12 * self._job.world_size)
         return metrics
-
-
-def _add_without_overwriting(line: Metrics, metrics: Metrics) -> None:
-    """Users' code names these. A name that is one of ours gets `logged/` before it."""
-    for name, value in metrics.items():
-        # Validation adds names that start with "val/", and wandb those that start with "_".
-        is_reserved = name in (_MFU.name, ROLLOUTS_TABLE) or name.startswith(("val/", "_"))
-        if name in line or is_reserved:
-            name = f"logged/{name}"
-        line[name] = float(value)
