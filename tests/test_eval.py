@@ -9,7 +9,7 @@ from transformers import AutoTokenizer
 from nemo_like.models.tiny import byte_tokenizer
 from tests import harness, reference
 from tests.harness import read_jsonl, write_jsonl
-from tests.test_wandb import history, read_records
+from tests.scenarios.test_wandb import history, read_records
 
 ANSWERS = {"a": "one", "b": "two", "c": "six"}
 GRPO = ["algorithm=grpo", "algorithm.max_new_tokens=8", "algorithm.group_size=4"]

@@ -11,7 +11,7 @@ import yaml
 
 from tests.command_line import refusal_of
 from tests.harness import ROOT, read_jsonl, wait_until, write_jsonl
-from tests.test_choosing_an_algorithm import ALGORITHM, SPEC
+from tests.scenarios.test_choosing_an_algorithm import ALGORITHM, SPEC
 
 OPTUNA = ["hydra/sweeper=optuna", "hydra.sweeper.n_trials=2", "hydra.sweeper.sampler.seed=0"]
 SUBMITIT = "hydra/launcher=submitit_local"

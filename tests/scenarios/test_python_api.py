@@ -12,7 +12,7 @@ from jupyter_client.manager import KernelManager
 
 import nemo_like
 from tests.harness import ROOT, TIMEOUT_S, is_gone, read_jsonl, wait_until
-from tests.test_choosing_an_algorithm import ALGORITHM
+from tests.scenarios.test_choosing_an_algorithm import ALGORITHM
 
 # It has no __main__ guard, and has used torch's threads, after which it could not fork.
 TWO_LAYOUTS = """

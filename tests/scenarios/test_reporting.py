@@ -13,7 +13,7 @@ import pytest
 
 from nemo_like.engine import model
 from tests.harness import read_jsonl, write_jsonl
-from tests.test_wandb import history, read_records
+from tests.scenarios.test_wandb import history, read_records
 
 KEY = "0" * 40
 
