@@ -8,7 +8,6 @@ import sys
 
 import psutil
 import pytest
-from jupyter_client.manager import KernelManager
 
 import nemo_like
 from tests.harness import ROOT, TIMEOUT_S, is_gone, read_jsonl, wait_until
@@ -153,6 +152,8 @@ def test_a_killed_caller_leaves_no_process(base, tmp_path):
 
 @contextlib.contextmanager
 def notebook_kernel(tmp_path):
+    from jupyter_client.manager import KernelManager  # A GPU host, which collects this, lacks it.
+
     manager = KernelManager(transport="ipc", ip=str(tmp_path / "k"))
     manager.start_kernel(env=os.environ | {"IPYTHONDIR": str(tmp_path)})
     client = manager.client()
