@@ -16,6 +16,7 @@ from collections.abc import Callable
 from dataclasses import asdict
 from pathlib import Path
 
+import decoding
 import gpu_results as results
 import gpu_workloads as workloads
 from gpu_results import Measurement
@@ -44,7 +45,8 @@ def against_trl(bench: Bench, args: argparse.Namespace) -> bool:
         measurement = bench.measure_trl(number, candidate)
         theirs.append(results.with_share_of_peak(measurement, ours) if is_sft else measurement)
         # After every run, so that a benchmark that is killed still leaves what it had.
-        write_figures(bench, ours, theirs, results.sft_verdicts(ours, theirs) if is_sft else {})
+        judge = results.sft_verdicts if is_sft else results.grpo_verdicts
+        write_figures(bench, ours, theirs, judge(ours, theirs))
     return not ours.problem and results.fastest(theirs) is not None
 
 
@@ -52,6 +54,20 @@ def lora(bench: Bench, args: argparse.Namespace) -> bool:
     ours = bench.measure_ours([f"lora.rank={LORA_RANK}", *args.set])
     write_figures(bench, ours, [], results.lora_verdicts(ours))
     return not ours.problem
+
+
+def decode(bench: Bench, args: argparse.Namespace) -> bool:
+    rows = bench.scratch / "rows.jsonl"
+    problem = bench.run_ours(
+        ["task=eval", decoding.ALGORITHM, f"data.validation={rows}", *args.set]
+    )
+    if problem:
+        write_summary(bench, [problem, last_lines_of_our_log(bench)])
+        return False
+    lines = (bench.out / "nemo-like.log").read_text().splitlines()
+    table = [line for line in lines if line.startswith("|")]
+    (bench.out / "summary.md").write_text("\n".join([describe_model(bench) + ".", "", *table, ""]))
+    return True
 
 
 def profile(bench: Bench, args: argparse.Namespace) -> bool:
@@ -72,6 +88,7 @@ PARTS: dict[str, tuple[Callable[[Bench, argparse.Namespace], bool], workloads.Wo
     "sft": (against_trl, workloads.SFT),
     "lora": (lora, workloads.LORA),
     "grpo": (against_trl, workloads.GRPO),
+    "decode": (decode, workloads.DECODE),
     "profile": (profile, workloads.SFT),
 }
 
@@ -102,12 +119,16 @@ def last_lines_of_our_log(bench: Bench) -> str:
     return "\n".join(["```", *lines[-20:], "```"])
 
 
-def write_summary(bench: Bench, paragraphs: list[str]) -> None:
+def describe_model(bench: Bench) -> str:
     shape = bench.workload.shape
-    job = (
+    return (
         f"A random {shape['model_type']} with {shape['num_hidden_layers']} layers of width "
-        f"{shape['hidden_size']:,}; {bench.workload}."
+        f"{shape['hidden_size']:,}"
     )
+
+
+def write_summary(bench: Bench, paragraphs: list[str]) -> None:
+    job = f"{describe_model(bench)}; {bench.workload}."
     if bench.rehearsal:
         job += " **A rehearsal on the CPU, without Liger or FlexAttention: no measurement.**"
     (bench.out / "summary.md").write_text("\n\n".join(filter(None, [job, *paragraphs])) + "\n")

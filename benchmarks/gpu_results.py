@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 
 SFT_SHARE_OF_PEAK = 0.40
 SFT_RATIO_TO_TRL = 1.5
+GRPO_RATIO_TO_TRL = 4
 LORA_TOKENS_PER_S = 12_500
 
 
@@ -96,6 +97,13 @@ def sft_verdicts(ours: Measurement, theirs: list[Measurement]) -> dict[str, str]
         f"{SFT_RATIO_TO_TRL} times the tokens/s of TRL's fastest run": _verdict(speed),
         "No more memory than that run": _verdict(memory),
     }
+
+
+def grpo_verdicts(ours: Measurement, theirs: list[Measurement]) -> dict[str, str]:
+    speed, best = None, fastest(theirs)
+    if best is not None and not ours.problem:
+        speed = ours.tokens_per_s >= GRPO_RATIO_TO_TRL * best.tokens_per_s
+    return {f"{GRPO_RATIO_TO_TRL} times the tokens/s of TRL's fastest run": _verdict(speed)}
 
 
 def lora_verdicts(ours: Measurement) -> dict[str, str]:

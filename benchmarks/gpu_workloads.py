@@ -108,6 +108,7 @@ LORA = SftWorkload(
 GRPO = GrpoWorkload(
     QWEN3_0_6B, prompts=8, group_size=8, question_length=200, new_tokens=256, timed_steps=2
 )
+DECODE = replace(GRPO, shape=LLAMA3_8B)  # decoding.py has its own prompts.
 # These two are small, because the reference of task=verify runs on the CPU.
 VERIFY_SFT = replace(SFT, batch_size=4, median_length=256, max_length=512, timed_steps=1)
 VERIFY_GRPO = replace(GRPO, prompts=2, group_size=4, question_length=40, new_tokens=24)

@@ -27,7 +27,11 @@ def _microbatches(rows: int, step_rows: int, attention: str) -> Settings:
     return {
         "per_device_train_batch_size": rows,
         "gradient_accumulation_steps": max(1, round(step_rows / rows)),
-        "model_init_kwargs": {"dtype": "bfloat16", "attn_implementation": attention},
+        "model_init_kwargs": {
+            "dtype": "bfloat16",
+            "attn_implementation": attention,
+            "use_kernels": False,  # transformers would download them from the hub.
+        },
     }
 
 

@@ -58,11 +58,13 @@ def world_size(overrides):
 
 
 class Launch:
+    most_gpu_ranks = None  # By default, one for each GPU.
+
     def __init__(self, target, overrides, cwd, env=None):
         env = dict(env or {})
         if "device=cuda" not in overrides:
             env.setdefault("CUDA_VISIBLE_DEVICES", "")
-        elif world_size(overrides) > torch.cuda.device_count():
+        elif world_size(overrides) > (self.most_gpu_ranks or torch.cuda.device_count()):
             pytest.skip(f"needs {world_size(overrides)} GPU(s)")
         named = [item[8:] for item in overrides if item.startswith("run_dir=")]
         self.run_dir = Path(cwd, named[-1]) if named else None

@@ -204,6 +204,8 @@ def test_targets_are_judged_against_the_fastest_run_of_trl(script):
     assert verdicts(failed, slow) == ["met", "met", "missed"]
     assert verdicts(failed) == ["met", "not measured", "not measured"]
     assert results.with_share_of_peak(slow, ours).share_of_peak == pytest.approx(0.15)
+    assert list(results.grpo_verdicts(ours, [failed, slow]).values()) == ["missed"]
+    assert list(results.grpo_verdicts(ours, [replace(slow, tokens_per_s=75)]).values()) == ["met"]
     assert list(results.lora_verdicts(ours).values()) == ["missed"]
     assert list(results.lora_verdicts(failed).values()) == ["not measured"]
 

@@ -10,6 +10,8 @@ from transformers.models.llama.modeling_llama import rotate_half
 
 from nemo_like.engine.cpu import matmul as cpu_matmul
 from nemo_like.engine.decoding.kv_cache import KVCache
+from nemo_like.engine.decoding.paged.pages import Place
+from nemo_like.engine.decoding.paged.portable import LengthBuckets
 from nemo_like.engine.decoding.patterns import Decode, Prefill, PromptPlace
 from nemo_like.engine.layers import fast_kernel, lm_head
 from nemo_like.engine.layers.attention.portable import portable_attention
@@ -40,12 +42,16 @@ def test_scores_near_200_keep_their_digits_in_training_and_in_decoding(device):
     sequences = PackedSequences([0, 40], [0, 40], q.device)
     options = AttentionOptions()
     expected = plain_attention(q, k, v, sequences, options)
-    cache = KVCache(CacheSize(1, 1, 30, 10), q.device)
-    prefill = Prefill(cache, [PromptPlace(0, 30, range(1))], 30)
+    cache = KVCache(CacheSize(3, 1, 3), q.device)
+    prefill = Prefill(cache, [PromptPlace([1, 2], 30, range(1))], 30)
+    places = [Place(30, [1, 2], [3])]
+    cache.page_table.fill(places)
     decoded = [prefill.attend(0, q[:30], k[:30], v[:30], options)]
     for done in range(10):
         token = (x[30 + done][None] for x in (q, k, v))
-        decoded.append(Decode(cache, [(0, 0, 30, done)], 1).attend(0, *token, options))
+        position = torch.tensor([30 + done], device=device)
+        decode = Decode(cache, LengthBuckets(places, q.device), 1, position)
+        decoded.append(decode.attend(0, *token, options))
     trained = portable_attention(q, k, v, sequences, options)
     assert fast_kernel.relative_error([trained], [expected]) < 0.005
     assert fast_kernel.relative_error(decoded, expected.split([30] + [1] * 10)) < 0.005

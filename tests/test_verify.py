@@ -57,7 +57,7 @@ def _forget_the_prompts_values():
 
     def faulty(self, layer, *args):
         output = attend(self, layer, *args)
-        self._cache.prompts[layer][1].zero_()
+        self._cache.layers[layer].values.zero_()
         return output
 
     patterns.Prefill.attend = faulty

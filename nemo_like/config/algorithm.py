@@ -20,7 +20,7 @@ class SamplingNeeds:
 
     group_size: int  # Completions for each training row.
     max_new_tokens: int
-    kv_cache_bytes: int
+    kv_cache_bytes: int | None  # None leaves it to the sampler.
     validation_group_sizes: Sequence[int] = (1,)
     sorts_vocabulary: bool = False  # As top-p without top-k does.
     # The keys that set these limits, if there are any, for messages that advise lowering them.

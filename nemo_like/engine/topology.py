@@ -130,8 +130,8 @@ def _connect_stages(topology: Topology, interleaves: bool) -> None:
     unbatched_groups: list[Any] = []
     if interleaves:
         unbatched_groups = [pp, dist.group.WORLD] if pp.size() == 2 else [pp]
-    links = pp.size() if interleaves else pp.size() - 1  # An interleaved pipeline is a ring.
-    for first in range(links):
+    # The last stage sends to the first under interleaving, and with each token that it samples.
+    for first in range(pp.size()):
         pair = first, (first + 1) % pp.size()
         if pp.rank() not in pair:
             continue

@@ -11,16 +11,23 @@ from dataclasses import astuple, dataclass
 from typing import NamedTuple
 
 from nemo_like.config import Config
+from nemo_like.config.algorithm import SamplingNeeds
 from nemo_like.config.parallel import ParallelConfig
 from nemo_like.engine.cpu.matmul import REORDERED_BYTES
 from nemo_like.engine.decoding.budget import cache_budget
-from nemo_like.engine.decoding.sampling import ROWS_SAMPLED_AT_ONCE
+from nemo_like.engine.decoding.sampling import sampling_bytes
 from nemo_like.engine.layers.lm_head import BLOCK_ELEMENTS, KEPT_BYTES, WIDEST_BLOCK
 from nemo_like.estimate.activations import Activations
 from nemo_like.estimate.parameters import ParameterCounts, count_parameters
 from nemo_like.models.architecture import Architecture
 from nemo_like.models.layout import layers_by_rank, sums_by_stage
-from nemo_like.planning.decoding import CacheBudget, CacheSize, RolloutSize
+from nemo_like.planning.decoding import (
+    PAGE_TOKENS,
+    USUAL_CACHE_BYTES,
+    CacheBudget,
+    CacheSize,
+    RolloutSize,
+)
 from nemo_like.planning.planner import Planner
 from nemo_like.planning.workload import BatchLengths, Plan
 
@@ -179,26 +186,34 @@ def _sampling_bytes(config: Config, model: Architecture, rollout: RolloutSize) -
     assert sampling and config.packing.max_tokens
     parallel = config.parallel
     size = bytes_per_number(config.precision)
-    budget = cache_budget(sampling.kv_cache_bytes, model, parallel, size)
+    budget = cache_budget(planned_cache_bytes(sampling), model, parallel, size)
     caches = _cache_sizes(config, rollout, budget)
 
     fullest = caches[0]
-    rows = fullest.completions
-    prefill_tokens = min(fullest.prompts * fullest.prompt_tokens, config.packing.max_tokens)
-    prompt = fullest.prompt_tokens
+    prompt = rollout.longest_prompt
+    cached_tokens = fullest.pages * PAGE_TOKENS
+    prompts = math.ceil(fullest.rows / rollout.group)
+    prefill_tokens = min(prompts * prompt, cached_tokens, config.packing.max_tokens)
     whole_tokens = ParallelConfig(tp=parallel.tp, sp=False)
     prefill = Activations(model, whole_tokens, size, True, [prompt], prompt)
     prefill_bytes = max(model.for_each_layer(prefill.saved_bytes)) * prefill_tokens
-    # Four fp32 copies of one layer's scores are alive at once.
-    score_bytes = 16 * rows * model.heads / parallel.tp * (prompt + fullest.new_tokens)
-    work = [max(prefill_bytes, score_bytes)] * parallel.pp
-    # The last stage has three fp32 tables of logits and two fp64 ones, and top-p's sorted one.
-    bytes_per_logit = 40 if sampling.sorts_vocabulary else 28
-    work[-1] = max(work[-1], bytes_per_logit * min(rows, ROWS_SAMPLED_AT_ONCE) * model.vocab)
     stages = []
-    for cost, work_bytes in zip(budget.rank_costs, work, strict=True):
-        stages.append(work_bytes + sum(cache.bytes_at(cost) for cache in caches))
+    for stage, cost in enumerate(budget.rank_costs):
+        work = prefill_bytes
+        if config.device == "cpu" or config.precision == "fp32":
+            # The portable kernel holds four fp32 copies of a layer's scores, and one of its keys.
+            row_tokens = fullest.row_pages * PAGE_TOKENS
+            scores = 16 * fullest.rows * model.heads / parallel.tp * row_tokens
+            work = max(work, scores + cached_tokens * cost.token * parallel.pp / model.layers / 2)
+        if stage == parallel.pp - 1:
+            work = max(work, sampling_bytes(fullest.rows, model.vocab, sampling.sorts_vocabulary))
+        stages.append(work + sum(cache.bytes_at(cost) for cache in caches))
     return stages
+
+
+def planned_cache_bytes(sampling: SamplingNeeds) -> int:
+    """Without a budget of its own, a GPU's cache takes more than this only where there is room."""
+    return USUAL_CACHE_BYTES if sampling.kv_cache_bytes is None else sampling.kv_cache_bytes
 
 
 def _cache_sizes(config: Config, rollout: RolloutSize, budget: CacheBudget) -> list[CacheSize]:
@@ -209,6 +224,6 @@ def _cache_sizes(config: Config, rollout: RolloutSize, budget: CacheBudget) -> l
     replica_prompts = math.ceil(rollout.prompts / (parallel.dp * parallel.cp))
     sizes = []
     for number in range(parallel.pp):
-        part = rollout._replace(prompts=len(range(number, replica_prompts, parallel.pp)))
-        sizes.append(budget.fit(part, sampling.max_new_tokens))
+        lengths = [rollout.longest_prompt] * len(range(number, replica_prompts, parallel.pp))
+        sizes.append(budget.fit(lengths, rollout.group, sampling.max_new_tokens))
     return sizes

@@ -6,7 +6,13 @@ The choice is the fastest one whose worst case is estimated to fit in the GPU's 
 from nemo_like.config import Config
 from nemo_like.config.dotted import with_settings
 from nemo_like.errors import UserError
-from nemo_like.estimate.memory import GB, PlannedUpdate, estimate_memory, state_gb
+from nemo_like.estimate.memory import (
+    GB,
+    PlannedUpdate,
+    estimate_memory,
+    planned_cache_bytes,
+    state_gb,
+)
 from nemo_like.estimate.planner_setup import (
     keeps_groups_together,
     make_planner,
@@ -164,7 +170,8 @@ def _harmless_cures(config: Config, model: Architecture, worst_case: WorstCase) 
     if not config.trainer.recompute:
         cures.append("trainer.recompute=true")
     if needs.sampling and needs.sampling.kv_cache_gb_key:
-        cures.append(f"{needs.sampling.kv_cache_gb_key}={needs.sampling.kv_cache_bytes / GB / 2:g}")
+        half_gb = planned_cache_bytes(needs.sampling) / GB / 2
+        cures.append(f"{needs.sampling.kv_cache_gb_key}={half_gb:g}")
     if not (config.optim.offload or config.lora.rank):
         cures.append("optim.offload=true")
     if model.pipeline_obstacle:

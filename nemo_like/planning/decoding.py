@@ -6,9 +6,26 @@ they cannot disagree.
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from itertools import accumulate, pairwise
 from typing import NamedTuple
+
+PAGE_TOKENS = 16
+MOST_ROWS = 1024  # More completions in one pass would not make a GPU's matmuls any faster.
+# The default budget on a CPU. On a GPU the memory estimate leaves at least this much room.
+USUAL_CACHE_BYTES = 4 * 2**30
+
+
+def pages_for(tokens: int) -> int:
+    return math.ceil(tokens / PAGE_TOKENS)
+
+
+def likely_growth(new_tokens: int) -> int:
+    """The further tokens for which a completion must find room before another may start.
+
+    Most completions stop well before their limit, so room for all of it would mostly lie idle.
+    """
+    return math.ceil(new_tokens / 4)
 
 
 class RolloutSize(NamedTuple):
@@ -28,20 +45,14 @@ class CacheCost(NamedTuple):
 
 @dataclass(frozen=True)
 class CacheSize:
-    """How much the cache holds at once. A prompt is stored once for its whole group."""
+    """How much the cache holds at once."""
 
-    prompts: int
-    group: int  # Completions of each prompt.
-    prompt_tokens: int
-    new_tokens: int
-
-    @property
-    def completions(self) -> int:
-        return self.prompts * self.group
+    pages: int  # Of keys and values. One more, page 0, takes what padding writes.
+    rows: int  # Active completions.
+    row_pages: int  # The most pages that one completion reads, with those of its prompt.
 
     def bytes_at(self, cost: CacheCost) -> int:
-        tokens = self.prompts * self.prompt_tokens + self.completions * self.new_tokens
-        return tokens * cost.token + self.completions * cost.completion
+        return (self.pages + 1) * PAGE_TOKENS * cost.token + self.rows * cost.completion
 
 
 @dataclass(frozen=True)
@@ -54,36 +65,32 @@ class CacheBudget:
 
     rank_bytes: int  # For all of a rank's caches.
     rank_costs: Sequence[CacheCost]  # For each PP rank.
-    rope_switch: int | None = None
 
-    def fit(self, rollout: RolloutSize, new_tokens: int) -> CacheSize:
+    def fit(self, prompt_lengths: Sequence[int], group: int, new_tokens: int) -> CacheSize:
         """The largest useful size for one of the caches.
 
-        A group that does not fit is decoded in equal parts. The cache always holds at least one
-        prompt with one completion, even if that exceeds the limit.
+        It always holds the longest prompt with one completion, even if that exceeds the limit.
         """
         room = self.rank_bytes // len(self.rank_costs)
-        prompt_tokens = self._prompt_tokens(rollout.longest_prompt, new_tokens)
-        costs = [cost for cost in self.rank_costs if any(cost)]
-        group = rollout.group
-        for cost in costs:
-            completion_bytes = new_tokens * cost.token + cost.completion
-            group = min(group, max(1, (room - prompt_tokens * cost.token) // completion_bytes))
-        parts = math.ceil(rollout.group / group)
-        one_prompt = CacheSize(1, math.ceil(rollout.group / parts), prompt_tokens, new_tokens)
-        prompts = rollout.prompts
-        for cost in costs:
-            prompts = min(prompts, max(1, room // one_prompt.bytes_at(cost)))
-        return replace(one_prompt, prompts=prompts)
+        # A completion starts a page of its own, so its prompt's last page may be partly empty.
+        row_pages = pages_for(max(prompt_lengths, default=0) + new_tokens) + 1
+        rows = min(len(prompt_lengths) * group, MOST_ROWS)
+        likely_tokens = PAGE_TOKENS * pages_for(likely_growth(new_tokens))
+        for cost in self.rank_costs:
+            if cost.completion:
+                spare = room - CacheSize(row_pages, 1, row_pages).bytes_at(cost)
+                rows = min(rows, 1 + spare // (cost.completion + likely_tokens * cost.token))
+        rows = max(rows, 1)
 
-    def _prompt_tokens(self, longest_prompt: int, new_tokens: int) -> int:
-        """A sequence that grows past LongRoPE's switch is run again, as a prompt."""
-        if self.rope_switch is None:
-            return longest_prompt
-        longest_input = longest_prompt + new_tokens - 1  # The last token is never fed back.
-        if longest_input <= self.rope_switch:
-            return longest_prompt
-        return max(longest_prompt, self.rope_switch + 1)
+        pages = sum(map(pages_for, prompt_lengths))
+        pages += len(prompt_lengths) * group * pages_for(new_tokens)
+        pages = min(pages, rows * row_pages)
+        for cost in self.rank_costs:
+            if cost.token:
+                pages = min(
+                    pages, (room - rows * cost.completion) // (PAGE_TOKENS * cost.token) - 1
+                )
+        return CacheSize(max(pages, row_pages), rows, row_pages)
 
 
 def costs_by_rank(

@@ -46,8 +46,11 @@ class RolloutConfig(AlgorithmConfig):
         low=0,
     )
     stop: list[str] = setting([], "Strings that end a completion, and stay in it.")
-    kv_cache_gb: float = setting(
-        4.0, "Each rank's budget for keys, values and states in decoding, in GiB.", low=0
+    kv_cache_gb: float | None = setting(
+        None,
+        "Each rank's budget for keys, values and states in decoding, in GiB.",
+        automatic="most of the GPU's free memory, or 4 on a CPU",
+        low=0,
     )
     resample_rounds: int = setting(
         0,
@@ -93,7 +96,7 @@ class RolloutConfig(AlgorithmConfig):
         sampling = SamplingNeeds(
             group_size=self.group_size,
             max_new_tokens=self.max_new_tokens,
-            kv_cache_bytes=int(self.kv_cache_gb * 2**30),
+            kv_cache_bytes=None if self.kv_cache_gb is None else int(self.kv_cache_gb * 2**30),
             validation_group_sizes=(1, self.pass_at) if self.pass_at else (1,),
             sorts_vocabulary=self.top_p < 1 and not self.top_k,
             max_new_tokens_key="algorithm.max_new_tokens",

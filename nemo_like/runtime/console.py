@@ -8,9 +8,12 @@ import logging
 import os
 import re
 import sys
+import threading
 import time
 import traceback
 import warnings
+
+from tqdm import tqdm
 
 from nemo_like.errors import RunError
 
@@ -53,6 +56,9 @@ def configure(speaks: bool = True) -> None:
     os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "ERROR")
     if not sys.stderr.isatty():
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
+    # torch's compiler makes a hidden progress bar. In a spawned rank its default lock would be a
+    # named semaphore, which Python reports as leaked when the run ends.
+    tqdm.set_lock(threading.RLock())
     logging.getLogger("megatron").setLevel(logging.ERROR)
     # Hydra's plugins report what they have submitted, and the best trial of a search.
     for name in ("nemo_like", "hydra_plugins"):

@@ -20,7 +20,7 @@ from limited_process import run_limited
 STAGE_LIMIT_S = 560
 # The benchmark's clock starts after its imports, and it must have time to write its figures.
 _BENCHMARK_MARGIN_S = 20
-_BENCHMARKS = ["verify-sft", "verify-grpo", "sft", "lora", "grpo", "profile"]
+_BENCHMARKS = ["verify-sft", "verify-grpo", "sft", "lora", "grpo", "decode", "profile"]
 STAGE_NAMES = ["tests", *_BENCHMARKS]
 _LOG = "stage.log"
 

@@ -3,11 +3,13 @@
 from functools import partial
 
 import pytest
+import torch
 
 from tests.harness import each_on_ranks, layout
 from tests.models.test_bf16 import EVERY_EXPERT, assert_rounds_like_transformers, first_step
 from tests.models.test_layouts import assert_trains_like, three_steps
 from tests.simulated_gpu import state
+from tests.test_gpu_decoding import with_and_without_graphs
 from tests.test_gpu_step import one_more_pair
 
 pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("cuda")]
@@ -62,3 +64,16 @@ def test_the_host_never_waits_inside_a_microbatch(on_gpus, simulated, subtests):
             [(of_step, added, _)] = ranks
             assert len(of_step) <= 1, of_step  # After the last backward pass, to time it.
             assert not added
+
+
+def test_graphs_of_decoding_change_no_bit(base, family, subtests):
+    names = ["deepseek_v3", "gpt_oss", "qwen3_5_text", "gemma2", "gemma4_shared"]
+    settings, jobs = layout("device=cuda precision=bf16 packing.max_tokens=128"), {}
+    for name in names:
+        jobs[name] = [*base, *family(name, **EVERY_EXPERT.get(name, {})).overrides, *settings]
+    for name, [(replayed, plain, replays, gap)] in each_on_ranks(
+        with_and_without_graphs, jobs
+    ).items():
+        with subtests.test(name):
+            assert replayed == plain and gap < 0.05
+            assert replays > 30 or torch.cuda.get_device_capability()[0] != 9

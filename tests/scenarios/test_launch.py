@@ -118,6 +118,16 @@ def test_spawned_ranks_give_the_same_result(train):
     assert "Warning" not in spawned.output
 
 
+def test_a_spawned_rank_with_a_progress_bar_leaks_no_semaphore():
+    program = (
+        "import multiprocessing, os, tqdm; from nemo_like.runtime import console;"
+        "multiprocessing.set_start_method('spawn'); console.configure();"
+        "tqdm.tqdm(disable=True); os._exit(0)"
+    )
+    done = subprocess.run([sys.executable, "-c", program], cwd=ROOT, capture_output=True, text=True)
+    assert (done.returncode, done.stderr) == (0, "")
+
+
 def _pretend_terminal():
     os.environ["TERM"] = "xterm"
     sys.stdout.isatty = lambda: True

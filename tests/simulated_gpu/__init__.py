@@ -8,13 +8,14 @@ kernels' rounding, or of races between streams.
 import multiprocessing
 
 from nemo_like.runtime import launch
-from tests.simulated_gpu import api, nccl, operators
+from tests.simulated_gpu import api, nccl, operators, paged_attention
 
 
 def install():
     """Ranks that are forked from this process then find GPUs."""
     api.install()
     operators.install()
+    paged_attention.install()
     nccl.install()
     # A spawned rank would start without the simulator.
     launch._process_context = lambda: multiprocessing.get_context("fork")

@@ -8,7 +8,7 @@ from types import SimpleNamespace
 import torch
 from torch.utils import checkpoint
 
-from tests.simulated_gpu import modes, state
+from tests.simulated_gpu import graphs, modes, state
 
 
 def _visible_gpus():
@@ -103,15 +103,19 @@ def install():
         get_device_capability=lambda *_: (_properties().major, _properties().minor),
         synchronize=lambda *_: state.synchronise(),
         set_sync_debug_mode=_set_sync_debug_mode,
+        get_sync_debug_mode=lambda: "warn" if state.device.warns_of_syncs else "default",
+        mem_get_info=lambda *_: (state.capacity() - state.device.allocated, state.capacity()),
+        memory_reserved=lambda *_: state.device.allocated,
         memory_allocated=lambda *_: state.device.allocated,
         max_memory_allocated=lambda *_: state.device.peak,
         reset_peak_memory_stats=_reset_peak,
         empty_cache=lambda: None,
         Stream=_Stream,
         Event=_Stream,
+        CUDAGraph=graphs.Graph,
         current_stream=_Stream,
         stream=_on_stream,
-        is_current_stream_capturing=lambda: False,
+        is_current_stream_capturing=lambda: state.thread.graph is not None,
     )
     torch.Tensor.record_stream = lambda *_: None
     checkpoint._allowed_determinism_checks_to_fns["default"] = _saved_tensor_metadata

@@ -35,6 +35,7 @@ def _is_cuda(device):
 
 def _transfer(host_tensor, non_blocking):
     """Only a copy with pinned memory is sure to leave the host running."""
+    assert not thread.graph, "A graph would copy from host memory that has since been freed."
     state.land_copies()
     state.launch("memcpy")
     if not (non_blocking and state.is_pinned(host_tensor)):
@@ -163,7 +164,12 @@ def _run_operator(func, args, kwargs):
         return _copy_between_devices(*args, **kwargs)
     if not is_factory:
         _check_operator(func, args, kwargs, given)
-    result = CUDA_KERNELS.get(func, func)(*args, **kwargs)
+    kernel = CUDA_KERNELS.get(func, func)
+    if thread.graph and torch.Tag.inplace_view not in func.tags:
+        thread.graph.note_writes(func, args, kwargs)
+    result = kernel(*args, **kwargs)
+    if thread.graph:
+        thread.graph.add(kernel, args, kwargs, result)
     if func.overloadpacket not in _WITHOUT_KERNEL:
         state.launch(func.overloadpacket.__name__)
     for tensor in tensors_in(result):

@@ -56,6 +56,8 @@ def as_one_kernel(function, name):
         with state.thread_state(in_kernel=True):
             result = function(*args, **kwargs)
         state.launch(name)
+        if state.thread.graph:
+            state.thread.graph.add(function, args, kwargs, result)
         for tensor in state.tensors_in(result):
             state.put_on_gpu(tensor)
         return result

@@ -30,6 +30,7 @@ class Thread(threading.local):
     on_gpu = False  # Whether a tensor that an operator makes from nothing is on the GPU.
     in_kernel = False  # Inside one fused kernel, whose parts neither launch nor allocate.
     index = 0  # Each thread has its own current device.
+    graph = None  # The CUDA graph that is being recorded.
     batch = None  # The running batch_isend_irecv.
 
 
@@ -115,7 +116,7 @@ def unobserved():
 
 
 def launch(name):
-    if not thread.in_kernel:
+    if not (thread.in_kernel or thread.graph):
         launches[name] += 1
 
 
@@ -130,6 +131,8 @@ def synchronise():
     """The host waits for the device."""
     if thread.in_kernel:
         raise RuntimeError("A fused kernel cannot wait for the host.")
+    if thread.graph:
+        raise RuntimeError("CUDA error: operation not permitted when stream is capturing")
     land_copies()
     if device.warns_of_syncs:
         warnings.warn(f"{SYNC_WARNING} at {_caller()}", stacklevel=1)

@@ -1,70 +1,27 @@
-"""One continuously refilled batch of completions: which tokens its next forward pass takes.
+"""One continuously refilled batch of completions: which are active, and which pages each holds.
 
-Every rank of a replica keeps the same batches and feeds them the same sampled tokens, so all agree
-on each pass without talking.
+A completion takes pages as it grows, and frees them as soon as it ends. If the pages run out, the
+shortest completion gives up its own, and is prefilled again later. Every rank of a replica keeps
+the same batches and feeds them the same sampled tokens, so all agree without talking.
 """
 
+import math
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass, field
-from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
+from nemo_like.engine.decoding.bursts import Burst, BurstShapes, decode_burst, prefill_burst
 from nemo_like.engine.decoding.kv_cache import KVCache
-from nemo_like.engine.decoding.patterns import CompletionPlace, Decode, Prefill, PromptPlace
-from nemo_like.engine.layers.attention.pattern import AttentionPattern
+from nemo_like.engine.decoding.sequences import (
+    ActiveSequence,
+    CachedPrompt,
+    FinishedSequence,
+    Limits,
+)
+from nemo_like.errors import Diverged
 from nemo_like.interfaces import Request
-from nemo_like.planning.packing import Packing, round_up
-from nemo_like.sample import IGNORE, Sample, Tokens
-
-
-@dataclass
-class ActiveSequence:
-    """A completion that is being decoded."""
-
-    request: int
-    member: int  # Its index within its group.
-    prompt: Tokens
-    random: np.random.Generator
-    prompt_row: int | None = None  # Where the cache holds its prompt, for as long as it does.
-    prefilled: int = 0  # The tokens in that row.
-    tokens: list[int] = field(default_factory=list)
-    logprobs: list[float] = field(default_factory=list)
-    entropy: float = 0.0
-
-    @property
-    def length(self) -> int:
-        return len(self.prompt) + len(self.tokens)
-
-    def input_ids(self) -> Tokens:
-        return np.concatenate([self.prompt, np.array(self.tokens, np.int32)], dtype=np.int32)
-
-
-class _WaitingPrompt(NamedTuple):
-    input_ids: Tokens
-    sequences: Iterable[ActiveSequence]  # Those of its completions that are decoded together.
-
-
-@dataclass(frozen=True)
-class FinishedSequence:
-    """It is kept as arrays, which take a sixth of the memory of Python's lists."""
-
-    sample: Sample
-    completion_length: int
-    truncated: bool
-    entropy: float
-
-
-@dataclass(frozen=True)
-class DecodingPass:
-    """The input of one forward pass, which gives each of `sequences` one more token."""
-
-    input_ids: list[int]
-    positions: list[int]
-    attention_pattern: AttentionPattern
-    sequences: list[ActiveSequence]
-    rows: list[int]  # For each sequence, the row of the input that predicts its token.
+from nemo_like.planning.decoding import likely_growth, pages_for
 
 
 class DecodingBatch:
@@ -72,21 +29,20 @@ class DecodingBatch:
         self,
         requests: dict[int, Request],
         count: int,
-        has_stopped: Callable[[list[int]], bool],
-        packing: Packing,
+        limits: Limits,
+        shapes: BurstShapes,
         cache: KVCache,
-        rope_switch: int | None,
     ) -> None:
-        self._has_stopped = has_stopped
-        self._packing = packing
+        self._limits = limits
+        self._shapes = shapes
         self._cache = cache
-        self._rope_switch = rope_switch
-        self._waiting: deque[_WaitingPrompt] = deque()
+        self._free_pages = list(range(cache.size.pages, 0, -1))
+        # The sequences of each entry have the same tokens so far, and can share one prefill.
+        self._waiting: deque[list[ActiveSequence]] = deque()
         for index, request in requests.items():
-            for first in range(0, count, cache.size.group):
-                members = range(first, min(first + cache.size.group, count))
-                sequences = _new_sequences(index, request, members)
-                self._waiting.append(_WaitingPrompt(request.prompt, sequences))
+            self._waiting.append(
+                [ActiveSequence(index, member, request) for member in range(count)]
+            )
         self._active: list[ActiveSequence] = []  # In the order of the cache's rows.
         self.finished: dict[tuple[int, int], FinishedSequence] = {}  # By request and member.
 
@@ -98,106 +54,118 @@ class DecodingBatch:
         self._waiting.clear()
         self._active.clear()
 
-    def next_pass(self) -> DecodingPass:
-        """New prompts start as soon as the cache has room. With no work, the pass is padding."""
-        taken_rows = {sequence.prompt_row for sequence in self._active}
-        free_rows = sorted(set(range(self._cache.size.prompts)) - taken_rows)
-        if (free_rows and self._waiting) or not self._active:
-            return self._prefill(free_rows)
-        return self._decode()
+    def next_burst(self) -> Burst:
+        """New prompts start as soon as the cache has room. With no work, the burst is padding."""
+        first_row = len(self._active)
+        groups = self._admit()
+        if groups or not self._active:
+            return prefill_burst(self._cache, groups, first_row, self._shapes)
+        self._grow()
+        passes = [self._passes(sequence) for sequence in self._active]
+        return decode_burst(self._cache, self._active, passes, self._shapes)
 
-    def absorb(self, done: DecodingPass, sampled: Sequence[Sequence[float]]) -> None:
-        """`sampled` has a token, its logprob and the entropy for each of the pass's sequences."""
-        for sequence, (token, logprob, entropy) in zip(done.sequences, sampled, strict=True):
-            sequence.tokens.append(int(token))
-            sequence.logprobs.append(logprob)
-            sequence.entropy += entropy
-            has_stopped = self._has_stopped(sequence.tokens)
-            if has_stopped or len(sequence.tokens) == self._cache.size.new_tokens:
-                self._finish(sequence, truncated=not has_stopped)
-            elif sequence.length - 1 == self._rope_switch:
+    def absorb(self, done: Burst, sampled: NDArray[np.float64]) -> None:
+        """`sampled` is [sequences, passes, 3]: a token, its logprob and the entropy."""
+        limits = self._limits
+        all_tokens = sampled[:, :, 0].astype(np.int64).tolist()
+        for sequence, tokens, values in zip(done.sequences, all_tokens, sampled, strict=True):
+            before = len(sequence.tokens)
+            sequence.tokens += tokens[: sequence.tokens_left(limits)]
+            stop = limits.find_stop(sequence.tokens, before)
+            if stop is not None:
+                del sequence.tokens[stop:]
+            _, logprobs, entropies = values[: len(sequence.tokens) - before].T.tolist()
+            sequence.logprobs += logprobs
+            sequence.entropy += sum(entropies)
+            if not math.isfinite(sum(logprobs) + sequence.entropy):
+                raise Diverged(
+                    "The model's logits are not finite: it has diverged. Lower optim.lr."
+                )
+            if stop is not None or len(sequence.tokens) == limits.new_tokens:
+                self._release(sequence)
+                key = sequence.request_index, sequence.member
+                self.finished[key] = sequence.finish(truncated=stop is None)
+            elif sequence.length - 1 == limits.rope_switch:
+                # It has outgrown LongRoPE's short frequencies, with which everything cached was
+                # computed. transformers' `generate` also starts again from the first token here.
                 self._restart(sequence)
-        # The last active sequence fills each gap, so that the next pass reads no finished row.
+        self._close_gaps()
+
+    def _admit(self) -> list[list[ActiveSequence]]:
+        """Make as many waiting sequences active as one pass can prefill, and the cache can hold."""
+        groups: list[list[ActiveSequence]] = []
+        if not self._waiting:
+            return groups
+        growth = likely_growth(self._limits.new_tokens)
+        spare_pages = len(self._free_pages)
+        for sequence in self._active:
+            spare_pages -= self._missing_pages(sequence, growth)
+        tokens = 0
+        while self._waiting:
+            waiting = self._waiting[0]
+            length = waiting[0].length
+            tokens += length
+            spare_pages -= pages_for(length)
+            free_rows = self._cache.size.rows - len(self._active)
+            count = min(len(waiting), free_rows, spare_pages // pages_for(growth))
+            if not self._active:
+                count = max(count, 1)
+            # Each part of a group needs a prefill of its own, so it must at least double the batch.
+            is_worth_it = count == len(waiting) or count >= len(self._active)
+            if not is_worth_it or (groups and tokens > self._shapes.packing.max_tokens):
+                break
+            spare_pages -= count * pages_for(growth)
+            groups.append(waiting[:count])
+            prompt = CachedPrompt(length, self._take_pages(pages_for(length)), readers=count)
+            for sequence in groups[-1]:
+                sequence.prompt = prompt
+            self._active += groups[-1]
+            del waiting[:count]
+            if not waiting:
+                self._waiting.popleft()
+        return groups
+
+    def _grow(self) -> None:
+        """Give every active sequence the pages that the next burst will fill."""
+        missing = {one: self._missing_pages(one, self._shapes.passes) for one in self._active}
+        while sum(missing.values()) > len(self._free_pages):
+            shortest = min(missing, key=lambda sequence: len(sequence.tokens))
+            del missing[shortest]
+            self._restart(shortest)
+        self._close_gaps()
+        for sequence, count in missing.items():
+            sequence.own_pages += self._take_pages(count)
+
+    def _passes(self, sequence: ActiveSequence) -> int:
+        return min(self._shapes.passes, sequence.tokens_left(self._limits))
+
+    def _missing_pages(self, sequence: ActiveSequence, more_tokens: int) -> int:
+        """For drawing that many more. A token enters the cache only when it is fed back."""
+        assert sequence.prompt
+        length = sequence.length + min(more_tokens, sequence.tokens_left(self._limits))
+        return max(0, pages_for(length - 1 - sequence.prompt.length) - len(sequence.own_pages))
+
+    def _take_pages(self, count: int) -> list[int]:
+        return [self._free_pages.pop() for _ in range(count)]
+
+    def _restart(self, sequence: ActiveSequence) -> None:
+        """Queue all that the sequence has so far as a prompt of its own."""
+        self._release(sequence)
+        self._waiting.appendleft([sequence])
+
+    def _release(self, sequence: ActiveSequence) -> None:
+        assert sequence.prompt
+        sequence.prompt.readers -= 1
+        if not sequence.prompt.readers:
+            self._free_pages += sequence.prompt.pages
+        self._free_pages += sequence.own_pages
+        sequence.prompt, sequence.own_pages = None, []
+
+    def _close_gaps(self) -> None:
+        """The last active sequence fills each released one's row, so that no pass computes that."""
         for row in reversed(range(len(self._active))):
-            if self._active[row].prompt_row is None:
+            if self._active[row].prompt is None:
                 last = self._active.pop()
                 if row < len(self._active):
                     self._active[row] = last
-                    self._cache.move_row(len(self._active), row, last.length - last.prefilled)
-
-    def _restart(self, sequence: ActiveSequence) -> None:
-        """Queue all that the sequence has so far as a prompt of its own.
-
-        It has outgrown LongRoPE's short frequencies, with which everything cached was computed.
-        transformers' `generate` also starts again from the first token here.
-        """
-        sequence.prompt_row = None
-        self._waiting.append(_WaitingPrompt(sequence.input_ids(), [sequence]))
-
-    def _finish(self, sequence: ActiveSequence, truncated: bool) -> None:
-        sequence.prompt_row = None
-        # The sampled ids themselves are trained. Their text is never tokenised again.
-        input_ids = sequence.input_ids()
-        labels = input_ids.copy()
-        labels[: len(sequence.prompt)] = IGNORE
-        sample = Sample(input_ids, labels, np.array(sequence.logprobs, np.float32))
-        self.finished[sequence.request, sequence.member] = FinishedSequence(
-            sample, len(sequence.tokens), truncated, sequence.entropy
-        )
-
-    def _prefill(self, free_rows: list[int]) -> DecodingPass:
-        input_ids: list[int] = []
-        positions: list[int] = []
-        places, rows = [], []
-        first_new = len(self._active)
-        for prompt_row in free_rows[: len(self._waiting)]:
-            prompt, sequences = self._waiting[0]
-            if input_ids and len(input_ids) + len(prompt) > self._packing.max_tokens:
-                break
-            self._waiting.popleft()
-            input_ids += prompt.tolist()
-            positions += range(len(prompt))
-            first_row = len(self._active)
-            for sequence in sequences:
-                sequence.prompt_row, sequence.prefilled = prompt_row, len(prompt)
-                self._active.append(sequence)
-                rows.append(len(input_ids) - 1)
-            places.append(PromptPlace(prompt_row, len(prompt), range(first_row, len(self._active))))
-        input_ids = self._padded(input_ids)
-        return DecodingPass(
-            input_ids=input_ids,
-            positions=self._padded(positions),
-            attention_pattern=Prefill(self._cache, places, len(input_ids)),
-            sequences=self._active[first_new:],
-            rows=rows,
-        )
-
-    def _decode(self) -> DecodingPass:
-        input_ids, positions, places = [], [], []
-        for sequence in self._active:
-            assert sequence.prompt_row is not None
-            position = sequence.length - 1
-            input_ids.append(sequence.tokens[-1])
-            positions.append(position)
-            member = sequence.member % self._cache.size.group
-            cached = position - sequence.prefilled
-            places.append(CompletionPlace(sequence.prompt_row, member, sequence.prefilled, cached))
-        input_ids = self._padded(input_ids)
-        return DecodingPass(
-            input_ids=input_ids,
-            positions=self._padded(positions),
-            attention_pattern=Decode(self._cache, places, len(input_ids)),
-            sequences=list(self._active),
-            rows=list(range(len(self._active))),
-        )
-
-    def _padded(self, values: list[int]) -> list[int]:
-        """Sequence parallelism needs a token count that TP divides."""
-        return values + [0] * (round_up(max(len(values), 1), self._packing.multiple) - len(values))
-
-
-def _new_sequences(index: int, request: Request, members: range) -> Iterator[ActiveSequence]:
-    """They are made only when their prompt starts, as a rollout may queue very many."""
-    for member in members:
-        random = np.random.default_rng([*request.identity, member])
-        yield ActiveSequence(index, member, request.prompt, random)
+                    self._cache.move_states(len(self._active), row)

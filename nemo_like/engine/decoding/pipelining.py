@@ -1,38 +1,58 @@
-"""Running decoding passes through the pipeline stages.
+"""Running bursts of decoding passes through the pipeline stages.
 
 megatron's schedules cannot feed a pass's output back in as the next one's input, so decoding has
 this small schedule of its own. There is one batch for each stage, and the batches take turns.
 """
 
+import math
 from collections.abc import Sequence
+from dataclasses import dataclass, field
+from functools import partial
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
 from nemo_like import heartbeat
-from nemo_like.engine.decoding.batching import DecodingBatch, DecodingPass
+from nemo_like.engine.decoding.batching import DecodingBatch
+from nemo_like.engine.decoding.bursts import Burst
+from nemo_like.engine.decoding.graphs import Graphs
 from nemo_like.engine.decoding.sampling import ROWS_SAMPLED_AT_ONCE, sample_tokens
 from nemo_like.engine.layers.lm_head import whole_logits
 from nemo_like.engine.layers.stage import Stage
-from nemo_like.engine.transfer import to_device
-from nemo_like.errors import Diverged
 from nemo_like.interfaces import Sampling
 
 _SAMPLED_TAG = 1  # Sets sampled tokens apart from activations, which take the same group on a CPU.
 
 
-class DecodingPipeline:
-    """Activations go down the stages; sampled tokens come back from the last, on the host."""
+@dataclass
+class _RunningBurst:
+    burst: Burst
+    input_ids: Tensor  # Of the pass in flight. Only the first stage keeps them up to date.
+    index: int = 0  # Of that pass.
+    # On the last stage: what each pass sampled, on the device, and then all of it on the host.
+    sampled: list[Tensor] = field(default_factory=list)
+    report: Tensor | None = None
 
-    def __init__(self, stages: Sequence[Stage], sampling: Sampling) -> None:
+    @property
+    def is_in_last_pass(self) -> bool:
+        return self.index == len(self.burst.positions) - 1
+
+
+class DecodingPipeline:
+    """Activations go down the stages, and each pass's tokens go from the last to the first.
+
+    Both stay on the device. The hosts learn what was sampled only when a burst ends.
+    """
+
+    def __init__(self, stages: Sequence[Stage], sampling: Sampling, graphs: Graphs) -> None:
         self._stages = stages  # This rank's virtual stages.
         self._sampling = sampling
+        self._graphs = graphs
         self._topology = stages[0].topology
-        self._passes: dict[DecodingBatch, DecodingPass] = {}  # Each batch's pass in flight.
-        self._sampled: dict[DecodingBatch, Tensor] = {}  # What it gave, on the last stage.
+        self._running: dict[DecodingBatch, _RunningBurst] = {}
         self._sends: dict[DecodingBatch, list[dist.Work | None]] = {}  # Not yet waited for.
-        # The latest activations, whose send is posted together with the next receive.
+        # The latest output, whose send is posted together with the next receive.
         self._unsent: tuple[DecodingBatch, dist.P2POp] | None = None
 
     def run(self, batches: Sequence[DecodingBatch]) -> None:
@@ -47,63 +67,130 @@ class DecodingPipeline:
                         self._forward(stage, batch)
 
     def _advance(self, batch: DecodingBatch) -> bool:
-        """Take in the batch's last tokens and begin its next pass, if it has one."""
+        """Begin the batch's next pass, if it has one."""
+        heartbeat.beat()
+        running = self._running.get(batch)
+        if running and not running.is_in_last_pass:
+            running.index += 1
+            return True
         self._send_alone()
-        if current := self._passes.pop(batch, None):
-            sampled = self._sampled.pop(batch, None)
-            if sampled is None:
-                pp = self._topology.pp
-                sampled = torch.empty(len(current.sequences) + 1, 3, dtype=torch.float64)
-                dist.recv(sampled, group=pp, group_src=pp.size() - 1, tag=_SAMPLED_TAG)
-            *rows, (interrupted, _, _) = sampled.tolist()
-            batch.absorb(current, rows)
-            heartbeat.beat()
-            if interrupted:
-                batch.abandon()
+        if running:
+            self._absorb(batch, self._running.pop(batch))
         has_work = torch.tensor(int(batch.has_work))
-        if self._stages[0].config.expert_model_parallel_size > 1:
+        if self._topology.ep.size() > 1:
             # Other replicas need this one's experts, so it runs padding until they too are done.
             dist.all_reduce(has_work, group=self._topology.replicas)
         if not has_work:
             self._finish_sends(batch)
             return False
-        self._passes[batch] = batch.next_pass()
+        burst = batch.next_burst()
+        self._running[batch] = _RunningBurst(burst, burst.input_ids)
         return True
 
+    def _absorb(self, batch: DecodingBatch, done: _RunningBurst) -> None:
+        shape = len(done.burst.sequences), len(done.burst.positions), 3
+        report = done.report
+        if report is None:
+            pp = self._topology.pp
+            report = torch.empty(math.prod(shape) + 1, dtype=torch.float64)
+            dist.recv(report, group=pp, group_src=pp.size() - 1, tag=_SAMPLED_TAG)
+        batch.absorb(done.burst, report[:-1].view(shape).numpy())
+        if report[-1]:
+            batch.abandon()
+
     def _forward(self, stage: Stage, batch: DecodingBatch) -> None:
-        current = self._passes[batch]
-        pp, device = self._topology.pp, self._topology.device
-        on_host = torch.tensor([current.input_ids, current.positions])
-        input_ids, positions = to_device(on_host, device)
-        if not stage.pre_process:
-            rows = len(positions) // self._topology.sequence_shards
-            size = (rows, 1, stage.config.hidden_size)
-            received = torch.empty(size, dtype=stage.config.params_dtype, device=device)
-            self._receive(received)
-            stage.set_input_tensor(received)
+        running = self._running[batch]
+        burst = running.burst
+        inputs = self._inputs(stage, running)
         if stage is self._stages[0]:
             self._finish_sends(batch)  # The batch's previous pass has been through every stage.
-        hidden = stage(
-            input_ids if stage.pre_process else None, positions, current.attention_pattern
-        )
+        compute = partial(self._compute, stage, burst)
+        arguments = inputs, burst.positions[running.index], burst.draws[running.index]
+        if burst.suits_graphs:
+            output = self._graphs.run((stage, batch, len(inputs)), compute, arguments)
+        else:
+            output = compute(*arguments)
+
         if not stage.post_process:
-            following = (pp.rank() + 1) % pp.size()
-            self._unsent = batch, dist.P2POp(dist.isend, hidden, group=pp, group_peer=following)
+            self._send_on(batch, output)
             return
-        sampled = self._sampled[batch] = self._sample(stage, current, hidden)
+        running.sampled.append(output)
+        if running.is_in_last_pass:
+            self._report(batch, running)
+        else:
+            running.input_ids = output[:, 0].long()
+            if not stage.pre_process:
+                self._send_on(batch, running.input_ids)
+
+    def _inputs(self, stage: Stage, running: _RunningBurst) -> Tensor:
+        """Token ids on the first stage, and activations on the others."""
+        if stage.pre_process:
+            if running.index == 0 or stage.post_process:
+                return running.input_ids
+            inputs = torch.empty_like(running.input_ids)
+        else:
+            rows = len(running.input_ids) // self._topology.sequence_shards
+            size = (rows, 1, stage.config.hidden_size)
+            inputs = running.input_ids.new_empty(size, dtype=stage.config.params_dtype)
+        self._receive(inputs)
+        return inputs
+
+    def _compute(
+        self, stage: Stage, burst: Burst, inputs: Tensor, positions: Tensor, draws: Tensor
+    ) -> Tensor:
+        """One stage's part of one pass: its activations or, on the last stage, what it sampled."""
+        if not stage.pre_process:
+            stage.set_input_tensor(inputs)
+        hidden = stage(inputs if stage.pre_process else None, positions, burst.pattern(positions))
+        if not stage.post_process:
+            return hidden
+        if burst.predicting_rows is not None:
+            hidden = hidden.index_select(0, burst.predicting_rows)
+        return self._sample(stage, hidden, draws)
+
+    def _sample(self, stage: Stage, hidden: Tensor, draws: Tensor) -> Tensor:
+        """For each row: its token, that token's logprob and the entropy."""
+        tp, vocab = self._topology.tp, stage.architecture.vocab
+        sampled = draws.new_empty(len(draws), 3)
+        for start in range(0, len(draws), ROWS_SAMPLED_AT_ONCE):
+            rows = slice(start, start + ROWS_SAMPLED_AT_ONCE)
+            logits = whole_logits(hidden[rows], stage.head_weight, vocab, tp, stage.logit_transform)
+            for column, values in enumerate(sample_tokens(logits, draws[rows], self._sampling)):
+                sampled[rows, column] = values
+        if tp.size() > 1 and len(sampled):
+            # A GPU's cumulative sum may round differently from rank to rank.
+            dist.broadcast(sampled, group=tp, group_src=0)
+        return sampled
+
+    def _report(self, batch: DecodingBatch, done: _RunningBurst) -> None:
+        """Tell every stage's host what the burst sampled. Only here does a host wait for a GPU.
+
+        One more number says whether to stop, so that all ranks of the replica do so together.
+        """
+        tp, pp = self._topology.tp, self._topology.pp
+        sampled = torch.stack(done.sampled, dim=1)[: len(done.burst.sequences)].cpu()
+        should_stop = torch.tensor([heartbeat.should_interrupt()], dtype=torch.float64)
+        if tp.size() > 1:
+            dist.broadcast(should_stop, group=tp, group_src=0)
+        done.report = torch.cat([sampled.flatten(), should_stop])
         for rank in range(pp.rank()):
-            send = dist.isend(sampled, group=pp, group_dst=rank, tag=_SAMPLED_TAG)
+            send = dist.isend(done.report, group=pp, group_dst=rank, tag=_SAMPLED_TAG)
             self._sends.setdefault(batch, []).append(send)
 
-    def _receive(self, activations: Tensor) -> None:
+    def _send_on(self, batch: DecodingBatch, output: Tensor) -> None:
+        pp = self._topology.pp
+        following = (pp.rank() + 1) % pp.size()
+        self._unsent = batch, dist.P2POp(dist.isend, output, group=pp, group_peer=following)
+
+    def _receive(self, inputs: Tensor) -> None:
         """The receive is posted together with the send that the previous pass left waiting.
 
-        An interleaved pipeline is a ring. If every rank sent first, each send would wait for a
-        receive that is queued behind another send.
+        The stages form a ring. If every rank sent first, each send would wait for a receive that
+        is queued behind another send.
         """
         pp = self._topology.pp
         previous = (pp.rank() - 1) % pp.size()
-        operations = [dist.P2POp(dist.irecv, activations, group=pp, group_peer=previous)]
+        operations = [dist.P2POp(dist.irecv, inputs, group=pp, group_peer=previous)]
         if self._unsent is not None:
             operations.append(self._unsent[1])
             self._unsent = None
@@ -120,27 +207,3 @@ class DecodingPipeline:
         for send in self._sends.pop(batch, []):
             assert send is not None
             send.wait()
-
-    def _sample(self, stage: Stage, current: DecodingPass, hidden: Tensor) -> Tensor:
-        """A row for each sequence: its token, its logprob and the entropy.
-
-        One more row says whether to stop, so that all ranks of the replica do so at the same pass.
-        """
-        tp = self._topology.tp
-        draws = torch.tensor(
-            [sequence.random.random() for sequence in current.sequences], dtype=torch.float64
-        )
-        sampled = torch.empty(len(draws) + 1, 3, dtype=torch.float64)
-        for start in range(0, len(draws), ROWS_SAMPLED_AT_ONCE):
-            block = slice(start, min(start + ROWS_SAMPLED_AT_ONCE, len(draws)))
-            rows = hidden[to_device(torch.tensor(current.rows[block]), hidden.device)]
-            vocab = stage.architecture.vocab
-            logits = whole_logits(rows, stage.head_weight, vocab, tp, stage.logit_transform)
-            choice = sample_tokens(logits, to_device(draws[block], hidden.device), self._sampling)
-            sampled[block] = torch.stack([values.double() for values in choice], dim=1)
-        sampled[-1] = heartbeat.should_interrupt()
-        if tp.size() > 1:  # A GPU's cumulative sum may round differently from rank to rank.
-            dist.broadcast(sampled, group=tp, group_src=0)
-        if not sampled.isfinite().all():
-            raise Diverged("The model's logits are not finite: it has diverged. Lower optim.lr.")
-        return sampled

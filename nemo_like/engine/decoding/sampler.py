@@ -4,7 +4,8 @@ Each of the model's DP x CP replicas decodes a share of the prompts and keeps th
 then tell each other only a few numbers about each completion, such as its length.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
+from contextlib import closing
 from dataclasses import replace
 from functools import cached_property
 
@@ -13,29 +14,38 @@ from transformers import PreTrainedTokenizerBase
 
 from nemo_like.collectives import from_all_ranks
 from nemo_like.engine.cpu.matmul import constant_weights
-from nemo_like.engine.decoding.batching import DecodingBatch, FinishedSequence
+from nemo_like.engine.decoding.batching import DecodingBatch
 from nemo_like.engine.decoding.budget import cache_budget
+from nemo_like.engine.decoding.bursts import BurstShapes
+from nemo_like.engine.decoding.graphs import Graphs
 from nemo_like.engine.decoding.kv_cache import KVCache
 from nemo_like.engine.decoding.pipelining import DecodingPipeline
+from nemo_like.engine.decoding.sampling import sampling_bytes
+from nemo_like.engine.decoding.sequences import FinishedSequence, Limits, StopFinder
 from nemo_like.engine.interruption import raise_if_interrupted
 from nemo_like.engine.model import MegatronModel
 from nemo_like.interfaces import Request, Sampling
-from nemo_like.planning.decoding import RolloutSize
+from nemo_like.planning.decoding import MOST_ROWS, USUAL_CACHE_BYTES
 from nemo_like.planning.packing import Packing
 from nemo_like.sample import Trajectory
 
 # By the index of the request, and then of the completion within its group.
 Finished = dict[tuple[int, int], FinishedSequence]
 
+# A completion that stops inside a burst keeps its row until the burst ends.
+_PASSES_IN_A_BURST = 16
+_SHARE_OF_FREE_MEMORY = 0.75  # The rest is for the activations of prompts.
+
 
 class NativeSampler:
     """See `nemo_like.interfaces.Sampler`."""
 
-    def __init__(self, model: MegatronModel, kv_cache_bytes: int) -> None:
+    def __init__(self, model: MegatronModel, kv_cache_bytes: int | None) -> None:
         self._model = model
         self._topology = model.topology
         self._kv_cache_bytes = kv_cache_bytes
         self._weights_version = 0
+        self._graphs = Graphs()
 
     def update_weights(self, version: int) -> None:
         """There is nothing to send, as the trainer updates these very weights."""
@@ -61,26 +71,26 @@ class NativeSampler:
         """The share is split into one batch for each pipeline stage, so that none stands idle."""
         self._model.prepare_inference()
         stages = self._model.stages
-        planner = self._model.scheduler.planner
+        architecture = stages[0].architecture
         pp = self._topology.pp.size()
         setup = self._model.setup
         budget = cache_budget(
-            self._kv_cache_bytes, stages[0].architecture, setup.parallel, setup.dtype.itemsize
+            self._cache_bytes(sampling), architecture, setup.parallel, setup.dtype.itemsize
         )
-        packing = Packing(planner.packing.max_tokens, self._topology.sequence_shards)
-        has_stopped = self._stop_condition(sampling)
+        limits = Limits(
+            sampling.max_new_tokens, self._stop_finder(sampling), architecture.rope_switch
+        )
         batches = []
         for first in range(pp):
             requests = dict(share[first::pp])
-            longest = max((len(request.prompt) for request in requests.values()), default=0)
-            size = budget.fit(RolloutSize(len(requests), longest, count), sampling.max_new_tokens)
+            lengths = [len(request.prompt) for request in requests.values()]
+            size = budget.fit(lengths, count, sampling.max_new_tokens)
             cache = KVCache(size, self._topology.device)
-            batches.append(
-                DecodingBatch(requests, count, has_stopped, packing, cache, budget.rope_switch)
-            )
+            batches.append(DecodingBatch(requests, count, limits, self._shapes, cache))
         weights = [weight for stage in stages for weight in stage.parameters()]
-        with constant_weights(reversed(weights)):  # The embedding last: it may never be multiplied.
-            DecodingPipeline(stages, sampling).run(batches)
+        # The embedding comes last: it may never be multiplied.
+        with constant_weights(reversed(weights)), closing(self._graphs):
+            DecodingPipeline(stages, sampling, self._graphs).run(batches)
         finished: Finished = {}
         for batch in batches:
             finished |= batch.finished
@@ -111,20 +121,47 @@ class NativeSampler:
             trajectories[key] = replace(trajectories[key], sample=sequence.sample)
         return trajectories
 
-    def _stop_condition(self, sampling: Sampling) -> Callable[[list[int]], bool]:
-        """Whether a completion's latest token has ended it."""
+    def _cache_bytes(self, sampling: Sampling) -> int:
+        """All ranks take the same, because those of a replica must agree on every burst."""
+        if self._kv_cache_bytes is not None:
+            return self._kv_cache_bytes
+        if self._topology.device.type != "cuda":
+            return USUAL_CACHE_BYTES
+        free = torch.cuda.mem_get_info()[0]
+        free += torch.cuda.memory_reserved() - torch.cuda.memory_allocated()
+        vocab = self._model.stages[0].architecture.vocab
+        # Twice, because the graphs have memory of their own.
+        for_logits = 2 * sampling_bytes(MOST_ROWS, vocab, sampling.top_p < 1 and not sampling.top_k)
+        return min(from_all_ranks(max(0, int(_SHARE_OF_FREE_MEMORY * free) - for_logits)))
+
+    @cached_property
+    def _shapes(self) -> BurstShapes:
+        topology = self._topology
+        packing = Packing(
+            self._model.scheduler.planner.packing.max_tokens, topology.sequence_shards
+        )
+        # A CPU has no queue to keep full. Under EP the host waits in every layer of experts anyway.
+        if topology.device.type != "cuda" or topology.ep.size() > 1:
+            return BurstShapes(packing)
+        # A graph with TP's collectives in it has never run between real GPUs, so none is made.
+        for_graphs = topology.tp.size() == 1 and self._model.setup.dtype == torch.bfloat16
+        return BurstShapes(packing, _PASSES_IN_A_BURST, for_graphs)
+
+    def _stop_finder(self, sampling: Sampling) -> StopFinder:
         # A token is at least one byte, so this many tokens cover any of the strings.
         window = max((len(stop.encode()) for stop in sampling.stop_strings), default=0) + 1
 
-        def has_stopped(tokens: list[int]) -> bool:
-            if tokens[-1] in sampling.stop_ids:
-                return True
-            if not sampling.stop_strings:
-                return False
-            text = self._tokenizer.decode(tokens[-window:])
-            return any(stop in text for stop in sampling.stop_strings)
+        def find_stop(tokens: list[int], checked: int) -> int | None:
+            for length in range(checked + 1, len(tokens) + 1):
+                if tokens[length - 1] in sampling.stop_ids:
+                    return length
+                if sampling.stop_strings:
+                    text = self._tokenizer.decode(tokens[max(0, length - window) : length])
+                    if any(stop in text for stop in sampling.stop_strings):
+                        return length
+            return None
 
-        return has_stopped
+        return find_stop
 
     @cached_property
     def _tokenizer(self) -> PreTrainedTokenizerBase:

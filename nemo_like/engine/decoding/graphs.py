@@ -1,0 +1,102 @@
+"""CUDA graphs of decoding passes.
+
+A pass has hundreds of kernels that each take a few microseconds, and launching them one by one from
+Python takes ten times as long as running them. A graph launches them all at once.
+"""
+
+import logging
+import threading
+import warnings
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import cache, cached_property
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+logger = logging.getLogger(__name__)
+
+
+class _Recording(NamedTuple):
+    graph: torch.cuda.CUDAGraph
+    inputs: list[Tensor]
+    output: Tensor
+
+
+class Graphs:
+    """A graph holds the addresses of the cache, so `close` must end them all with each rollout."""
+
+    def __init__(self) -> None:
+        self._recordings: dict[Hashable, _Recording | None] = {}  # None runs without a graph.
+        # All graphs share the memory of their temporaries, which lasts only while one graph does.
+        self._latest: torch.cuda.CUDAGraph | None = None
+
+    def run(
+        self, key: Hashable, function: Callable[..., Tensor], inputs: Sequence[Tensor]
+    ) -> Tensor:
+        """Calls with one key must launch the same kernels, on the same tensors but for `inputs`."""
+        if key not in self._recordings:
+            # The first call is a plain one. It compiles, and shows whether a graph is possible.
+            with _noting_waits() as waits:
+                output = function(*inputs)
+            if waits:
+                _say_once(f"this model's code waits for the GPU, at {waits[0]}")
+            self._recordings[key] = None if waits else self._record(function, inputs)
+            return output
+        recording = self._recordings[key]
+        if recording is None:
+            return function(*inputs)
+        for recorded, given in zip(recording.inputs, inputs, strict=True):
+            recorded.copy_(given)
+        recording.graph.replay()
+        return recording.output.clone()
+
+    def close(self) -> None:
+        self._recordings.clear()
+
+    def _record(self, function: Callable[..., Tensor], inputs: Sequence[Tensor]) -> _Recording:
+        """Nothing runs. `torch.cuda.graph` would also empty the allocator's cache."""
+        inputs = [tensor.clone() for tensor in inputs]
+        graph = torch.cuda.CUDAGraph()
+        pool = None if self._latest is None else self._latest.pool()
+        with torch.cuda.stream(self._stream):
+            # Other threads may go on using the GPU, as a save in the background does.
+            graph.capture_begin(pool=pool, capture_error_mode="thread_local")
+            try:
+                output = function(*inputs)
+            finally:
+                graph.capture_end()
+        self._latest = graph
+        return _Recording(graph, inputs, output)
+
+    @cached_property
+    def _stream(self) -> torch.cuda.Stream:
+        """CUDA cannot record its default stream."""
+        return torch.cuda.Stream()
+
+
+@contextmanager
+def _noting_waits() -> Iterator[list[str]]:
+    """Gives a list of the lines at which this thread has waited for the GPU in the block."""
+    waits: list[str] = []
+    thread = threading.current_thread()
+
+    def note(message: object, category: object, file: str, line: int, *_: object) -> None:
+        if "called a synchronizing" in str(message) and threading.current_thread() is thread:
+            waits.append(f"{Path(file).name}:{line}")
+
+    with warnings.catch_warnings(action="always"):
+        warnings.showwarning = note  # type: ignore[assignment]
+        mode = torch.cuda.get_sync_debug_mode()
+        torch.cuda.set_sync_debug_mode("warn")
+        try:
+            yield waits
+        finally:
+            torch.cuda.set_sync_debug_mode(mode)
+
+
+@cache
+def _say_once(reason: str) -> None:
+    logger.info("Decoding is slower without CUDA graphs, because %s.", reason)
