@@ -67,7 +67,7 @@ class GrpoWorkload:
     question_length: int
     new_tokens: int
     timed_steps: int
-    warmup_steps: int = 2  # A compiled decoder records its CUDA graphs in the second step.
+    warmup_steps: int = 2
 
     def tiny(self) -> "GrpoWorkload":
         return replace(self, shape=self.shape | TINY, question_length=8, new_tokens=4)

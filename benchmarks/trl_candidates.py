@@ -95,13 +95,14 @@ def grpo_candidates(workload: GrpoWorkload, rows: list[Row]) -> list[TrlCandidat
     def trained(count: int) -> Settings:
         return common | _microbatches(count, completions, "sdpa")
 
-    static_cache = {"cache_implementation": "static"}  # transformers then compiles the decoder.
+    # A static cache would gain nothing, because TRL never lets transformers compile the decoder.
     continuous = {"use_transformers_continuous_batching": True}
+    graphs = continuous | {"transformers_continuous_batching_config": {"use_cuda_graph": True}}
     return [
         TrlCandidate("32 rows, Liger", rows, trained(32) | _LIGER),
         TrlCandidate("16 rows", rows, trained(16)),
-        TrlCandidate("16 rows, static cache", rows, trained(16) | static_cache),
         TrlCandidate("16 rows, continuous batching", rows, trained(16) | continuous),
+        TrlCandidate("16 rows, continuous batching, CUDA graphs", rows, trained(16) | graphs),
         TrlCandidate(
             "all rows, Liger, checkpointing", rows, trained(completions) | _LIGER | _CHECKPOINTING
         ),

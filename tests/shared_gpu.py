@@ -24,17 +24,18 @@ _local_rank = launch._local_rank
 
 
 def pytest_addoption(parser):
-    parser.addoption("--most-ranks", type=int, default=4, help="that may share the GPU")
+    parser.addoption("--most-ranks", type=int, default=8, help="that may share the GPU")
 
 
 def pytest_configure(config):
-    SharedLaunch.most_gpu_ranks = config.getoption("--most-ranks")
-    harness.Launch = SharedLaunch
+    if torch.cuda.device_count() == 1:  # Several GPUs are the better test.
+        SharedLaunch.most_gpu_ranks = config.getoption("--most-ranks")
+        harness.Launch = SharedLaunch
 
 
 class SharedLaunch(harness.Launch):
     def __init__(self, target, overrides, cwd, env=None):
-        if "device=cuda" in overrides and torch.cuda.is_available():
+        if "device=cuda" in overrides:
             gpu = torch.cuda.get_device_properties(0)
             facts = {
                 name: getattr(gpu, name) for name in ("name", "major", "minor", "total_memory")

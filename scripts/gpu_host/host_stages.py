@@ -46,11 +46,13 @@ def make_stage(name: str, rehearsal: bool, extra_options: list[str]) -> HostStag
         return [sys.executable, "benchmarks/gpu.py", name, *options, *extra_options]
 
     def tests(out: Path, limit_s: float) -> list[str]:
-        # A test starts up to three processes, each with its own CUDA context.
+        # A test starts up to nine processes, each with its own CUDA context.
         workers = min(6, max(1, (os.cpu_count() or 1) // 2))
         options = ["-m", "gpu", f"--numprocesses={workers}", "--verbose", "--durations=10"]
         if rehearsal:
             options += ["-p", "tests.simulated_gpu.plugin", "-k", "test_kernels"]
+        else:
+            options += ["-p", "tests.shared_gpu"]
         return [sys.executable, "-m", "pytest", *options, *extra_options]
 
     if name == "tests":
