@@ -23,11 +23,11 @@ LOWEST_VOCABULARY = 1000
 
 def cases(on_gpu):
     """By name: the lengths of the prompts, the completions of each, and their new tokens."""
-    short, long, new_tokens = [30] * 15, [4000 if on_gpu else 2000], 64 if on_gpu else 16
+    short, long, new_tokens = [30] * 63, [4000 if on_gpu else 2000], 64 if on_gpu else 16
     mixed = {
-        "Short prompts": (short, 4, new_tokens),
-        "A long prompt": (long, 4, new_tokens),
-        "Both together": (short + long, 4, new_tokens),
+        "Short prompts": (short, 1, new_tokens),
+        "A long prompt": (long, 1, new_tokens),
+        "Both together": (short + long, 1, new_tokens),
     }
     if not on_gpu:
         return {"A small batch": ([100] * 4, 8, 64), **mixed}
