@@ -152,13 +152,13 @@ class RankEngine:
         batch = self.trainer.place(samples)
         return self.trainer.update(batch, cross_entropy(batch))
 
-    def logprobs(self, samples, reference=False):
+    def logprobs(self, samples, reference=False, temperature=1.0):
         """Of all targets, in order."""
         from nemo_like.collectives import from_all_ranks
 
         model = self.model.starting_model() if reference else self.model
         by_sample = {}
-        for held in from_all_ranks(model.logprobs(samples).held):
+        for held in from_all_ranks(model.logprobs(samples, temperature).held):
             by_sample |= held
         return torch.cat([torch.empty(0), *(torch.tensor(by_sample[n]) for n in sorted(by_sample))])
 

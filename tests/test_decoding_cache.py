@@ -230,6 +230,12 @@ def test_the_cache_is_as_large_as_its_budget_allows(rank_bytes, costs, lengths, 
         assert size.rows == len(lengths) * group
 
 
+def test_completions_that_may_cross_longropes_switch_get_room_for_a_prompt_each():
+    budget = CacheBudget(10**9, [CacheCost(1, 0)], rope_switch=4096)
+    assert budget.fit([3000] * 2, 8, 512).pages == 2 * 188 + 16 * 32
+    assert budget.fit([4000] * 2, 8, 512).pages == 16 * (282 + 1)
+
+
 def test_the_budget_counts_what_the_cache_holds():
     sizes = {"hidden_size": WIDTH, "num_hidden_layers": 4, "vocab_size": 8, "intermediate_size": 8}
     config = transformers.AutoConfig.for_model("qwen3_5_text", **sizes)

@@ -7,7 +7,8 @@ import numpy as np
 import pytest
 import torch
 
-from nemo_like.engine.decoding import graphs
+from nemo_like.engine.decoding import graphs, sampler
+from nemo_like.engine.decoding.batching import DecodingBatch
 from nemo_like.engine.decoding.paged.kernel_choice import LayerKind, kernel_error
 from nemo_like.interfaces import Sampling
 from tests.harness import each_on_ranks, layout, on_ranks
@@ -18,6 +19,7 @@ from tests.test_gpu_step import BF16, watching_syncs
 pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("cuda")]
 
 SAMPLING = Sampling(max_new_tokens=40, temperature=0.7, stop_ids=frozenset([0, 50]), top_p=0.95)
+TIGHT_CACHE_BYTES = 2**17
 ENDLESS = replace(SAMPLING, stop_ids=frozenset())
 
 
@@ -38,10 +40,10 @@ def test_the_triton_kernel_equals_the_portable_one(kind):
 
 
 def _waits_in_a_rollout(engine):
-    sampler = engine.sampler(None)
-    sampler.sample(REQUESTS, 2, replace(ENDLESS, max_new_tokens=2))  # It checks the kernel.
+    native = engine.sampler(None)
+    native.sample(REQUESTS, 2, replace(ENDLESS, max_new_tokens=2))  # It checks the kernel.
     with watching_syncs() as syncs:
-        sampler.sample(REQUESTS[2:5], 2, replace(ENDLESS, max_new_tokens=33))
+        native.sample(REQUESTS[2:5], 2, replace(ENDLESS, max_new_tokens=33))
     return len(syncs) / engine.topology.pp.size()  # Each stage brings a batch.
 
 
@@ -57,24 +59,27 @@ def _tokens_and_logprobs(groups):
 
 def with_and_without_graphs(engine, changes_weights=False):
     """Both rollouts, the number of replays, and the mean gap to the trainer's logprobs."""
-    sampler, replay = engine.sampler(None), torch.cuda.CUDAGraph.replay
+    # The small cache makes completions wait, give up their pages and start again.
+    native = engine.sampler(TIGHT_CACHE_BYTES if changes_weights else None)
     if changes_weights:  # Between rollouts, of which the earlier leaves its graphs' memory behind.
-        sampler.sample(REQUESTS, 1, replace(SAMPLING, max_new_tokens=4))
+        native.sample(REQUESTS[:2], 1, replace(SAMPLING, max_new_tokens=4))
         for weight in engine.stages[-1].parameters():
             weight.data.mul_(1.25)
-    with mock.patch.object(
-        torch.cuda.CUDAGraph, "replay", autospec=True, side_effect=replay
-    ) as spy:
-        groups = sampler.sample(REQUESTS[2:], 7 if changes_weights else 2, SAMPLING)
+    graph, restart = torch.cuda.CUDAGraph, DecodingBatch._restart
+    with (
+        mock.patch.object(graph, "replay", autospec=True, side_effect=graph.replay) as replays,
+        mock.patch.object(
+            DecodingBatch, "_restart", autospec=True, side_effect=restart
+        ) as restarts,
+    ):
+        groups = native.sample(REQUESTS[2:6], 2, SAMPLING)
+    assert restarts.called or not changes_weights
     with mock.patch.object(graphs.Graphs, "run", lambda _, key, function, x: function(*x)):
-        plain = sampler.sample(REQUESTS[2:], len(groups[0]), SAMPLING)
+        plain = native.sample(REQUESTS[2:6], 2, SAMPLING)
     samples = [one.sample for group in groups for one in group]
-    trained = torch.tensor(0.0)
-    if engine.topology.pp.size() == 1:
-        held = engine.model.logprobs(samples, SAMPLING.temperature).held
-        gaps = [held[number] - one.sampler_logprobs for number, one in enumerate(samples)]
-        trained = np.abs(np.concatenate(gaps)).mean()
-    return _tokens_and_logprobs(groups), _tokens_and_logprobs(plain), spy.call_count, float(trained)
+    trained = engine.logprobs(samples, temperature=SAMPLING.temperature)
+    gap = np.abs(trained.numpy() - np.concatenate([one.sampler_logprobs for one in samples])).mean()
+    return _tokens_and_logprobs(groups), _tokens_and_logprobs(plain), replays.call_count, gap
 
 
 def _after_a_change(engine):
@@ -97,23 +102,41 @@ def test_graphs_change_no_bit(base, tmp_path, names, settings):
             assert replays > 30 or (name == "moe" and torch.cuda.get_device_capability()[0] != 9)
 
 
+def _reads_a_value(x):
+    return x * x[0].item()
+
+
+def _waits_only_while_recorded(x):
+    """As an operator may, whose wait torch does not report."""
+    if torch.cuda.is_current_stream_capturing():
+        torch.cuda.synchronize()
+    return x * x[0]
+
+
 @pytest.mark.in_process
-def test_a_pass_that_waits_for_the_gpu_gets_no_graph(monkeypatch):
-    monkeypatch.setattr(graphs, "_say_once", said := mock.Mock())
+@pytest.mark.parametrize(
+    ("function", "reason"),
+    [(_reads_a_value, "waits for the GPU"), (_waits_only_while_recorded, "recording one failed")],
+)
+def test_a_pass_that_cannot_be_recorded_runs_without_a_graph(monkeypatch, function, reason):
+    monkeypatch.setattr(graphs, "logger", logger := mock.Mock())
     run, values = graphs.Graphs().run, torch.arange(4, device="cuda")
     for start in range(3):
-        assert run("waits", lambda x: x * x[0].item(), [values + start])[1] == start * (start + 1)
-    assert "waits for the GPU" in said.call_args.args[0]
+        assert run("key", function, [values + start])[1] == start * (start + 1)
+    [call] = logger.info.call_args_list
+    assert reason in call.args[1]
+    assert torch.randn(4, device="cuda").isfinite().all()  # Recording also holds the generator.
 
 
-def _shares_of_memory(engine):
-    """That the cache may take, before and after a quarter of it is taken."""
-    sampler, total = engine.sampler(None), torch.cuda.mem_get_info()[1]
-    before = sampler._cache_bytes(ENDLESS)
-    taken = torch.empty(total // 4, dtype=torch.uint8, device="cuda")
-    return before / total, sampler._cache_bytes(ENDLESS) / total, len(taken)
-
-
-def test_the_cache_is_sized_from_free_memory(base, simulated):
-    [(before, after, _)] = on_ranks(_shares_of_memory, *base, *BF16, *layout("dp=1"))
-    assert 0.6 < before < 0.75 and before - after == pytest.approx(0.75 / 4, abs=0.01)
+@pytest.mark.parametrize(("free_gb", "budget_gb"), [(40, 29.85), (4.5, 4), (2, 1.8), (0.05, 0)])
+def test_the_cache_is_sized_from_free_memory(monkeypatch, free_gb, budget_gb):
+    """Logits for 32 rows of this vocabulary take 0.2 GB. Half of what is free is torch's cache."""
+    half = int(free_gb * 2**29)
+    monkeypatch.setattr(torch.cuda, "mem_get_info", lambda: (half, 80 * 2**30))
+    monkeypatch.setattr(torch.cuda, "memory_reserved", lambda: half + 2**30)
+    monkeypatch.setattr(torch.cuda, "memory_allocated", lambda: 2**30)
+    monkeypatch.setattr(sampler, "from_all_ranks", lambda own: [2**40, own])
+    model = mock.Mock(stages=[mock.Mock(**{"architecture.vocab": 151936})])
+    model.topology.device = torch.device("cuda")
+    budget = sampler.NativeSampler(model, None)._cache_bytes(32, ENDLESS)
+    assert budget / 2**30 == pytest.approx(budget_gb, abs=0.05)

@@ -1,7 +1,7 @@
 """How large the built-in sampler's KV cache is.
 
 The sampler allocates the cache and the memory estimate predicts it. Both use `CacheBudget`, so
-they cannot disagree.
+they agree whenever they have the same budget.
 """
 
 import math
@@ -65,6 +65,7 @@ class CacheBudget:
 
     rank_bytes: int  # For all of a rank's caches.
     rank_costs: Sequence[CacheCost]  # For each PP rank.
+    rope_switch: int | None = None
 
     def fit(self, prompt_lengths: Sequence[int], group: int, new_tokens: int) -> CacheSize:
         """The largest useful size for one of the caches.
@@ -84,7 +85,11 @@ class CacheBudget:
 
         pages = sum(map(pages_for, prompt_lengths))
         pages += len(prompt_lengths) * group * pages_for(new_tokens)
-        pages = min(pages, rows * row_pages)
+        # A completion that grows past LongRoPE's switch starts again, and then shares no prompt.
+        switch = self.rope_switch or 0
+        may_restart = any(length <= switch < length + new_tokens for length in prompt_lengths)
+        if may_restart or pages > rows * row_pages:
+            pages = rows * row_pages
         for cost in self.rank_costs:
             if cost.token:
                 pages = min(

@@ -30,7 +30,7 @@ logger = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class Job:
-    config: Config  # With every automatic value filled in.
+    config: Config  # With the automatic values filled in, but for the size of the KV cache.
     source: ModelSource
     corpus: Corpus
     planner: Planner

@@ -76,4 +76,5 @@ def test_graphs_of_decoding_change_no_bit(base, family, subtests):
     ).items():
         with subtests.test(name):
             assert replayed == plain and gap < 0.05
-            assert replays > 30 or torch.cuda.get_device_capability()[0] != 9
+            lacks_kernel = name in EVERY_EXPERT and torch.cuda.get_device_capability()[0] != 9
+            assert replays > 30 or lacks_kernel

@@ -36,6 +36,7 @@ class DecodingBatch:
         self._limits = limits
         self._shapes = shapes
         self._cache = cache
+        self._growth = likely_growth(limits.new_tokens)
         self._free_pages = list(range(cache.size.pages, 0, -1))
         # The sequences of each entry have the same tokens so far, and can share one prefill.
         self._waiting: deque[list[ActiveSequence]] = deque()
@@ -96,7 +97,7 @@ class DecodingBatch:
         groups: list[list[ActiveSequence]] = []
         if not self._waiting:
             return groups
-        growth = likely_growth(self._limits.new_tokens)
+        growth = self._growth
         spare_pages = len(self._free_pages)
         for sequence in self._active:
             spare_pages -= self._missing_pages(sequence, growth)
@@ -132,6 +133,8 @@ class DecodingBatch:
             shortest = min(missing, key=lambda sequence: len(sequence.tokens))
             del missing[shortest]
             self._restart(shortest)
+            # These completions are long. A restart loses the shared prompt, so avoid more of them.
+            self._growth = min(2 * self._growth, self._limits.new_tokens)
         self._close_gaps()
         for sequence, count in missing.items():
             sequence.own_pages += self._take_pages(count)

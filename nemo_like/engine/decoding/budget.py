@@ -19,7 +19,7 @@ def cache_budget(
     for index in range(architecture.layers):
         layer_costs.append(_layer_cost(architecture.layer_sizes(index), parallel.tp, itemsize))
     rank_costs = costs_by_rank(layer_costs, parallel.stage_layers, parallel.pp)
-    return CacheBudget(rank_bytes, rank_costs)
+    return CacheBudget(rank_bytes, rank_costs, architecture.rope_switch)
 
 
 def _layer_cost(layer: LayerSizes, tp: int, itemsize: int) -> CacheCost:

@@ -9,14 +9,16 @@ import threading
 import warnings
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
-from functools import cache, cached_property
+from functools import cached_property
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 logger = logging.getLogger(__name__)
+
+_WAIT_WARNING = "called a synchronizing CUDA operation"  # torch's own words.
 
 
 class _Recording(NamedTuple):
@@ -26,28 +28,36 @@ class _Recording(NamedTuple):
 
 
 class Graphs:
-    """A graph holds the addresses of the cache, so `close` must end them all with each rollout."""
+    """A graph holds the addresses of one rollout's cache. After `close`, none is replayed."""
 
     def __init__(self) -> None:
-        self._recordings: dict[Hashable, _Recording | None] = {}  # None runs without a graph.
+        self._recordings: dict[Hashable, _Recording] = {}
+        self._has_given_up = False
         # All graphs share the memory of their temporaries, which lasts only while one graph does.
+        # So this one outlives its rollout, and the next rollout's graphs take that memory over.
         self._latest: torch.cuda.CUDAGraph | None = None
 
     def run(
         self, key: Hashable, function: Callable[..., Tensor], inputs: Sequence[Tensor]
     ) -> Tensor:
         """Calls with one key must launch the same kernels, on the same tensors but for `inputs`."""
+        if self._has_given_up:
+            return function(*inputs)
         if key not in self._recordings:
             # The first call is a plain one. It compiles, and shows whether a graph is possible.
             with _noting_waits() as waits:
                 output = function(*inputs)
             if waits:
-                _say_once(f"this model's code waits for the GPU, at {waits[0]}")
-            self._recordings[key] = None if waits else self._record(function, inputs)
+                self._give_up(f"this model's code waits for the GPU, at {waits[0]}")
+                return output
+            try:
+                self._recordings[key] = self._record(function, inputs)
+            except torch.OutOfMemoryError:
+                raise
+            except RuntimeError as error:
+                self._give_up(f"recording one failed ({str(error).splitlines()[0]})")
             return output
         recording = self._recordings[key]
-        if recording is None:
-            return function(*inputs)
         for recorded, given in zip(recording.inputs, inputs, strict=True):
             recorded.copy_(given)
         recording.graph.replay()
@@ -55,6 +65,10 @@ class Graphs:
 
     def close(self) -> None:
         self._recordings.clear()
+
+    def _give_up(self, reason: str) -> None:
+        self._has_given_up = True
+        logger.info("Decoding is slower without CUDA graphs, because %s.", reason)
 
     def _record(self, function: Callable[..., Tensor], inputs: Sequence[Tensor]) -> _Recording:
         """Nothing runs. `torch.cuda.graph` would also empty the allocator's cache."""
@@ -81,13 +95,16 @@ class Graphs:
 def _noting_waits() -> Iterator[list[str]]:
     """Gives a list of the lines at which this thread has waited for the GPU in the block."""
     waits: list[str] = []
-    thread = threading.current_thread()
+    thread, show = threading.current_thread(), warnings.showwarning
 
-    def note(message: object, category: object, file: str, line: int, *_: object) -> None:
-        if "called a synchronizing" in str(message) and threading.current_thread() is thread:
+    def note(message: Any, category: Any, file: str, line: int, *others: Any) -> None:
+        if not str(message).startswith(_WAIT_WARNING):
+            show(message, category, file, line, *others)
+        elif threading.current_thread() is thread:
             waits.append(f"{Path(file).name}:{line}")
 
-    with warnings.catch_warnings(action="always"):
+    with warnings.catch_warnings():
+        warnings.filterwarnings("always", _WAIT_WARNING)
         warnings.showwarning = note  # type: ignore[assignment]
         mode = torch.cuda.get_sync_debug_mode()
         torch.cuda.set_sync_debug_mode("warn")
@@ -95,8 +112,3 @@ def _noting_waits() -> Iterator[list[str]]:
             yield waits
         finally:
             torch.cuda.set_sync_debug_mode(mode)
-
-
-@cache
-def _say_once(reason: str) -> None:
-    logger.info("Decoding is slower without CUDA graphs, because %s.", reason)

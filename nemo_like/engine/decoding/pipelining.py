@@ -105,7 +105,7 @@ class DecodingPipeline:
         if stage is self._stages[0]:
             self._finish_sends(batch)  # The batch's previous pass has been through every stage.
         compute = partial(self._compute, stage, burst)
-        arguments = inputs, burst.positions[running.index], burst.draws[running.index]
+        arguments = inputs, burst.positions[running.index]
         if burst.suits_graphs:
             output = self._graphs.run((stage, batch, len(inputs)), compute, arguments)
         else:
@@ -114,11 +114,13 @@ class DecodingPipeline:
         if not stage.post_process:
             self._send_on(batch, output)
             return
-        running.sampled.append(output)
+        # This stays out of the graph, whose memory is kept during training: logits are large.
+        sampled = self._sample(stage, output, burst.draws[running.index])
+        running.sampled.append(sampled)
         if running.is_in_last_pass:
             self._report(batch, running)
         else:
-            running.input_ids = output[:, 0].long()
+            running.input_ids = sampled[:, 0].long()
             if not stage.pre_process:
                 self._send_on(batch, running.input_ids)
 
@@ -135,18 +137,14 @@ class DecodingPipeline:
         self._receive(inputs)
         return inputs
 
-    def _compute(
-        self, stage: Stage, burst: Burst, inputs: Tensor, positions: Tensor, draws: Tensor
-    ) -> Tensor:
-        """One stage's part of one pass: its activations or, on the last stage, what it sampled."""
+    def _compute(self, stage: Stage, burst: Burst, inputs: Tensor, positions: Tensor) -> Tensor:
+        """One stage's part of one pass. The last stage gives only the rows to sample from."""
         if not stage.pre_process:
             stage.set_input_tensor(inputs)
         hidden = stage(inputs if stage.pre_process else None, positions, burst.pattern(positions))
-        if not stage.post_process:
-            return hidden
-        if burst.predicting_rows is not None:
-            hidden = hidden.index_select(0, burst.predicting_rows)
-        return self._sample(stage, hidden, draws)
+        if stage.post_process and burst.predicting_rows is not None:
+            return hidden.index_select(0, burst.predicting_rows)
+        return hidden
 
     def _sample(self, stage: Stage, hidden: Tensor, draws: Tensor) -> Tensor:
         """For each row: its token, that token's logprob and the entropy."""

@@ -25,7 +25,7 @@ from nemo_like.engine.decoding.sequences import FinishedSequence, Limits, StopFi
 from nemo_like.engine.interruption import raise_if_interrupted
 from nemo_like.engine.model import MegatronModel
 from nemo_like.interfaces import Request, Sampling
-from nemo_like.planning.decoding import MOST_ROWS, USUAL_CACHE_BYTES
+from nemo_like.planning.decoding import USUAL_CACHE_BYTES, CacheSize
 from nemo_like.planning.packing import Packing
 from nemo_like.sample import Trajectory
 
@@ -56,7 +56,13 @@ class NativeSampler:
     ) -> list[list[Trajectory]]:
         replicas = self._topology.replicas
         share = list(enumerate(requests))[replicas.rank() :: replicas.size()]
-        finished = self._decode(share, count, sampling)
+        # There is one batch for each pipeline stage, so that none stands idle.
+        pp = self._topology.pp.size()
+        parts = [dict(share[first::pp]) for first in range(pp)]
+        sizes, cache_bytes = self._cache_sizes(parts, count, sampling)
+        finished = self._decode(parts, sizes, count, sampling)
+        if cache_bytes > USUAL_CACHE_BYTES:
+            torch.cuda.empty_cache()  # A reward model in another process may need that memory next.
         raise_if_interrupted()
         trajectories = self._share_lengths(finished, requests)
         groups = []
@@ -64,27 +70,39 @@ class NativeSampler:
             groups.append([trajectories[request, member] for member in range(count)])
         return groups
 
+    def _cache_sizes(
+        self, parts: Sequence[dict[int, Request]], count: int, sampling: Sampling
+    ) -> tuple[list[CacheSize], int]:
+        """A size for each part of this replica's requests, and their bytes on this rank."""
+        setup = self._model.setup
+        rows = count * max(map(len, parts))
+        budget = cache_budget(
+            self._cache_bytes(rows, sampling),
+            setup.source.architecture,
+            setup.parallel,
+            setup.dtype.itemsize,
+        )
+        sizes = []
+        for requests in parts:
+            lengths = [len(request.prompt) for request in requests.values()]
+            sizes.append(budget.fit(lengths, count, sampling.max_new_tokens))
+        cost = budget.rank_costs[self._topology.pp.rank()]
+        return sizes, sum(size.bytes_at(cost) for size in sizes)
+
     @torch.no_grad()
     def _decode(
-        self, share: Sequence[tuple[int, Request]], count: int, sampling: Sampling
+        self,
+        parts: Sequence[dict[int, Request]],
+        sizes: Sequence[CacheSize],
+        count: int,
+        sampling: Sampling,
     ) -> Finished:
-        """The share is split into one batch for each pipeline stage, so that none stands idle."""
         self._model.prepare_inference()
         stages = self._model.stages
-        architecture = stages[0].architecture
-        pp = self._topology.pp.size()
-        setup = self._model.setup
-        budget = cache_budget(
-            self._cache_bytes(sampling), architecture, setup.parallel, setup.dtype.itemsize
-        )
-        limits = Limits(
-            sampling.max_new_tokens, self._stop_finder(sampling), architecture.rope_switch
-        )
+        rope_switch = stages[0].architecture.rope_switch
+        limits = Limits(sampling.max_new_tokens, self._stop_finder(sampling), rope_switch)
         batches = []
-        for first in range(pp):
-            requests = dict(share[first::pp])
-            lengths = [len(request.prompt) for request in requests.values()]
-            size = budget.fit(lengths, count, sampling.max_new_tokens)
+        for requests, size in zip(parts, sizes, strict=True):
             cache = KVCache(size, self._topology.device)
             batches.append(DecodingBatch(requests, count, limits, self._shapes, cache))
         weights = [weight for stage in stages for weight in stage.parameters()]
@@ -121,7 +139,7 @@ class NativeSampler:
             trajectories[key] = replace(trajectories[key], sample=sequence.sample)
         return trajectories
 
-    def _cache_bytes(self, sampling: Sampling) -> int:
+    def _cache_bytes(self, rows: int, sampling: Sampling) -> int:
         """All ranks take the same, because those of a replica must agree on every burst."""
         if self._kv_cache_bytes is not None:
             return self._kv_cache_bytes
@@ -129,10 +147,12 @@ class NativeSampler:
             return USUAL_CACHE_BYTES
         free = torch.cuda.mem_get_info()[0]
         free += torch.cuda.memory_reserved() - torch.cuda.memory_allocated()
-        vocab = self._model.stages[0].architecture.vocab
-        # Twice, because the graphs have memory of their own.
-        for_logits = 2 * sampling_bytes(MOST_ROWS, vocab, sampling.top_p < 1 and not sampling.top_k)
-        return min(from_all_ranks(max(0, int(_SHARE_OF_FREE_MEMORY * free) - for_logits)))
+        if self._topology.has_last_stage:
+            vocab = self._model.stages[0].architecture.vocab
+            free -= sampling_bytes(rows, vocab, sampling.top_p < 1 and not sampling.top_k)
+        # The job's sizes were chosen to leave room for the usual cache and the activations.
+        room = max(int(_SHARE_OF_FREE_MEMORY * free), min(USUAL_CACHE_BYTES, free), 0)
+        return min(from_all_ranks(room))
 
     @cached_property
     def _shapes(self) -> BurstShapes:
@@ -143,7 +163,7 @@ class NativeSampler:
         # A CPU has no queue to keep full. Under EP the host waits in every layer of experts anyway.
         if topology.device.type != "cuda" or topology.ep.size() > 1:
             return BurstShapes(packing)
-        # A graph with TP's collectives in it has never run between real GPUs, so none is made.
+        # Graphs of TP's collectives are untested between real GPUs, so none is made.
         for_graphs = topology.tp.size() == 1 and self._model.setup.dtype == torch.bfloat16
         return BurstShapes(packing, _PASSES_IN_A_BURST, for_graphs)
 

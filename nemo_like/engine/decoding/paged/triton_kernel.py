@@ -21,7 +21,9 @@ from nemo_like.engine.layers.attention.sequences import AttentionOptions
 from nemo_like.planning.decoding import PAGE_TOKENS
 
 _SHORTEST_PART = 512
-_MOST_PROGRAMS = 4096  # With this many, splitting further gains nothing.
+# With this many programs the GPU is full, and parts may grow up to the next limit.
+_MOST_PROGRAMS = 4096
+_LONGEST_PART = 4096
 _MOST_PARTS = 32
 _NO_WINDOW = 2**30
 _SMALLEST_TILE = 16  # Of a matmul.
@@ -46,13 +48,13 @@ def attend(
     window = options.window or _NO_WINDOW
     most_keys = min(window, table.size(1) * PAGE_TOKENS)
     parts = min(triton.cdiv(most_keys, _SHORTEST_PART), _MOST_PROGRAMS // (rows * kv_heads))
-    parts = min(max(parts, 1), _MOST_PARTS)
+    parts = min(max(parts, triton.cdiv(most_keys, _LONGEST_PART)), _MOST_PARTS)
     part_outputs = q.new_empty(rows, heads, parts, value_dim, dtype=torch.float32)
     part_log_sums = q.new_empty(rows, heads, parts, dtype=torch.float32)
     output = q.new_empty(rows, heads, value_dim)
 
     shared = (q, *pages, table, positions, part_outputs, part_log_sums)
-    sizes = (table.size(1), pages.keys.size(1), parts)
+    sizes = (table.size(1), pages.keys.size(1), parts, window)
     scoring = (options.score_scale(key_dim), float(options.soft_cap or 0))
     constants = {
         "GROUP": heads // kv_heads,
@@ -62,12 +64,11 @@ def attend(
         "KEY_TILE": key_tile,
         "VALUE_TILE": value_tile,
         "PAGE": PAGE_TOKENS,
+        "SHORTEST_PART": _SHORTEST_PART,
         "HAS_SOFT_CAP": options.soft_cap is not None,
     }
     block = min(max(_TILE_NUMBERS // max(key_tile, value_tile), _SMALLEST_TILE), 64)
-    _attend_to_part[rows, kv_heads, parts](
-        *shared, *sizes, *scoring, window, _SHORTEST_PART, block, **constants, **_LAUNCH
-    )
+    _attend_to_part[rows, kv_heads, parts](*shared, *sizes, *scoring, block, **constants, **_LAUNCH)
     constants["GROUP_TILE"] = triton.next_power_of_2(heads // kv_heads)  # It has no matmul.
     _merge_and_write[rows, kv_heads](
         *shared, *sizes, *scoring, k, v, options.sinks, output, **constants
@@ -104,6 +105,13 @@ def _slots(table_row, positions, is_real, page_count, PAGE: tl.constexpr):
 
 
 @triton.jit
+def _split(position, window, parts, SHORTEST_PART: tl.constexpr):
+    """The first position that a token sees, and the length of each part of its past."""
+    first = tl.maximum(position - window + 1, 0)
+    return first, tl.maximum(tl.cdiv(position - first, parts), SHORTEST_PART)
+
+
+@triton.jit
 def _scaled(scores, scale, soft_cap, HAS_SOFT_CAP: tl.constexpr):
     scores = scores * scale
     if HAS_SOFT_CAP:  # tanh(x) = 2 sigmoid(2x) - 1
@@ -123,10 +131,9 @@ def _attend_to_part(
     table_width,
     page_count,
     parts,
+    window,
     scale,
     soft_cap,
-    window,
-    SHORTEST_PART: tl.constexpr,
     BLOCK: tl.constexpr,
     GROUP: tl.constexpr,
     KEY_DIM: tl.constexpr,
@@ -135,18 +142,20 @@ def _attend_to_part(
     KEY_TILE: tl.constexpr,
     VALUE_TILE: tl.constexpr,
     PAGE: tl.constexpr,
+    SHORTEST_PART: tl.constexpr,
     HAS_SOFT_CAP: tl.constexpr,
 ):
-    """A part's output and the log of its softmax's denominator. An empty part has 0 and -inf."""
+    """A part's output and the log of its softmax's denominator."""
     row, part = tl.program_id(0), tl.program_id(2)
+    position = tl.load(positions + row).to(tl.int32)
+    first, part_length = _split(position, window, parts, SHORTEST_PART)
+    start = first + part * part_length
+    stop = tl.minimum(start + part_length, position)
+    if start >= stop:
+        return
     is_head = tl.arange(0, GROUP_TILE) < GROUP
     heads = (row * tl.num_programs(1) + tl.program_id(1)) * GROUP + tl.arange(0, GROUP_TILE)
     queries = _load(q, heads, is_head, KEY_DIM, KEY_TILE)
-    position = tl.load(positions + row).to(tl.int32)
-    first = tl.maximum(position - window + 1, 0)
-    part_length = tl.maximum(tl.cdiv(position - first, parts), SHORTEST_PART)
-    start = first + part * part_length
-    stop = tl.minimum(start + part_length, position)
 
     peak = tl.full([GROUP_TILE], float("-inf"), tl.float32)
     total = tl.zeros([GROUP_TILE], tl.float32)
@@ -167,13 +176,12 @@ def _attend_to_part(
         total = total * shrink + tl.sum(weights, 1)
         peak = new_peak
 
-    total = tl.maximum(total, 1.0)  # The highest score adds 1, so only an empty part has less.
     own_parts = heads * parts + part
     _store(part_outputs, own_parts, is_head, weighted / total[:, None], VALUE_DIM, VALUE_TILE)
     tl.store(part_log_sums + own_parts, peak + tl.log(total), is_head)
 
 
-@triton.jit(do_not_specialize=["table_width", "page_count", "parts"])
+@triton.jit(do_not_specialize=["table_width", "page_count", "parts", "window"])
 def _merge_and_write(
     q,
     keys,
@@ -185,6 +193,7 @@ def _merge_and_write(
     table_width,
     page_count,
     parts,
+    window,
     scale,
     soft_cap,
     k,
@@ -198,6 +207,7 @@ def _merge_and_write(
     KEY_TILE: tl.constexpr,
     VALUE_TILE: tl.constexpr,
     PAGE: tl.constexpr,
+    SHORTEST_PART: tl.constexpr,
     HAS_SOFT_CAP: tl.constexpr,
 ):
     row = tl.program_id(0)
@@ -219,7 +229,8 @@ def _merge_and_write(
     peak = _scaled(score, scale, soft_cap, HAS_SOFT_CAP)
     total = tl.full([GROUP_TILE], 1.0, tl.float32)
     weighted = total[:, None] * value.to(tl.float32)
-    for part in range(parts):
+    first, part_length = _split(position, window, parts, SHORTEST_PART)
+    for part in range(tl.cdiv(position - first, part_length)):
         own_parts = heads * parts + part
         log_sum = tl.load(part_log_sums + own_parts, is_head, other=0.0)
         part_output = _load(part_outputs, own_parts, is_head, VALUE_DIM, VALUE_TILE)
