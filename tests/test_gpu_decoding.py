@@ -10,6 +10,7 @@ import torch
 from nemo_like.engine.decoding import graphs, sampler
 from nemo_like.engine.decoding.batching import DecodingBatch
 from nemo_like.engine.decoding.paged.kernel_choice import LayerKind, kernel_error
+from nemo_like.errors import RunError
 from nemo_like.interfaces import Sampling
 from tests.harness import each_on_ranks, layout, on_ranks
 from tests.test_families import make
@@ -102,30 +103,33 @@ def test_graphs_change_no_bit(base, tmp_path, names, settings):
             assert replays > 30 or (name == "moe" and torch.cuda.get_device_capability()[0] != 9)
 
 
-def _reads_a_value(x):
-    return x * x[0].item()
-
-
-def _waits_only_while_recorded(x):
-    """As an operator may, whose wait torch does not report."""
-    if torch.cuda.is_current_stream_capturing():
-        torch.cuda.synchronize()
-    return x * x[0]
-
-
 @pytest.mark.in_process
-@pytest.mark.parametrize(
-    ("function", "reason"),
-    [(_reads_a_value, "waits for the GPU"), (_waits_only_while_recorded, "recording one failed")],
-)
-def test_a_pass_that_cannot_be_recorded_runs_without_a_graph(monkeypatch, function, reason):
+def test_a_pass_that_waits_for_the_gpu_runs_without_a_graph(monkeypatch):
     monkeypatch.setattr(graphs, "logger", logger := mock.Mock())
     run, values = graphs.Graphs().run, torch.arange(4, device="cuda")
     for start in range(3):
-        assert run("key", function, [values + start])[1] == start * (start + 1)
+        assert run("key", lambda x: x * x[0].item(), [values + start])[1] == start * (start + 1)
     [call] = logger.info.call_args_list
-    assert reason in call.args[1]
-    assert torch.randn(4, device="cuda").isfinite().all()  # Recording also holds the generator.
+    assert "waits for the GPU" in call.args[0]
+
+
+def _decode_with_a_layer_that_cannot_be_recorded(engine):
+    def wait(*_):
+        if torch.cuda.is_current_stream_capturing():
+            torch.cuda.synchronize()
+
+    engine.stages[0].decoder.register_forward_hook(wait)
+    try:
+        [[one]] = engine.models.sampler.sample(REQUESTS[:1], 1, replace(ENDLESS, max_new_tokens=4))
+    except RunError as error:
+        return str(error)
+    return one.completion_length
+
+
+def test_a_failed_recording_names_the_key_that_cures_it(base):
+    jobs = {on: [*base, *BF16, *layout(f"trainer.cuda_graphs={on}")] for on in (False, True)}
+    results = each_on_ranks(_decode_with_a_layer_that_cannot_be_recorded, jobs)
+    assert results[False] == [4] and "Use trainer.cuda_graphs=false." in results[True][0]
 
 
 @pytest.mark.parametrize(("free_gb", "budget_gb"), [(40, 29.85), (4.5, 4), (2, 1.8), (0.05, 0)])

@@ -39,6 +39,9 @@ class TrainerConfig:
         "in the backward pass.",
         automatic="true only on a GPU that is short of memory",
     )
+    cuda_graphs: bool = setting(
+        True, "Whether the built-in sampler replays its passes as CUDA graphs, where it can."
+    )
     peak_tflops: float | None = setting(
         None,
         "The peak speed of one device in TFLOP/s, against which `train/mfu` is measured.",

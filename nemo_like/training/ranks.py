@@ -143,7 +143,8 @@ def make_trainer(job: Job, policy: MegatronModel) -> MegatronTrainer:
 
 def make_models(job: Job, policy: MegatronModel, loads_frozen: bool = True) -> Models:
     needs = job.config.algorithm.needs
-    sampler = NativeSampler(policy, needs.sampling.kv_cache_bytes if needs.sampling else 0)
+    cache_bytes = needs.sampling.kv_cache_bytes if needs.sampling else 0
+    sampler = NativeSampler(policy, cache_bytes, job.config.trainer.cuda_graphs)
     frozen = FrozenModels()
     if loads_frozen and REFERENCE in needs.frozen_models:
         frozen[REFERENCE] = policy.starting_model()

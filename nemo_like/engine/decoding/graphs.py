@@ -16,6 +16,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from nemo_like.errors import RunError
+
 logger = logging.getLogger(__name__)
 
 _WAIT_WARNING = "called a synchronizing CUDA operation"  # torch's own words.
@@ -48,14 +50,23 @@ class Graphs:
             with _noting_waits() as waits:
                 output = function(*inputs)
             if waits:
-                self._give_up(f"this model's code waits for the GPU, at {waits[0]}")
+                self._has_given_up = True
+                logger.info(
+                    "Decoding is slower without CUDA graphs, because this model's code waits for "
+                    "the GPU, at %s.",
+                    waits[0],
+                )
                 return output
             try:
                 self._recordings[key] = self._record(function, inputs)
             except torch.OutOfMemoryError:
                 raise
             except RuntimeError as error:
-                self._give_up(f"recording one failed ({str(error).splitlines()[0]})")
+                # The job cannot go on, as torch leaves its random generator stuck in the recording.
+                raise RunError(
+                    f"This model's decoding cannot be recorded as a CUDA graph "
+                    f"({str(error).splitlines()[0]}). Use trainer.cuda_graphs=false."
+                ) from None
             return output
         recording = self._recordings[key]
         for recorded, given in zip(recording.inputs, inputs, strict=True):
@@ -65,10 +76,6 @@ class Graphs:
 
     def close(self) -> None:
         self._recordings.clear()
-
-    def _give_up(self, reason: str) -> None:
-        self._has_given_up = True
-        logger.info("Decoding is slower without CUDA graphs, because %s.", reason)
 
     def _record(self, function: Callable[..., Tensor], inputs: Sequence[Tensor]) -> _Recording:
         """Nothing runs. `torch.cuda.graph` would also empty the allocator's cache."""

@@ -40,10 +40,13 @@ _SHARE_OF_FREE_MEMORY = 0.75  # The rest is for the activations of prompts.
 class NativeSampler:
     """See `nemo_like.interfaces.Sampler`."""
 
-    def __init__(self, model: MegatronModel, kv_cache_bytes: int | None) -> None:
+    def __init__(
+        self, model: MegatronModel, kv_cache_bytes: int | None, cuda_graphs: bool = True
+    ) -> None:
         self._model = model
         self._topology = model.topology
         self._kv_cache_bytes = kv_cache_bytes
+        self._cuda_graphs = cuda_graphs
         self._weights_version = 0
         self._graphs = Graphs()
 
@@ -165,7 +168,7 @@ class NativeSampler:
             return BurstShapes(packing)
         # Graphs of TP's collectives are untested between real GPUs, so none is made.
         for_graphs = topology.tp.size() == 1 and self._model.setup.dtype == torch.bfloat16
-        return BurstShapes(packing, _PASSES_IN_A_BURST, for_graphs)
+        return BurstShapes(packing, _PASSES_IN_A_BURST, for_graphs and self._cuda_graphs)
 
     def _stop_finder(self, sampling: Sampling) -> StopFinder:
         # A token is at least one byte, so this many tokens cover any of the strings.

@@ -84,7 +84,8 @@ def kernel_error(
     pages = LayerPages(*(normal(*x.shape) for x in LayerPages.like(k, v, 80)))
     fp32_pages = LayerPages(*(x.to(torch.float32, copy=True) for x in pages))
     portable = PortablePass(LengthBuckets(places, device), positions)
-    actual, expected = [], []
+    actual: list[Tensor] = []
+    expected: list[Tensor] = []
     # This window is so short that one key too many or too few would show.
     for window in (None, 19) if kind.has_window else (None,):
         options = AttentionOptions(

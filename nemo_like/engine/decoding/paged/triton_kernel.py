@@ -8,9 +8,6 @@ A program takes one KV head of one completion, with the group of query heads tha
 tiles are powers of two, so names that end in `_TILE` are padded sizes.
 """
 
-# mypy: disable-error-code="no-untyped-def"
-# Triton reads annotations as types of its own, so only the constants have them.
-
 import torch
 import triton
 import triton.language as tl
@@ -81,7 +78,13 @@ def _tile(size: int) -> int:
 
 
 @triton.jit
-def _load(vectors, indices, is_real, DIM: tl.constexpr, TILE: tl.constexpr):
+def _load(
+    vectors: tl.tensor,
+    indices: tl.tensor,
+    is_real: tl.tensor,
+    DIM: tl.constexpr,
+    TILE: tl.constexpr,
+) -> tl.tensor:
     """Some of the vectors, each DIM long, as the rows of a tile that is padded with zeros."""
     columns = tl.arange(0, TILE)[None, :]
     mask = is_real[:, None] & (columns < DIM)
@@ -89,13 +92,26 @@ def _load(vectors, indices, is_real, DIM: tl.constexpr, TILE: tl.constexpr):
 
 
 @triton.jit
-def _store(vectors, indices, is_real, tile, DIM: tl.constexpr, TILE: tl.constexpr):
+def _store(
+    vectors: tl.tensor,
+    indices: tl.tensor,
+    is_real: tl.tensor,
+    tile: tl.tensor,
+    DIM: tl.constexpr,
+    TILE: tl.constexpr,
+) -> None:
     columns = tl.arange(0, TILE)[None, :]
     tl.store(vectors + indices[:, None] * DIM + columns, tile, is_real[:, None] & (columns < DIM))
 
 
 @triton.jit
-def _slots(table_row, positions, is_real, page_count, PAGE: tl.constexpr):
+def _slots(
+    table_row: tl.tensor,
+    positions: tl.tensor,
+    is_real: tl.tensor,
+    page_count: tl.tensor,
+    PAGE: tl.constexpr,
+) -> tl.tensor:
     """Where these positions of a completion lie, counted over the pages of all KV heads."""
     prompt_length = tl.load(table_row)
     gap = (PAGE - prompt_length % PAGE) % PAGE  # The empty end of the prompt's last page.
@@ -105,14 +121,18 @@ def _slots(table_row, positions, is_real, page_count, PAGE: tl.constexpr):
 
 
 @triton.jit
-def _split(position, window, parts, SHORTEST_PART: tl.constexpr):
+def _split(
+    position: tl.tensor, window: tl.tensor, parts: tl.tensor, SHORTEST_PART: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
     """The first position that a token sees, and the length of each part of its past."""
     first = tl.maximum(position - window + 1, 0)
     return first, tl.maximum(tl.cdiv(position - first, parts), SHORTEST_PART)
 
 
 @triton.jit
-def _scaled(scores, scale, soft_cap, HAS_SOFT_CAP: tl.constexpr):
+def _scaled(
+    scores: tl.tensor, scale: tl.tensor, soft_cap: tl.tensor, HAS_SOFT_CAP: tl.constexpr
+) -> tl.tensor:
     scores = scores * scale
     if HAS_SOFT_CAP:  # tanh(x) = 2 sigmoid(2x) - 1
         scores = soft_cap * (2 * tl.sigmoid(2 * scores / soft_cap) - 1)
@@ -121,19 +141,19 @@ def _scaled(scores, scale, soft_cap, HAS_SOFT_CAP: tl.constexpr):
 
 @triton.jit(do_not_specialize=["table_width", "page_count", "parts", "window"])
 def _attend_to_part(
-    q,
-    keys,
-    values,
-    table,
-    positions,
-    part_outputs,
-    part_log_sums,
-    table_width,
-    page_count,
-    parts,
-    window,
-    scale,
-    soft_cap,
+    q: tl.tensor,
+    keys: tl.tensor,
+    values: tl.tensor,
+    table: tl.tensor,
+    positions: tl.tensor,
+    part_outputs: tl.tensor,
+    part_log_sums: tl.tensor,
+    table_width: tl.tensor,
+    page_count: tl.tensor,
+    parts: tl.tensor,
+    window: tl.tensor,
+    scale: tl.tensor,
+    soft_cap: tl.tensor,
     BLOCK: tl.constexpr,
     GROUP: tl.constexpr,
     KEY_DIM: tl.constexpr,
@@ -144,7 +164,7 @@ def _attend_to_part(
     PAGE: tl.constexpr,
     SHORTEST_PART: tl.constexpr,
     HAS_SOFT_CAP: tl.constexpr,
-):
+) -> None:
     """A part's output and the log of its softmax's denominator."""
     row, part = tl.program_id(0), tl.program_id(2)
     position = tl.load(positions + row).to(tl.int32)
@@ -183,23 +203,23 @@ def _attend_to_part(
 
 @triton.jit(do_not_specialize=["table_width", "page_count", "parts", "window"])
 def _merge_and_write(
-    q,
-    keys,
-    values,
-    table,
-    positions,
-    part_outputs,
-    part_log_sums,
-    table_width,
-    page_count,
-    parts,
-    window,
-    scale,
-    soft_cap,
-    k,
-    v,
-    sinks,
-    output,
+    q: tl.tensor,
+    keys: tl.tensor,
+    values: tl.tensor,
+    table: tl.tensor,
+    positions: tl.tensor,
+    part_outputs: tl.tensor,
+    part_log_sums: tl.tensor,
+    table_width: tl.tensor,
+    page_count: tl.tensor,
+    parts: tl.tensor,
+    window: tl.tensor,
+    scale: tl.tensor,
+    soft_cap: tl.tensor,
+    k: tl.tensor,
+    v: tl.tensor,
+    sinks: tl.tensor,
+    output: tl.tensor,
     GROUP: tl.constexpr,
     KEY_DIM: tl.constexpr,
     VALUE_DIM: tl.constexpr,
@@ -209,7 +229,7 @@ def _merge_and_write(
     PAGE: tl.constexpr,
     SHORTEST_PART: tl.constexpr,
     HAS_SOFT_CAP: tl.constexpr,
-):
+) -> None:
     row = tl.program_id(0)
     one = tl.arange(0, 1)  # The helpers take lists.
     is_one = one == 0
