@@ -142,6 +142,14 @@ class RolloutConfig(AlgorithmConfig):
     def scoring_settings(self) -> dict[str, Any]:
         return {key: getattr(self, key) for key in _SCORING_KEYS}
 
+    def for_resume(
+        self, saved: Mapping[str, Any], chosen: Collection[str], batch_size: int
+    ) -> Self:
+        """In bf16 the cache's size can change the rollouts, so a run keeps its default."""
+        if "kv_cache_gb" in chosen:
+            return self
+        return replace(self, kv_cache_gb=saved.get("kv_cache_gb", self.kv_cache_gb))
+
     def for_evaluation(self, saved: Mapping[str, Any], chosen: Collection[str]) -> Self:
         if "rewards" in chosen and self.rewards != saved.get("rewards"):
             chosen = {*chosen, "reward_weights", "format_regex"}  # These go with the rewards.

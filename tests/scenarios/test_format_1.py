@@ -27,7 +27,8 @@ def resume(tmp_path):
 @pytest.mark.parametrize("name", ["sft", "lora", "grpo"])
 def test_a_run_goes_on_as_it_would_have_under_its_own_defaults(resume, tmp_path, name):
     """Since then the limit on length, the rates, the demo rows and DAPO's updates have changed."""
-    resume(name, "trainer.stop_after=2")  # What is kept must outlast the first resume.
+    first = resume(name, "trainer.stop_after=2")  # What is kept must outlast the first resume.
+    assert "kv_cache_gb" not in first.output
     run, unbroken = resume(name), read_jsonl(tmp_path / f"{name}.jsonl")
     assert "Resuming from step 2" in run.output and len(run.steps) == len(unbroken) == 3
     for row, expected in zip(run.steps, unbroken, strict=True):

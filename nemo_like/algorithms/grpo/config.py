@@ -101,13 +101,14 @@ class GrpoConfig(RolloutConfig):
         self, saved: Mapping[str, Any], chosen: Collection[str], batch_size: int
     ) -> Self:
         """A run keeps the minibatches that its preset had when it began."""
+        resumed = super().for_resume(saved, chosen, batch_size)
         if "minibatches" in chosen:
-            return self
+            return resumed
         # A run does not record its `algorithm=` preset, but each preset has a clip of its own.
         for key in ("clip_low", "clip_high"):
             if key not in chosen and getattr(self, key) != saved[key]:
-                return self
-        return replace(self, minibatches=min(saved["minibatches"], batch_size))
+                return resumed
+        return replace(resumed, minibatches=min(saved["minibatches"], batch_size))
 
     def for_evaluation(self, saved: Mapping[str, Any], chosen: Collection[str]) -> Self:
         """Nothing is trained, so the batch size must not limit the minibatches."""
