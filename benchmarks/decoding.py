@@ -23,7 +23,7 @@ LOWEST_VOCABULARY = 1000
 
 def cases(on_gpu):
     """By name: the lengths of the prompts, the completions of each, and their new tokens."""
-    short, long, new_tokens = [30] * 63, [4000 if on_gpu else 2000], 64 if on_gpu else 16
+    short, long, new_tokens = [30] * 63, [4000 if on_gpu else 2000], 64
     mixed = {
         "Short prompts": (short, 1, new_tokens),
         "A long prompt": (long, 1, new_tokens),
