@@ -128,6 +128,22 @@ def test_logprobs_in_bf16_stay_near_transformers(base, model_dir, device, settin
     assert torch.cat(gaps).abs().mean() < 0.04
 
 
+def _times_that_memory_is_given_back(engine):
+    counts = []
+    for usual_bytes in (CACHE_BYTES, 1000):
+        with (
+            mock.patch("nemo_like.engine.decoding.sampler.USUAL_CACHE_BYTES", usual_bytes),
+            mock.patch("torch.cuda.empty_cache") as empty_cache,
+        ):
+            engine.sampler(CACHE_BYTES).sample(REQUESTS[:1], 1, GREEDY)
+        counts.append(empty_cache.call_count)
+    return counts
+
+
+def test_only_an_unusually_large_cache_is_given_back_to_the_driver(base):
+    assert on_ranks(_times_that_memory_is_given_back, *base) == [[0, 1]]
+
+
 def generate_around_a_change(engine):
     with mock.patch.object(cpu_matmul, "_reorder", wraps=cpu_matmul._reorder) as reorder:
         (before,) = generate_each([(1, GREEDY)], engine)

@@ -13,6 +13,7 @@ from nemo_like.engine.decoding.paged.kernel_choice import LayerKind, kernel_erro
 from nemo_like.errors import RunError
 from nemo_like.interfaces import Sampling
 from tests.harness import each_on_ranks, layout, on_ranks
+from tests.simulated_gpu import state
 from tests.test_families import make
 from tests.test_generation import REQUESTS
 from tests.test_gpu_step import BF16, watching_syncs
@@ -38,6 +39,14 @@ ENDLESS = replace(SAMPLING, stop_ids=frozenset())
 )
 def test_the_triton_kernel_equals_the_portable_one(kind):
     assert kernel_error(kind, torch.device("cuda")) < 0.01
+
+
+@pytest.mark.in_process
+def test_the_triton_kernel_lengthens_its_parts_when_the_gpu_is_full(monkeypatch):
+    if state.device.installed:
+        pytest.skip("the simulated device has no Triton")
+    monkeypatch.setattr("nemo_like.engine.decoding.paged.triton_kernel._MOST_PROGRAMS", 12)
+    assert kernel_error(LayerKind(4, 128, 128), torch.device("cuda")) < 0.01
 
 
 def _waits_in_a_rollout(engine):
@@ -132,7 +141,7 @@ def test_a_failed_recording_names_the_key_that_cures_it(base):
     assert results[False] == [4] and "Use trainer.cuda_graphs=false." in results[True][0]
 
 
-@pytest.mark.parametrize(("free_gb", "budget_gb"), [(40, 29.85), (4.5, 4), (2, 1.8), (0.05, 0)])
+@pytest.mark.parametrize(("free_gb", "budget_gb"), [(40, 29.85), (2, 1.35), (0.05, 0)])
 def test_the_cache_is_sized_from_free_memory(monkeypatch, free_gb, budget_gb):
     """Logits for 32 rows of this vocabulary take 0.2 GB. Half of what is free is torch's cache."""
     half = int(free_gb * 2**29)

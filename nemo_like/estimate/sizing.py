@@ -149,7 +149,7 @@ def memory_advice(config: Config, model: Architecture, worst_case: WorstCase) ->
     if not config.lora.rank:
         other_cures += " or lora.rank=16"
     advice = (
-        "These save memory and leave the result as it is: "
+        "These save memory and leave the result as it is, but for rounding: "
         f"{'; '.join(_harmless_cures(config, model, worst_case))}. Otherwise try {other_cures}."
     )
     if config.task != "plan":

@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 PAGE_TOKENS = 16
 MOST_ROWS = 1024  # More completions in one pass would not make a GPU's matmuls any faster.
-# The default budget on a CPU. On a GPU the memory estimate leaves at least this much room.
+# The default budget on a CPU. On a GPU it is what the memory estimate leaves room for.
 USUAL_CACHE_BYTES = 4 * 2**30
 
 

@@ -63,9 +63,10 @@ class Graphs:
                 raise
             except RuntimeError as error:
                 # The job cannot go on, as torch leaves its random generator stuck in the recording.
+                cause = str(error.__context__ or error).partition("\n")[0]
                 raise RunError(
-                    f"This model's decoding cannot be recorded as a CUDA graph "
-                    f"({str(error).splitlines()[0]}). Use trainer.cuda_graphs=false."
+                    f"This model's decoding cannot be recorded as a CUDA graph ({cause}). "
+                    "Use trainer.cuda_graphs=false."
                 ) from None
             return output
         recording = self._recordings[key]

@@ -153,9 +153,7 @@ class NativeSampler:
         if self._topology.has_last_stage:
             vocab = self._model.stages[0].architecture.vocab
             free -= sampling_bytes(rows, vocab, sampling.top_p < 1 and not sampling.top_k)
-        # The job's sizes were chosen to leave room for the usual cache and the activations.
-        room = max(int(_SHARE_OF_FREE_MEMORY * free), min(USUAL_CACHE_BYTES, free), 0)
-        return min(from_all_ranks(room))
+        return min(from_all_ranks(max(int(_SHARE_OF_FREE_MEMORY * free), 0)))
 
     @cached_property
     def _shapes(self) -> BurstShapes:
