@@ -27,6 +27,7 @@ _FORMAT_1_DERIVED = {
     "data.max_length",
 }
 _FORMAT_1_DEFAULTS = {
+    "algorithm.kv_cache_gb": 4.0,
     "optim.lr": 2e-5,
     "export.dtype": "source",
     "data.overlong": "truncate",
