@@ -9,7 +9,8 @@ import torch
 
 from nemo_like.engine.decoding import graphs, sampler
 from nemo_like.engine.decoding.batching import DecodingBatch
-from nemo_like.engine.decoding.paged.kernel_choice import LayerKind, kernel_error
+from nemo_like.engine.decoding.paged.kernel_choice import kernel_error
+from nemo_like.engine.layers.attention.kernel_choice import KernelNeeds
 from nemo_like.errors import RunError
 from nemo_like.interfaces import Sampling
 from tests.harness import each_on_ranks, layout, on_ranks
@@ -27,18 +28,18 @@ ENDLESS = replace(SAMPLING, stop_ids=frozenset())
 
 @pytest.mark.in_process
 @pytest.mark.parametrize(
-    "kind",
+    ("needs", "group"),
     [
-        LayerKind(4, 128, 128),
-        LayerKind(1, 192, 128),
-        LayerKind(8, 64, 64, has_window=True, has_sinks=True),
-        LayerKind(7, 80, 80, has_window=True, has_soft_cap=True),
-        LayerKind(32, 512, 512),
+        (KernelNeeds(128, 128), 4),
+        (KernelNeeds(192, 128), 1),
+        (KernelNeeds(64, 64, has_window=True, has_sinks=True), 8),
+        (KernelNeeds(80, 80, has_window=True, has_soft_cap=True), 7),
+        (KernelNeeds(512, 512), 32),
     ],
     ids=str,
 )
-def test_the_triton_kernel_equals_the_portable_one(kind):
-    assert kernel_error(kind, torch.device("cuda")) < 0.01
+def test_the_triton_kernel_equals_the_portable_one(needs, group):
+    assert kernel_error(needs, group, torch.device("cuda")) < 0.01
 
 
 @pytest.mark.in_process
@@ -46,7 +47,7 @@ def test_the_triton_kernel_lengthens_its_parts_when_the_gpu_is_full(monkeypatch)
     if state.device.installed:
         pytest.skip("the simulated device has no Triton")
     monkeypatch.setattr("nemo_like.engine.decoding.paged.triton_kernel._MOST_PROGRAMS", 12)
-    assert kernel_error(LayerKind(4, 128, 128), torch.device("cuda")) < 0.01
+    assert kernel_error(KernelNeeds(128, 128), 4, torch.device("cuda")) < 0.01
 
 
 def _waits_in_a_rollout(engine):

@@ -28,7 +28,7 @@ _SAMPLED_TAG = 1  # Sets sampled tokens apart from activations, which take the s
 @dataclass
 class _RunningBurst:
     burst: Burst
-    input_ids: Tensor  # Of the pass in flight. Only the first stage keeps them up to date.
+    input_ids: Tensor  # Of the pass in flight. Only the last stage keeps them up to date.
     index: int = 0  # Of that pass.
     # On the last stage: what each pass sampled, on the device, and then all of it on the host.
     sampled: list[Tensor] = field(default_factory=list)

@@ -4,26 +4,15 @@ As with every fast kernel, it does only after it has matched the portable one in
 """
 
 from functools import cache, partial
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from nemo_like.engine.decoding.paged.pages import LayerPages, PageTable, Place
 from nemo_like.engine.decoding.paged.portable import LengthBuckets, PortablePass
+from nemo_like.engine.layers.attention.kernel_choice import KernelNeeds
 from nemo_like.engine.layers.attention.sequences import AttentionOptions
 from nemo_like.engine.layers.fast_kernel import passes_check, relative_error
-
-
-class LayerKind(NamedTuple):
-    """All that the kernel is compiled for."""
-
-    group: int  # The query heads of one KV head.
-    key_dim: int
-    value_dim: int
-    has_window: bool = False
-    has_soft_cap: bool = False
-    has_sinks: bool = False
 
 
 def triton_attention(
@@ -45,26 +34,19 @@ def triton_can_attend(q: Tensor, k: Tensor, v: Tensor, options: AttentionOptions
     """The first call for each kind of layer runs the check, and so waits for the device."""
     if not q.is_cuda or {q.dtype, k.dtype, v.dtype} != {torch.bfloat16}:
         return False
-    kind = LayerKind(
-        group=q.size(1) // k.size(1),
-        key_dim=k.size(2),
-        value_dim=v.size(2),
-        has_window=options.window is not None,
-        has_soft_cap=options.soft_cap is not None,
-        has_sinks=options.sinks is not None,
-    )
-    return _passes_check(kind, q.device)
+    return _passes_check(KernelNeeds.of(k, v, options), q.size(1) // k.size(1), q.device)
 
 
 @cache
-def _passes_check(kind: LayerKind, device: torch.device) -> bool:
-    return passes_check("Paged attention", partial(kernel_error, kind, device))
+def _passes_check(needs: KernelNeeds, group: int, device: torch.device) -> bool:
+    return passes_check("Paged attention", partial(kernel_error, needs, group, device))
 
 
-def kernel_error(
-    kind: LayerKind, device: torch.device, dtype: torch.dtype = torch.bfloat16
-) -> float:
-    """How far the kernel is from the portable one in fp32, in its output and in what it writes."""
+def kernel_error(needs: KernelNeeds, group: int, device: torch.device) -> float:
+    """How far the kernel is from the portable one in fp32, in its output and in what it writes.
+
+    The kernel is also compiled for `group`, the number of query heads that share a KV head.
+    """
     long_prompt = list(range(79, 9, -1))  # The kernel splits it into parts.
     places = [
         Place(1111, long_prompt, [1, 5]),
@@ -77,22 +59,22 @@ def kernel_error(
     generator = torch.Generator().manual_seed(0)
 
     def normal(*shape: int) -> Tensor:
-        return torch.randn(shape, generator=generator).to(device, dtype)
+        return torch.randn(shape, generator=generator).to(device, torch.bfloat16)
 
-    q = normal(3, 2 * kind.group, kind.key_dim)
-    k, v = normal(3, 2, kind.key_dim), normal(3, 2, kind.value_dim)
+    q = normal(3, 2 * group, needs.key_dim)
+    k, v = normal(3, 2, needs.key_dim), normal(3, 2, needs.value_dim)
     pages = LayerPages(*(normal(*x.shape) for x in LayerPages.like(k, v, 80)))
     fp32_pages = LayerPages(*(x.to(torch.float32, copy=True) for x in pages))
     portable = PortablePass(LengthBuckets(places, device), positions)
     actual: list[Tensor] = []
     expected: list[Tensor] = []
     # This window is so short that one key too many or too few would show.
-    for window in (None, 19) if kind.has_window else (None,):
+    for window in (None, 19) if needs.has_window else (None,):
         options = AttentionOptions(
-            scale=2 * kind.key_dim**-0.5,
+            scale=2 * needs.key_dim**-0.5,
             window=window,
-            soft_cap=2.0 if kind.has_soft_cap else None,
-            sinks=normal(q.size(1)) + 2 if kind.has_sinks else None,
+            soft_cap=2.0 if needs.has_soft_cap else None,
+            sinks=normal(q.size(1)) + 2 if needs.has_sinks else None,
         )
         actual += triton_attention(q, k, v, pages, table, positions, options)
         expected += portable.attend(q.float(), k.float(), v.float(), fp32_pages, options)

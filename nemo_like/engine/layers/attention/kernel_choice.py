@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cache, partial
 from itertools import product
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 import torch
 from torch import Tensor
@@ -32,6 +32,16 @@ class KernelNeeds(NamedTuple):
     has_soft_cap: bool = False
     has_sinks: bool = False
 
+    @classmethod
+    def of(cls, k: Tensor, v: Tensor, options: AttentionOptions) -> Self:
+        return cls(
+            key_dim=k.size(2),
+            value_dim=v.size(2),
+            has_window=options.window is not None,
+            has_soft_cap=options.soft_cap is not None,
+            has_sinks=options.sinks is not None,
+        )
+
     @property
     def suits_flash(self) -> bool:
         return not self.has_soft_cap and max(self.key_dim, self.value_dim) <= LARGEST_HEAD
@@ -41,14 +51,7 @@ def attention(
     q: Tensor, k: Tensor, v: Tensor, sequences: PackedSequences, options: AttentionOptions
 ) -> Tensor:
     """Causal attention within each sequence, as [tokens, heads, the values' dim]."""
-    needs = KernelNeeds(
-        key_dim=k.size(2),
-        value_dim=v.size(2),
-        has_window=options.window is not None,
-        has_soft_cap=options.soft_cap is not None,
-        has_sinks=options.sinks is not None,
-    )
-    kernel = choose_kernel(needs, q.dtype, q.device)
+    kernel = choose_kernel(KernelNeeds.of(k, v, options), q.dtype, q.device)
     return kernel(q, k, v, sequences, options)
 
 
