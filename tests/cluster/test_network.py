@@ -22,9 +22,10 @@ done
 for n in 0 1; do
     RANK=$n WORLD_SIZE=2 MASTER_ADDR=host0 MASTER_PORT=29500 ip netns exec host$n unshare --uts \\
         sh -c 'hostname host$RANK && mount --bind hosts$RANK /etc/hosts && exec "$@"' - "$@" &
+    ranks+=($!)
 done
-wait -n
-wait -n
+# Not `wait -n`, which fails if both ranks have ended before its second call.
+for rank in "${ranks[@]}"; do wait "$rank"; done
 """
 
 
