@@ -1,8 +1,9 @@
 PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/.installed
+SGLANG := .venv-sglang/bin/sglang-on-cpu
 
-.PHONY: run test test-scenarios test-models test-simulated-gpu test-compiler test-cluster gpu-bundle docs model-types lint bench setup
+.PHONY: run test test-scenarios test-models test-simulated-gpu test-compiler test-cluster test-sglang gpu-bundle docs model-types lint bench setup
 
 run: $(INSTALLED)
 	$(BIN)/python train.py experiment=demo
@@ -29,6 +30,10 @@ test-compiler: $(INSTALLED)
 # Needs root, and the programs that .ci/install installs.
 test-cluster: $(INSTALLED)
 	$(BIN)/python -m pytest -n 2 --dist loadfile -m 'cluster and not gpu' tests/cluster
+
+# Real SGLang servers on the CPU, in a network namespace that has only loopback. Needs root.
+test-sglang: $(INSTALLED) $(SGLANG)
+	unshare --net sh -c 'ip link set lo up && $(BIN)/python -m pytest -n 2 --dist loadfile -m sglang tests/servers'
 
 # For a GPU host without a network; see docs/gpu-host.md.
 gpu-bundle: $(INSTALLED)
@@ -58,3 +63,11 @@ $(INSTALLED): pyproject.toml constraints.txt
 	test -x $(BIN)/python || $(PYTHON) -m venv .venv
 	$(BIN)/python -m pip install --quiet -c constraints.txt -e '.[dev,bench]'
 	touch $@
+
+# SGLang pins its own torch and transformers, so it gets an environment of its own, of 6 GB.
+$(SGLANG): tests/servers/requirements.txt tests/servers/sglang_on_cpu.py
+	test -x $(@D)/python || $(PYTHON) -m venv .venv-sglang
+	$(@D)/python -m pip install --quiet --no-compile --no-warn-conflicts -r $<
+	$(@D)/python -m pip install --quiet --no-compile --no-deps sglang==1.0.1
+	{ echo '#!$(abspath $(@D))/python'; cat tests/servers/sglang_on_cpu.py; } >$@
+	chmod +x $@

@@ -7,6 +7,7 @@ defaults:
   - parallel: single
   - packing: packed
   - partition: balanced
+  - rollout: native
   - data: default
   - optim: adamw
   - logger: wandb

@@ -8,7 +8,7 @@ import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
@@ -64,6 +64,16 @@ def gather_on_rank_0(value: T) -> list[T]:
     values = [value] * rank_count() if own_rank() == 0 else None
     dist.gather_object(value, values, dst=0, group=current_group())
     return values or []
+
+
+def send_object(value: object, rank: int) -> None:
+    dist.send_object_list([value], rank, current_group())
+
+
+def receive_object(rank: int) -> Any:
+    values = [None]
+    dist.recv_object_list(values, rank, current_group())
+    return values[0]
 
 
 def on_any_rank(*conditions: bool) -> list[bool]:

@@ -113,6 +113,8 @@ class Sampling:
     stop_strings: tuple[str, ...] = ()
     top_p: float = 1.0
     top_k: int = 0  # 0 keeps all.
+    # Whether a mixture of experts should be trained on the sampler's choices, if it can tell them.
+    reports_routing: bool = False
 
 
 @dataclass(frozen=True)

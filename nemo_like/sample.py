@@ -8,11 +8,12 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 
 from nemo_like.errors import UserError
 
 IGNORE = -100
+OWN_CHOICE = -1  # In a sample's routing: the router is free to choose.
 
 Tokens = NDArray[np.int32]
 
@@ -24,6 +25,23 @@ class Sample:
     input_ids: Tokens
     labels: Tokens
     sampler_logprobs: NDArray[np.float32] | None = None  # One for each target, if it was sampled.
+    # The experts that the sampler chose in this rank's layers: [tokens, layers x top k].
+    routing: NDArray[np.int16] | None = None
+
+    @classmethod
+    def completed(
+        cls, prompt: Tokens, tokens: ArrayLike, logprobs: ArrayLike, routing: NDArray | None = None
+    ) -> "Sample":
+        """The sampled ids themselves are trained. Their text is never tokenised again.
+
+        `routing` lacks the last token, which the sampler has not fed back.
+        """
+        input_ids = np.concatenate([prompt, np.asarray(tokens, np.int32)], dtype=np.int32)
+        labels = input_ids.copy()
+        labels[: len(prompt)] = IGNORE
+        if routing is not None:
+            routing = np.pad(routing, ((0, 1), (0, 0)), constant_values=OWN_CHOICE)
+        return cls(input_ids, labels, np.asarray(logprobs, np.float32), routing)
 
     def __len__(self) -> int:
         return len(self.input_ids)
@@ -55,6 +73,7 @@ class Trajectory:
     owner: int  # The one rank that scores it.
     # With its `sampler_logprobs`. Only the owner and the other ranks of its replica have it.
     sample: Sample | None
+    routing_columns: int = 0  # Of the sample's `routing`, if it has any.
 
     def __len__(self) -> int:
         return self.prompt_length + self.completion_length
@@ -74,7 +93,7 @@ class Trajectory:
         sample = self.sample
         if sample is not None:
             labels = np.full_like(sample.labels, IGNORE)
-            sample = Sample(sample.input_ids, labels, np.empty(0, np.float32))
+            sample = replace(sample, labels=labels, sampler_logprobs=np.empty(0, np.float32))
         return replace(self, target_count=0, sample=sample)
 
 

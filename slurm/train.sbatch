@@ -45,7 +45,20 @@ marker=$state/stopped-$attempt
 defaults=("trainer.stop_marker=$marker")
 options=(--kill-on-bad-exit=1 --whole --export=ALL)
 
-# Tasks: what was asked for, else one a GPU, else one a node.
+# Rollout servers that the job starts have GPUs of their own, on each node.
+servers=1 server_tp=1 starts_servers=0 urls=
+for override; do
+    case ${override#++} in
+    rollout=sglang) starts_servers=1 ;;
+    rollout.servers=[1-9] | rollout.servers=[1-9][0-9]) servers=${override#*=} ;;
+    rollout.tp=[1-9] | rollout.tp=[1-9][0-9]) server_tp=${override#*=} ;;
+    rollout.urls=*://*) urls=given ;;
+    esac
+done
+server_gpus=$((starts_servers * servers * server_tp))
+[[ $urls ]] && server_gpus=0
+
+# Tasks: what was asked for, else one for each GPU that trains, else one a node.
 nodes=$SLURM_JOB_NUM_NODES gpus=${SLURM_GPUS_ON_NODE:-0}
 cpus=$(counts "$SLURM_JOB_CPUS_PER_NODE" | head -n 1)
 if [[ ${SLURM_NTASKS-} ]]; then
@@ -54,8 +67,8 @@ if [[ ${SLURM_NTASKS-} ]]; then
         refuse "SLURM put $per_node tasks on a node with $gpus GPU(s). Use --ntasks-per-node=$gpus."
     fi
 else
-    per_node=$((gpus > 0 ? gpus : 1)) tasks=$((nodes * per_node))
-    if [[ ${SLURM_GPUS-} ]] && ((${SLURM_GPUS##*:} != tasks)); then
+    per_node=$((gpus > server_gpus ? gpus - server_gpus : 1)) tasks=$((nodes * per_node))
+    if [[ ${SLURM_GPUS-} ]] && ((${SLURM_GPUS##*:} != nodes * gpus)); then
         refuse "--gpus=$SLURM_GPUS is spread unevenly over $nodes nodes. Use --gpus-per-node."
     fi
     unset SLURM_CPUS_PER_TASK SLURM_TRES_PER_TASK # They describe one task a node.

@@ -10,9 +10,11 @@ import torch
 
 from nemo_like.config.dotted import with_settings
 from nemo_like.config.parallel import ParallelConfig
+from nemo_like.config.sampler import SamplerConfig
 from nemo_like.errors import UserError
 from nemo_like.runtime import devices
 from nemo_like.runtime.world import find_world
+from nemo_like.servers.launch import gpus_of_server
 from nemo_like.training import run as training_run
 from tests import harness
 from tests.harness import compose, layout
@@ -82,6 +84,30 @@ def test_a_container_was_given_gpus_if_it_has_their_device_file(machine, monkeyp
     with pytest.raises(UserError, match="by its container"):
         devices.choose_device("auto", ParallelConfig(pp=2), None)
     monkeypatch.undo()
+
+
+def test_servers_take_the_last_gpus_and_the_ranks_fill_the_others(machine):
+    rollout = SamplerConfig(name="sglang", servers=2, tp=2)
+    machine(8, {"CUDA_VISIBLE_DEVICES": "7,6,5,4,3,2,1,0"})
+    parallel = ParallelConfig(tp=2)
+    assert devices.choose_device("auto", parallel, None, rollout.gpus_per_node) == ("cuda", 2)
+    assert [gpus_of_server(rollout, index) for index in range(2)] == ["3,2", "1,0"]
+    machine(5)
+    assert [gpus_of_server(rollout, index) for index in range(2)] == ["1,2", "3,4"]
+
+
+@pytest.mark.parametrize(
+    ("gpus", "env", "cure"),
+    [
+        (1, {}, "rollout=native"),
+        (4, TORCHRUN, "Start 3 rank"),
+        (1, SRUN, "Let each task see all"),
+    ],
+)
+def test_a_server_never_shares_a_gpu_with_a_rank(machine, gpus, env, cure):
+    machine(gpus, env)
+    with pytest.raises(UserError, match=cure):
+        devices.choose_device("auto", ParallelConfig(), find_world(), server_gpus=1)
 
 
 @pytest.mark.parametrize(("tp", "queues"), [(1, None), (2, "1")])

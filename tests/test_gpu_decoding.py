@@ -118,7 +118,9 @@ def test_a_pass_that_waits_for_the_gpu_runs_without_a_graph(monkeypatch):
     monkeypatch.setattr(graphs, "logger", logger := mock.Mock())
     run, values = graphs.Graphs().run, torch.arange(4, device="cuda")
     for start in range(3):
-        assert run("key", lambda x: x * x[0].item(), [values + start])[1] == start * (start + 1)
+        assert run("key", lambda x: [x * x[0].item()], [values + start])[0][1] == start * (
+            start + 1
+        )
     [call] = logger.info.call_args_list
     assert "waits for the GPU" in call.args[0]
 

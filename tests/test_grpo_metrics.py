@@ -12,6 +12,7 @@ from nemo_like.engine.trainer import StepTotals
 from nemo_like.errors import RunError, UserError
 from nemo_like.interfaces import Models, Objective
 from nemo_like.runtime.run_state import RunState
+from nemo_like.training.collector import Collector
 from nemo_like.training.job import prepare_job
 from nemo_like.training.ranks import make_algorithm, make_models
 from nemo_like.training.step import StepRunner
@@ -51,13 +52,15 @@ class ScriptedRun:
         self.job = job
         self.algorithm = make_algorithm(job, 10)
         self.algorithm.update = Mock(return_value=None)
-        self.steps = StepRunner(job, RunState("", "", "", {}), 10, 10, torch.device("cpu"))
+        self.state = RunState("", "", "", {})
+        self.steps = StepRunner(job, self.state, 10, 10, torch.device("cpu"))
 
     def step(self, *replies):
         """Its metrics and its records."""
         trainer = Mock(optimizer=Mock(updates=0, snapshot_wait_s=0.0))
         trainer.end_step.return_value = StepTotals(updates=1)
-        return self.steps.run(self.algorithm, Models(None, Scripted(*replies)), trainer)
+        models = Models(None, Scripted(*replies))
+        return self.steps.run(Collector(self.algorithm, models, self.state, 0), trainer)
 
     def validate(self, *replies, step=0):
         models = Models(None, Scripted(*replies))

@@ -1,9 +1,10 @@
 """`Config`, the typed schema of a whole job, which is put together from one dataclass a section.
 
-The sections are in data.py, model.py, parallel.py, planning.py, training.py and outputs.py, and
-algorithm.py has the base of each algorithm's own section. They declare each key with `setting` from
-fields.py. checks.py refuses bad values, and `make docs` writes docs/keys.md from the same fields.
-A config is frozen, so dotted.py derives a new one wherever a key has to differ.
+The sections are in data.py, model.py, parallel.py, planning.py, sampler.py, training.py and
+outputs.py, and algorithm.py has the base of each algorithm's own section. They declare each key
+with `setting` from fields.py. checks.py refuses bad values, and `make docs` writes docs/keys.md
+from the same fields. A config is frozen, so dotted.py derives a new one wherever a key has to
+differ.
 """
 
 from dataclasses import dataclass, field
@@ -15,6 +16,7 @@ from nemo_like.config.model import LoraConfig, ModelConfig
 from nemo_like.config.outputs import CheckpointConfig, ExportConfig, LoggerConfig
 from nemo_like.config.parallel import PackingConfig, ParallelConfig
 from nemo_like.config.planning import PartitionConfig, PlanConfig
+from nemo_like.config.sampler import SamplerConfig
 from nemo_like.config.training import OptimConfig, TrainerConfig, VerifyConfig
 
 
@@ -67,6 +69,7 @@ class Config:
     parallel: ParallelConfig = field(default_factory=ParallelConfig)
     packing: PackingConfig = field(default_factory=PackingConfig)
     partition: PartitionConfig = field(default_factory=PartitionConfig)
+    rollout: SamplerConfig = field(default_factory=SamplerConfig)
     data: DataConfig = field(default_factory=DataConfig)
     trainer: TrainerConfig = field(default_factory=TrainerConfig)
     optim: OptimConfig = field(default_factory=OptimConfig)

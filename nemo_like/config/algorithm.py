@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from typing import Any, Literal, Self
 
 from nemo_like.config.dotted import with_settings
+from nemo_like.errors import UserError
 from nemo_like.metrics import Metric
 
 REFERENCE = "reference"  # The frozen model that has the weights which the run started from.
@@ -23,6 +24,7 @@ class SamplingNeeds:
     kv_cache_bytes: int | None  # None leaves it to the sampler.
     validation_group_sizes: Sequence[int] = (1,)
     sorts_vocabulary: bool = False  # As top-p without top-k does.
+    replay_routing: bool | None = False  # None replays it where the model and the sampler can.
     # The keys that set these limits, if there are any, for messages that advise lowering them.
     max_new_tokens_key: str = "max_new_tokens"
     kv_cache_gb_key: str | None = None
@@ -104,6 +106,21 @@ class AlgorithmConfig:
         """
         return with_settings(self, {key: saved[key] for key in saved if key not in chosen})
 
+    def for_stale_rollouts(self, chosen: Collection[str]) -> Self:
+        """The settings for learning from rollouts that older weights have sampled.
+
+        A loss that ignored their age would be biased, so an algorithm has to opt in.
+        """
+        raise UserError(
+            f"rollout.max_staleness: algorithm={self.name} does not say how it corrects for stale "
+            "rollouts. Set it to 0, or define `for_stale_rollouts` in the algorithm's config."
+        )
+
     def for_verify(self, shrinks: bool) -> Self:
         """The settings with which task=verify gets a gradient out of any model, and quickly."""
         return self
+
+
+def algorithm_keys(keys: Collection[str]) -> set[str]:
+    """Those of the dotted keys that are an algorithm's, by their names in its config."""
+    return {key.removeprefix("algorithm.") for key in keys if key.startswith("algorithm.")}

@@ -32,6 +32,7 @@ def check(config: Config) -> None:
     _check_lora(config.lora, config.given)
     _check_shrink(config)
     _check_lookahead(config)
+    _check_sampler(config)
 
 
 def _check_limits(config: Config) -> None:
@@ -131,4 +132,21 @@ def _check_lookahead(config: Config) -> None:
     if config.partition.lookahead > 1 and config.algorithm.needs.sampling:
         raise UserError(
             "partition.lookahead needs lengths in advance, and this algorithm samples. Set it to 1."
+        )
+
+
+def _check_sampler(config: Config) -> None:
+    config.rollout.check()
+    if not config.rollout.uses_servers:
+        return
+    sampling = config.algorithm.needs.sampling
+    if sampling is None:
+        raise UserError(
+            f"rollout={config.rollout.name} has nothing to do, because algorithm="
+            f"{config.algorithm.name} does not sample. Remove it."
+        )
+    if sampling.kv_cache_gb_key in config.given and sampling.kv_cache_bytes is not None:
+        raise UserError(
+            f"{sampling.kv_cache_gb_key} is for the built-in sampler, and a server sizes its own "
+            "cache. Remove it."
         )

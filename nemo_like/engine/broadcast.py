@@ -16,6 +16,7 @@ NEEDS = {
     "cu_seqlens_padded": ("every", torch.int32),
     "parents": ("every", torch.int32),
     "position_ids": ("every", torch.int32),
+    "routing": ("every", torch.int32),
     "input_ids": ("first", torch.int32),
     "target_rows": ("last", torch.int32),
     "target_tokens": ("last", torch.int32),
@@ -30,6 +31,7 @@ NEEDS = {
 class StageRole:
     first: bool
     last: bool
+    routing_columns: range = range(0)  # Those of a sample's routing that are to be replayed here.
 
     def needs(self) -> list[str]:
         wanted = {"every": True, "first": self.first, "last": self.last}

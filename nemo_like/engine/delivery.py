@@ -76,22 +76,26 @@ def _exchange(
 
 
 def _encoded_size(trajectory: Trajectory) -> int:
-    return 2 * len(trajectory) + trajectory.target_count
+    return (2 + trajectory.routing_columns) * len(trajectory) + trajectory.target_count
 
 
 def _encode(samples: Sequence[Sample]) -> NDArray[np.int32]:
-    """Each sample's ids, its labels and the bits of its logprobs, end to end."""
+    """Each sample's ids, its labels, the bits of its logprobs and its routing, end to end."""
     arrays = []
     for sample in samples:
         assert sample.sampler_logprobs is not None
         arrays += [sample.input_ids, sample.labels, sample.sampler_logprobs.view(np.int32)]
+        if sample.routing is not None:
+            arrays.append(sample.routing.ravel().astype(np.int32))
     return np.concatenate(arrays)
 
 
 def _decode(buffer: NDArray[np.int32], trajectories: Mapping[int, Trajectory]) -> dict[int, Sample]:
     samples = {}
     for number, trajectory in trajectories.items():
-        ends = [len(trajectory), 2 * len(trajectory), _encoded_size(trajectory)]
-        input_ids, labels, logprobs, buffer = np.split(buffer, ends)
-        samples[number] = Sample(input_ids, labels, logprobs.view(np.float32))
+        length = len(trajectory)
+        ends = [length, 2 * length, 2 * length + trajectory.target_count, _encoded_size(trajectory)]
+        input_ids, labels, logprobs, experts, buffer = np.split(buffer, ends)
+        routing = experts.reshape(length, -1).astype(np.int16) if len(experts) else None
+        samples[number] = Sample(input_ids, labels, logprobs.view(np.float32), routing)
     return samples

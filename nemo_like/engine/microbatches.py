@@ -23,7 +23,7 @@ from nemo_like.engine.topology import Topology
 from nemo_like.engine.transfer import to_device
 from nemo_like.planning.bundles import Bundle
 from nemo_like.planning.packing import Packing
-from nemo_like.sample import Sample, Trajectory
+from nemo_like.sample import OWN_CHOICE, Sample, Trajectory
 
 StragglerTimer = Callable[[], AbstractContextManager[object]]
 _LAYOUT_FIELDS = ("cu_seqlens", "cu_seqlens_padded", "parents")
@@ -51,6 +51,7 @@ class ProcessedInputs:
     position_ids: Tensor
     attention_pattern: PackedAttentionPattern
     padding: Tensor
+    routing: Tensor | None  # [tokens, columns], if any of the samples has one to replay.
 
 
 @dataclass(frozen=True)
@@ -151,7 +152,10 @@ def process_microbatch(
     with straggler_timer():
         built = None
         if topology.tp.rank() == 0:
-            built = build_fields(batch, bundles, packing, topology.cp.size(), topology.cp.rank())
+            cp = topology.cp
+            built = build_fields(
+                batch, bundles, packing, cp.size(), cp.rank(), role.routing_columns
+            )
         fields = broadcast_microbatch(built, role, topology.tp)
         layout = PackLayout(*(fields[name].tolist() for name in _LAYOUT_FIELDS))
 
@@ -159,11 +163,15 @@ def process_microbatch(
             dtype = torch.float32 if fields[name].is_floating_point() else torch.int64
             return to_device(fields[name].to(dtype), topology.device)
 
+        routing = None
+        if len(fields["routing"]):
+            routing = on_device("routing").view(-1, len(role.routing_columns))
         inputs = ProcessedInputs(
             input_ids=on_device("input_ids") if role.first else None,
             position_ids=on_device("position_ids"),
             attention_pattern=_attention_pattern(layout, topology),
             padding=_padding(layout, topology),
+            routing=routing,
         )
         if not role.last:
             return ProcessedMicrobatch(inputs, None)
@@ -181,7 +189,12 @@ def process_microbatch(
 
 
 def build_fields(
-    batch: GlobalBatch, bundles: Sequence[Bundle], packing: Packing, cp: int, cp_rank: int
+    batch: GlobalBatch,
+    bundles: Sequence[Bundle],
+    packing: Packing,
+    cp: int,
+    cp_rank: int,
+    routing_columns: range = range(0),
 ) -> dict[str, Tensor]:
     """Everything in the broadcast's table, for one CP rank."""
     segments = _Segments(batch, bundles, packing)
@@ -205,6 +218,7 @@ def build_fields(
     arrays = {
         **{name: getattr(layout, name) for name in _LAYOUT_FIELDS},
         "position_ids": layout.pack(segments.positions)[local],
+        "routing": _packed_routing(segments, routing_columns, local),
         "input_ids": layout.pack(segments.input_ids)[local],
         "target_rows": local_rows[own_targets],
         "target_tokens": _joined(target_tokens)[own_targets],
@@ -214,6 +228,18 @@ def build_fields(
         "loss_inputs": _joined(loss_inputs),
     }
     return {name: torch.tensor(array, dtype=NEEDS[name][1]) for name, array in arrays.items()}
+
+
+def _packed_routing(segments: "_Segments", columns: range, local_rows: NDArray) -> NDArray:
+    """It is flat, and empty if there is nothing to replay."""
+    if not columns or all(routing is None for routing in segments.routings):
+        return _joined([])
+    starts = segments.layout.cu_seqlens_padded
+    buffer = np.full((starts[-1], len(columns)), OWN_CHOICE, np.int16)
+    for start, routing in zip(starts, segments.routings, strict=False):
+        if routing is not None:
+            buffer[start : start + len(routing)] = routing[:, columns.start : columns.stop]
+    return buffer[local_rows].ravel()
 
 
 def _joined(arrays: list[NDArray]) -> NDArray:
@@ -226,11 +252,13 @@ class _Segments:
     def __init__(self, batch: GlobalBatch, bundles: Sequence[Bundle], packing: Packing) -> None:
         self.input_ids: list[NDArray] = []
         self.positions: list[NDArray] = []
+        self.routings: list[NDArray | None] = []
         parents: list[int] = []
 
         def add(sample: Sample, start: int, stop: int, parent: int) -> int:
             self.input_ids.append(sample.input_ids[start:stop])
             self.positions.append(np.arange(start, stop))
+            self.routings.append(None if sample.routing is None else sample.routing[start:stop])
             parents.append(parent)
             return len(parents) - 1
 

@@ -67,11 +67,23 @@ class MegatronModel:
     def starting_model(self) -> Model:
         """It is read from the source's files, so it is the starting model after a resume too."""
         if self.setup.lora.rank:
-            return _WithoutAdapters(self)
-        return MegatronModel(self.setup, self.scheduler)
+            return _StartingModel(self)
+        return _StartingModel(MegatronModel(self.setup, self.scheduler))
+
+    @property
+    def layers(self) -> list[int]:
+        """The indices of those that this rank holds."""
+        return [index for stage in self.stages for index in stage.layer_range]
+
+    @property
+    def routing_columns(self) -> int:
+        """The width of a sample's routing on this rank."""
+        return len(self.layers) * self.setup.source.architecture.experts_per_token
 
     @torch.no_grad()
-    def logprobs(self, samples: Batch | Samples, temperature: float = 1.0) -> Logprobs:
+    def logprobs(
+        self, samples: Batch | Samples, temperature: float = 1.0, replays_routing: bool = True
+    ) -> Logprobs:
         if isinstance(samples, Sequence):
             samples = self.scheduler.place(samples, quick=True)
         batch = samples
@@ -84,7 +96,13 @@ class MegatronModel:
 
         if batch.global_valid_toks:
             self.prepare_inference()
-            run_passes(self.stages, batch, record, interruptible=heartbeat.is_interruptible())
+            run_passes(
+                self.stages,
+                batch,
+                record,
+                interruptible=heartbeat.is_interruptible(),
+                replays_routing=replays_routing,
+            )
         raise_if_interrupted()
         held = _split_by_sample(by_microbatch, batch)
         sums = np.zeros(len(batch.target_counts))
@@ -160,14 +178,17 @@ class MegatronModel:
 
 
 @dataclass(frozen=True)
-class _WithoutAdapters:
-    """Under LoRA the starting model is the policy with its adapters off, and takes no memory."""
+class _StartingModel:
+    """Under LoRA it is the policy with its adapters off, and takes no memory.
 
-    policy: MegatronModel
+    It chooses its own experts, since the sampler's choices are those of other weights.
+    """
+
+    model: MegatronModel
 
     def logprobs(self, samples: Batch | Samples, temperature: float = 1.0) -> Logprobs:
-        with adapters_off(self.policy.stages):
-            return self.policy.logprobs(samples, temperature)
+        with adapters_off(self.model.stages):
+            return self.model.logprobs(samples, temperature, replays_routing=False)
 
 
 def _split_by_sample(

@@ -18,6 +18,7 @@ from nemo_like import heartbeat
 from nemo_like.engine.broadcast import StageRole
 from nemo_like.engine.exchange import PlannedExchange
 from nemo_like.engine.interruption import stage_is_interrupted
+from nemo_like.engine.layers.routing import ReplayedRouting
 from nemo_like.engine.layers.stage import Stage
 from nemo_like.engine.microbatches import (
     Prefetcher,
@@ -42,6 +43,7 @@ def run_passes(
     trained: Sequence[torch.nn.Module] | None = None,
     interruptible: bool = False,
     straggler_timer: StragglerTimer = nullcontext,
+    replays_routing: bool = True,
 ) -> list[Terms]:
     """Each microbatch's terms. Given the stages' data-parallel wrappers, it also runs backward.
 
@@ -49,6 +51,7 @@ def run_passes(
     stop they compute nothing, and hand on zeros. The caller must then discard the result.
     """
     topology, config = stages[0].topology, stages[0].config
+    top_k = stages[0].architecture.experts_per_token
 
     def loss(targets: ProcessedTargets, hidden: Tensor) -> tuple[Tensor, int, Terms]:
         terms = on_last_stage(hidden, targets)
@@ -63,8 +66,12 @@ def run_passes(
         if interruptible and stage_is_interrupted(topology):
             size = len(inputs.position_ids) // topology.sequence_shards, 1, config.hidden_size
             return torch.zeros(size, dtype=config.params_dtype, device=topology.device), None
+        routing = None
+        if inputs.routing is not None:
+            own_tokens = stages[0].sequence_parallel_share(inputs.routing)
+            routing = ReplayedRouting(own_tokens.unflatten(1, (-1, top_k)))
         output = model(
-            inputs.input_ids, inputs.position_ids, inputs.attention_pattern, inputs.padding
+            inputs.input_ids, inputs.position_ids, inputs.attention_pattern, inputs.padding, routing
         )
         heartbeat.beat()
         if output.requires_grad:  # A pipeline ends its step with backward passes alone.
@@ -75,8 +82,11 @@ def run_passes(
         return output, partial(loss, microbatch.targets)
 
     iterators = []
+    columns = range(0)
     for stage in stages:
-        role = StageRole(stage.pre_process, stage.post_process)
+        if replays_routing:
+            columns = range(columns.stop, columns.stop + len(stage.layer_range) * top_k)
+        role = StageRole(stage.pre_process, stage.post_process, columns)
         iterator, count, size, length = get_microbatch_iterator(
             batch.data, batch.microbatches, batch.packing, role, topology, straggler_timer
         )

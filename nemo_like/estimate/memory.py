@@ -79,6 +79,8 @@ def estimate_memory(
     on_cpu = config.device == "cpu"
     bytes_by_update = [_training_bytes(config, model, planner, update) for update in updates]
     bytes_by_stage = list(zip(*bytes_by_update, strict=True))
+    if config.rollout.uses_servers:  # They decode on GPUs of their own.
+        rollouts = ()
     bytes_by_rollout = [_sampling_bytes(config, model, rollout) for rollout in rollouts]
     stages = []
     for stage, parameters in enumerate(count_parameters(config, model)):

@@ -5,6 +5,7 @@ task=plan all call it, so a plan has the settings that the run will have.
 """
 
 from nemo_like.config import Config
+from nemo_like.config.algorithm import algorithm_keys
 from nemo_like.config.dotted import with_settings
 from nemo_like.errors import UserError
 from nemo_like.estimate.facts import DataFacts, Facts, Machine
@@ -20,7 +21,7 @@ from nemo_like.models.structure import TransformersArchitecture
 def resolve(requested: Config, facts: Facts) -> Config:
     """The config with every automatic value filled in. Raises a UserError if it cannot run."""
     check_without_data(requested, facts.machine, facts.model)
-    config = _for_machine(requested, facts.machine)
+    config = _for_staleness(_for_machine(requested, facts.machine))
     needs = config.algorithm.needs
     target_share = _target_share(facts.data, needs.new_tokens)
     config = with_settings(
@@ -39,7 +40,7 @@ def resolve(requested: Config, facts: Facts) -> Config:
 
 def check_without_data(requested: Config, machine: Machine, model: Architecture) -> None:
     """The refusals of `resolve` that need not wait for the weights or for tokenising."""
-    config = _for_machine(requested, machine)
+    config = _for_staleness(_for_machine(requested, machine))
     check_layout(config.parallel, model)
     check_expert_layout(config.parallel, model)
     if config.model.router_aux_coef:
@@ -51,6 +52,12 @@ def check_without_data(requested: Config, machine: Machine, model: Architecture)
                 "all its weights."
             )
         raise UserError("lora.targets=[mlp] finds no dense MLP in this model. Add attention.")
+    sampling = config.algorithm.needs.sampling
+    if sampling and sampling.replay_routing and not model.can_replay_routing:
+        raise UserError(
+            "algorithm.replay_routing needs a mixture of experts whose routers choose by a top-k, "
+            "and this model has none. Remove it."
+        )
     together = config.algorithm.needs.together
     if config.packing.rows and config.packing.rows < together:
         raise UserError(
@@ -77,6 +84,13 @@ def _for_machine(config: Config, machine: Machine) -> Config:
     return with_settings(
         config, {"device": machine.device, "precision": precision, "parallel.dp": dp}
     )
+
+
+def _for_staleness(config: Config) -> Config:
+    if not config.rollout.max_staleness:
+        return config
+    algorithm = config.algorithm.for_stale_rollouts(algorithm_keys(config.given))
+    return with_settings(config, {"algorithm": algorithm})
 
 
 def _target_share(data: DataFacts, new_tokens: int) -> float:

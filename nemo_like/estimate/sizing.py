@@ -169,7 +169,9 @@ def _harmless_cures(config: Config, model: Architecture, worst_case: WorstCase) 
         cures.append(f"packing.rows={max(needs.together, config.packing.rows // 2)}")
     if not config.trainer.recompute:
         cures.append("trainer.recompute=true")
-    if needs.sampling and needs.sampling.kv_cache_gb_key:
+    if config.rollout.uses_servers:
+        cures.append(f"rollout.bucket_gb={config.rollout.bucket_gb / 2:g}")
+    elif needs.sampling and needs.sampling.kv_cache_gb_key:
         half_gb = planned_cache_bytes(needs.sampling) / GB / 2
         cures.append(f"{needs.sampling.kv_cache_gb_key}={half_gb:g}")
     if not (config.optim.offload or config.lora.rank):

@@ -123,15 +123,22 @@ def initial_adapters(source: ModelSource, lora: LoraConfig, seed: int) -> Initia
     return InitialAdapters(shapes, seed, token_rows)
 
 
+def adapter_names(name: str) -> tuple[str, str, str]:
+    """The trained rows, the A and the B that a tensor of the base model may have."""
+    return (
+        token_rows_name(name),
+        name.replace(".weight", ".lora_A.weight"),
+        name.replace(".weight", ".lora_B.weight"),
+    )
+
+
 def merge_adapter(
     name: str, weight: Tensor, adapters: dict[str, Tensor], scale: float, tokens: Sequence[int] = ()
 ) -> Tensor:
     """One whole tensor of the base model, with its adapter. `tokens` are the `trained_tokens`."""
-    rows = adapters.get(token_rows_name(name))
+    rows, lora_a, lora_b = map(adapters.get, adapter_names(name))
     if rows is not None:
-        return weight.float().index_copy(0, torch.tensor(tokens), rows)
-    lora_a = adapters.get(name.replace(".weight", ".lora_A.weight"))
-    lora_b = adapters.get(name.replace(".weight", ".lora_B.weight"))
+        return weight.float().index_copy(0, torch.tensor(tokens).to(weight.device), rows)
     if lora_a is None or lora_b is None:
         return weight
     return torch.addmm(weight.float(), lora_b, lora_a, alpha=scale)

@@ -84,6 +84,11 @@ class Architecture(ABC):
         """Whether tensor parallelism can split the layers over this many ranks."""
 
     @property
+    def can_replay_routing(self) -> bool:
+        """Whether it has routers whose choice of experts the engine can record and replace."""
+        return self.experts > 0
+
+    @property
     def has_mixers(self) -> bool:
         return False
 

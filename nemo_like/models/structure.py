@@ -41,6 +41,7 @@ class LayerStructure(LayerSizes):
     linears: tuple[str, ...]
     lora_targets: dict[str, tuple[str, ...]]  # The linear layers of each of `lora.targets`.
     planned_splits: dict[str, Split]
+    router: str | None = None  # The module that chooses the experts, if it does so by a top-k.
     saved_tensors: dict[str, SavedTensors] = field(default_factory=dict)
 
     def splits(self, tp: int) -> dict[str, Split]:
@@ -117,6 +118,10 @@ class TransformersArchitecture(Architecture):
 
     def splits_evenly(self, tp: int) -> bool:
         return all(self.for_each_layer(lambda index: self.layer_sizes(index).splits_evenly(tp)))
+
+    @property
+    def can_replay_routing(self) -> bool:
+        return any(layer.router for layer in self.layer_structures)
 
     @property
     def has_mixers(self) -> bool:
@@ -253,6 +258,9 @@ def _read_layer(
             if name and not is_in_mixer:
                 mixers.append(name)
     _require_known_token_mixing(layer, attention_modules, mixers)
+    splits = read_splits(layer, layer_name, tp_plan)
+    # Under SP these see all tokens, where a router's choices are kept for a TP rank's share.
+    blocks = [*attention_modules, *mixers, *(name.rpartition(".")[0] for name in splits)]
     return LayerStructure(
         name=layer_name,
         shapes={name: tuple(weight.shape) for name, weight in layer.named_parameters()},
@@ -262,8 +270,18 @@ def _read_layer(
         expert_modules=tuple(expert_modules),
         linears=tuple(linears),
         lora_targets=read_lora_targets(layer, attention_modules + mixers),
-        planned_splits=read_splits(layer, layer_name, tp_plan),
+        planned_splits=splits,
+        router=_find_router(layer, blocks) if expert_modules else None,
     )
+
+
+def _find_router(layer: nn.Module, blocks: list[str]) -> str | None:
+    routers = []
+    for name, module in layer.named_modules():
+        calls_top_k = "topk" in inspect.unwrap(type(module).forward).__code__.co_names
+        if name and calls_top_k and name not in blocks and not is_within(name, blocks):
+            routers.append(name)
+    return routers[0] if len(routers) == 1 else None
 
 
 def _with_memory_sizes(

@@ -52,6 +52,12 @@ class RolloutConfig(AlgorithmConfig):
         automatic="most of the GPU's free memory, or 4 on a CPU",
         low=0,
     )
+    replay_routing: bool | None = setting(
+        None,
+        "Whether a mixture of experts is trained on the experts that the sampler chose "
+        "(docs/grpo.md#mixtures-of-experts).",
+        automatic="true where the sampler can report them",
+    )
     resample_rounds: int = setting(
         0,
         "How many times a group whose rewards are all equal may be replaced by a group for a "
@@ -99,6 +105,7 @@ class RolloutConfig(AlgorithmConfig):
             kv_cache_bytes=None if self.kv_cache_gb is None else int(self.kv_cache_gb * 2**30),
             validation_group_sizes=(1, self.pass_at) if self.pass_at else (1,),
             sorts_vocabulary=self.top_p < 1 and not self.top_k,
+            replay_routing=self.replay_routing,
             max_new_tokens_key="algorithm.max_new_tokens",
             kv_cache_gb_key="algorithm.kv_cache_gb",
         )
@@ -145,10 +152,12 @@ class RolloutConfig(AlgorithmConfig):
     def for_resume(
         self, saved: Mapping[str, Any], chosen: Collection[str], batch_size: int
     ) -> Self:
-        """In bf16 the cache's size can change the rollouts, so a run keeps its default."""
-        if "kv_cache_gb" in chosen:
-            return self
-        return replace(self, kv_cache_gb=saved.get("kv_cache_gb", self.kv_cache_gb))
+        """These can change what is learnt, so a run keeps the defaults that it began with."""
+        kept = {
+            "kv_cache_gb": saved.get("kv_cache_gb", self.kv_cache_gb),
+            "replay_routing": saved.get("replay_routing", False),
+        }
+        return replace(self, **{key: kept[key] for key in kept if key not in chosen})
 
     def for_evaluation(self, saved: Mapping[str, Any], chosen: Collection[str]) -> Self:
         if "rewards" in chosen and self.rewards != saved.get("rewards"):
@@ -162,6 +171,7 @@ class RolloutConfig(AlgorithmConfig):
             reward_weights=None,
             format_regex=None,
             resample_rounds=0,
+            replay_routing=False,  # transformers, which is the reference, cannot.
             max_new_tokens=_SHRUNK_NEW_TOKENS if shrinks else self.max_new_tokens,
         )
 

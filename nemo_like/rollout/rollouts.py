@@ -70,12 +70,16 @@ class Rollouts:
             top_p=config.top_p,
             top_k=config.top_k,
         )
+        self._training_sampling = replace(
+            self._sampling, reports_routing=config.replay_routing is not False
+        )
         self._flat_steps = 0
 
     def for_training(self, sampler: Sampler, rows: Sequence[int], step: int) -> Rollout:
         data = self._corpus.train
         source = _GroupSource(sampler, self._scorer, data, self._seed, step - 1, Stopwatch())
-        own_groups = source.draw(rows, self._config.group_size, self._sampling, attempt=0)
+        count, sampling = self._config.group_size, self._training_sampling
+        own_groups = source.draw(rows, count, sampling, attempt=0)
         groups = list(own_groups)
         drawn = list(own_groups)
         rng = np.random.default_rng([self._seed, step])
@@ -84,7 +88,7 @@ class Rollouts:
             if not flat:
                 break
             other_rows = rng.choice(len(data), len(flat), replace=False).tolist()
-            others = source.draw(other_rows, self._config.group_size, self._sampling, attempt)
+            others = source.draw(other_rows, count, sampling, attempt)
             drawn += others
             for index, other in zip(flat, others, strict=True):
                 groups[index] = other

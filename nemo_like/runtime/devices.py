@@ -37,8 +37,10 @@ _PEAK_TFLOPS = {
 }
 
 
-def choose_device(requested: str, parallel: ParallelConfig, world: World | None) -> tuple[str, int]:
-    """The device type and the DP size."""
+def choose_device(
+    requested: str, parallel: ParallelConfig, world: World | None, server_gpus: int = 0
+) -> tuple[str, int]:
+    """The device type and the DP size. `server_gpus` of each node are not for the ranks."""
     if parallel.tp > 1:
         # Megatron overlaps TP's collectives by launch order, which takes one queue for all streams.
         # Other overlap is better without that. CUDA reads this once, as it starts.
@@ -46,12 +48,35 @@ def choose_device(requested: str, parallel: ParallelConfig, world: World | None)
     gpus = torch.cuda.device_count()
     if world is not None:
         _check_world(parallel, world.size)
-        return _device_type(requested, gpus, world.local_size), world.size // parallel.replica_size
-    dp = parallel.dp or 1
-    device = _device_type(requested, gpus, parallel.replica_size * dp)
+    local_ranks = world.local_size if world else parallel.replica_size * (parallel.dp or 1)
+    device = _device_type(requested, gpus, local_ranks)
+    if device == "cuda" and server_gpus:
+        _check_room_for_servers(gpus, local_ranks, server_gpus, world)
+    if world is not None:
+        return device, world.size // parallel.replica_size
     if device == "cuda" and parallel.dp is None:
-        dp = gpus // parallel.replica_size
-    return device, dp
+        return device, (gpus - server_gpus) // parallel.replica_size
+    return device, parallel.dp or 1
+
+
+def _check_room_for_servers(
+    gpus: int, local_ranks: int, server_gpus: int, world: World | None
+) -> None:
+    spare = gpus - server_gpus
+    if local_ranks <= spare:
+        return
+    if gpus < local_ranks:
+        cure = "Let each task see all of the node's GPUs, as slurm/train.sbatch does"
+    elif spare < 1:
+        cure = "Lower those, name other machines' servers in rollout.urls, or use rollout=native"
+    elif world is None:
+        cure = f"Use a layout of at most {spare} rank(s)"
+    else:
+        cure = f"Start {spare} rank(s) on each node, with --ntasks-per-node or --nproc-per-node"
+    raise UserError(
+        f"The rollout servers need {server_gpus} GPU(s) of their own (rollout.servers x "
+        f"rollout.tp) beside {local_ranks} local rank(s), and torch sees {gpus}. {cure}."
+    )
 
 
 def _device_type(requested: str, gpus: int, local_ranks: int) -> str:

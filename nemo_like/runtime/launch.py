@@ -149,17 +149,20 @@ def _local_rank(
     console.configure()  # Before unpickling imports the libraries.
     if device_type == "cpu":  # Otherwise torch's optimizer and checkpoints open a CUDA context.
         os.environ["CUDA_VISIBLE_DEVICES"] = ""
+    watcher = exit_with_parent(lifeline, abort)
+    work = pickle.loads(pickled_work)
     loopback = "lo0" if sys.platform == "darwin" else "lo"
-    os.environ.update(GLOO_SOCKET_IFNAME=loopback, NCCL_SOCKET_IFNAME=loopback)
+    os.environ["GLOO_SOCKET_IFNAME"] = loopback
+    if not work.reaches_other_hosts:
+        os.environ["NCCL_SOCKET_IFNAME"] = loopback
 
     def fail(error: RunError) -> None:
         with suppress(OSError):
             failures.send(error)
         watcher.join()  # Staying connected keeps the other ranks from failing in turn.
 
-    watcher = exit_with_parent(lifeline, abort)
     store = dist.FileStore(str(store_file), world.size)
-    work_in_group(pickle.loads(pickled_work), world, store, fail)
+    work_in_group(work, world, store, fail)
     abort(0)
 
 

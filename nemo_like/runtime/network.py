@@ -33,13 +33,22 @@ def choose_gloo_interface(store: dist.Store, world: World) -> None:
     master, port = os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"])
     if world.rank and not world.local_rank:
         # The first node may know even its own name only as loopback, so the others tell it.
-        store.set("master_address", _route_to(master, port)[1])
+        store.set("master_address", route_to(master, port)[1])
     if "GLOO_SOCKET_IFNAME" in os.environ or _host_name_is_reachable():
         return
-    own_address, _ = _route_to(store.get("master_address").decode(), port)
+    own_address, _ = route_to(store.get("master_address").decode(), port)
     for interface, addresses in psutil.net_if_addrs().items():
         if any(entry.address == own_address for entry in addresses):
             os.environ["GLOO_SOCKET_IFNAME"] = interface
+
+
+def own_address() -> str:
+    """The address at which the job's other nodes reach this one, as they do for gloo."""
+    interface = os.environ.get("GLOO_SOCKET_IFNAME", "").partition(",")[0]
+    for entry in psutil.net_if_addrs().get(interface, []):
+        if entry.family == socket.AF_INET:
+            return entry.address
+    return socket.gethostbyname(socket.gethostname())
 
 
 def _host_name_is_reachable() -> bool:
@@ -50,7 +59,7 @@ def _host_name_is_reachable() -> bool:
     return not ipaddress.ip_address(address).is_loopback
 
 
-def _route_to(host: str, port: int) -> tuple[str, str]:
+def route_to(host: str, port: int) -> tuple[str, str]:
     """This machine's address and the host's. Connecting a UDP socket sends nothing."""
     family, kind, _, _, address = socket.getaddrinfo(host, port, type=socket.SOCK_DGRAM)[0]
     with socket.socket(family, kind) as probe:

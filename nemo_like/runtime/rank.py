@@ -35,6 +35,7 @@ class Work:
     function: Callable[[torch.device], None]
     device_type: str
     timeout_s: float
+    reaches_other_hosts: bool = False  # Even local ranks then need NCCL on the network.
 
 
 _on_abort: list[Callable[[], None]] = []

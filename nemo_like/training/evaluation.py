@@ -24,7 +24,7 @@ from nemo_like.runtime.report import write_records
 from nemo_like.runtime.run_dir import enter_run_dir, set_aside
 from nemo_like.training.evaluated_model import EvaluatedModel
 from nemo_like.training.job import Job
-from nemo_like.training.ranks import load_policy, make_algorithm, make_models
+from nemo_like.training.ranks import load_policy, make_algorithm, make_models, rollout_servers
 
 logger = logging.getLogger(__name__)
 
@@ -51,9 +51,11 @@ def evaluate(
         shapes = adapter_shapes(job.source.architecture, config.lora)
         saved = SavedWeights(model.adapters).read_whole(shapes)
         adapters = InitialAdapters(shapes, config.seed, saved)
-    models = make_models(job, load_policy(job, device, adapters), loads_frozen=False)
-    with heartbeat.interruptible():
-        validation = algorithm.validate(dataset, model.step, models)
+    with rollout_servers(job, run_dir) as fleet:
+        models = make_models(job, load_policy(job, device, adapters), fleet, loads_frozen=False)
+        models.sampler.update_weights(0)
+        with heartbeat.interruptible():
+            validation = algorithm.validate(dataset, model.step, models)
     if own_rank() != 0:
         return
 

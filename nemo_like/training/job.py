@@ -8,7 +8,6 @@ import logging
 from dataclasses import dataclass, replace
 
 from nemo_like.config import Config
-from nemo_like.config.parallel import ParallelConfig
 from nemo_like.data.corpus import Corpus
 from nemo_like.data.store.order import BatchOrder
 from nemo_like.estimate.facts import DataFacts, Facts, Machine
@@ -23,6 +22,7 @@ from nemo_like.runtime import console
 from nemo_like.runtime.devices import choose_device, gpu_memory_gb
 from nemo_like.runtime.hardware import check_shared_memory, has_bf16
 from nemo_like.runtime.world import find_world, is_first_rank
+from nemo_like.servers.fleet import prepare_for_servers
 from nemo_like.training.inputs import load_corpus, load_source, require_data
 
 logger = logging.getLogger(__name__)
@@ -57,11 +57,13 @@ def prepare_job(requested: Config) -> Job:
     source = load_source(requested.model, requested.cache_dir, weights=False)
     # A layout that suits no machine is refused as such, and not for a lack of GPUs.
     check_layout(requested.parallel, source.architecture)
-    machine = _find_machine(requested.device, requested.parallel)
+    machine = _find_machine(requested)
     check_without_data(requested, machine, source.architecture)
     if is_first_rank():
         check_shared_memory()
     require_data(requested)
+    if requested.rollout.uses_servers:
+        prepare_for_servers(requested.rollout, source)
 
     same_commit = replace(requested.model, revision=source.commit)
     source = load_source(same_commit, requested.cache_dir, weights=True)
@@ -87,9 +89,9 @@ def _announce_weights(index: WeightIndex) -> None:
         )
 
 
-def _find_machine(requested_device: str, parallel: ParallelConfig) -> Machine:
-    world = find_world()
-    device, dp = choose_device(requested_device, parallel, world)
+def _find_machine(config: Config) -> Machine:
+    world, parallel = find_world(), config.parallel
+    device, dp = choose_device(config.device, parallel, world, config.rollout.gpus_per_node)
     ranks = parallel.replica_size * dp
     memory_gb = None
     if device == "cuda":

@@ -20,7 +20,9 @@ from nemo_like.runtime.checkpoints import Checkpoints
 from nemo_like.runtime.profiling import profiled
 from nemo_like.runtime.report import Reporter
 from nemo_like.runtime.run_state import RunState
+from nemo_like.servers.fleet import Fleet
 from nemo_like.training.best import BestStep
+from nemo_like.training.collector import Collector
 from nemo_like.training.export import export
 from nemo_like.training.job import Job
 from nemo_like.training.ranks import (
@@ -40,7 +42,13 @@ class Loop:
     """`state` is always that of the last finished step, so that it can be saved at any moment."""
 
     def __init__(
-        self, job: Job, state: RunState, total_steps: int, run_dir: Path, device: torch.device
+        self,
+        job: Job,
+        state: RunState,
+        total_steps: int,
+        run_dir: Path,
+        device: torch.device,
+        fleet: Fleet | None = None,
     ) -> None:
         self.job = job
         self.config = config = job.config
@@ -55,11 +63,11 @@ class Loop:
         self.steps = StepRunner(job, state, total_steps, self.last_step, device)
         policy = load_policy(job, device)
         self.trainer = make_trainer(job, policy)
-        self.models = make_models(job, policy)
+        self.models = make_models(job, policy, fleet)
+        self.collector = Collector(self.algorithm, self.models, state, config.rollout.max_staleness)
         resumes = state.step in self.checkpoints.steps()
         if resumes:
             load_state(self.trainer.optimizer, self.checkpoints.folder(state.step), state.updates)
-        self.models.sampler.update_weights(state.updates)
         if device.type == "cuda":
             try_largest_microbatch(job, self.trainer)
 
@@ -80,6 +88,7 @@ class Loop:
             has_learnt = self.state.step > self.state.unscored_steps
             self.saver.save_before_failing(error, has_learnt and not isinstance(error, Diverged))
             raise
+        self.collector.close()
         outcome = self.finish(model_dir, self.state.step - first_step)
         self.reporter.finish(outcome, self.steps.tokens_per_s)
 
@@ -88,13 +97,14 @@ class Loop:
         config, state = self.config, self.state
         has_validation = self.job.corpus.validation is not None
         state.validation_due = has_validation and (state.validation_due or state.step == 0)
+        self.collector.update_sampler()  # Step 1's time is not to include a server's start.
         if self.best.needs_starting_score() or state.validation_due:
             self.validate()
         while state.step < self.last_step:
             if on_any_rank(heartbeat.stop_requested())[0]:
                 return
             with self.profiler():
-                metrics, records = self.steps.run(self.algorithm, self.models, self.trainer)
+                metrics, records = self.steps.run(self.collector, self.trainer)
             is_final = state.step == self.total_steps
             validates = is_final or _is_due(state.step, config.trainer.validate_every)
             state.validation_due = has_validation and validates
@@ -116,6 +126,7 @@ class Loop:
         data = self.job.corpus.validation
         assert data is not None
         heartbeat.beat()
+        self.collector.update_sampler()
         with heartbeat.interruptible():
             validation = self.algorithm.validate(data, state.step, self.models)
         if state.validation_due:

@@ -6,7 +6,9 @@ Training, evaluation and verification all build their parts here, and so run the
 
 import logging
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from functools import partial
+from pathlib import Path
 
 import torch
 
@@ -26,7 +28,7 @@ from nemo_like.engine.trainer import MegatronTrainer
 from nemo_like.errors import RunError, UserError
 from nemo_like.estimate.sizing import memory_advice
 from nemo_like.estimate.worst_case import largest_microbatches
-from nemo_like.interfaces import FrozenModels, Models
+from nemo_like.interfaces import FrozenModels, Models, Sampler
 from nemo_like.models.adapters import InitialAdapters, initial_adapters
 from nemo_like.models.architecture import Architecture
 from nemo_like.models.source import ModelSource
@@ -34,6 +36,9 @@ from nemo_like.planning.planner import Planner
 from nemo_like.runtime.hardware import cpu_has_bf16, peak_memory_gb
 from nemo_like.runtime.launch import run_ranks
 from nemo_like.runtime.rank import Work
+from nemo_like.servers.fleet import Fleet
+from nemo_like.servers.probe import probe_sample
+from nemo_like.servers.sampler import ServerSampler
 from nemo_like.training.job import Job
 from nemo_like.user_code.worker import close_workers
 
@@ -41,7 +46,9 @@ logger = logging.getLogger(__name__)
 
 
 def on_all_ranks(job: Job, function: Callable[[torch.device], None]) -> None:
-    work = Work(partial(_on_rank, job, function), job.config.device, job.config.trainer.timeout_s)
+    config = job.config
+    on_rank = partial(_on_rank, job, function)
+    work = Work(on_rank, config.device, config.trainer.timeout_s, config.rollout.has_remote_urls)
     run_ranks(work, job.world_size)
 
 
@@ -141,10 +148,24 @@ def make_trainer(job: Job, policy: MegatronModel) -> MegatronTrainer:
     return MegatronTrainer(policy, config.optim, config.model.router_aux_coef, metrics)
 
 
-def make_models(job: Job, policy: MegatronModel, loads_frozen: bool = True) -> Models:
+def rollout_servers(job: Job, run_dir: Path) -> AbstractContextManager[Fleet | None]:
+    """The job's servers, if it samples on any. Its own run for as long as the block does."""
+    if not job.config.rollout.uses_servers:
+        return nullcontext()
+    return Fleet(job.config, job.source, job.worst_case.longest, run_dir)
+
+
+def make_models(
+    job: Job, policy: MegatronModel, fleet: Fleet | None = None, loads_frozen: bool = True
+) -> Models:
     needs = job.config.algorithm.needs
-    cache_bytes = needs.sampling.kv_cache_bytes if needs.sampling else 0
-    sampler = NativeSampler(policy, cache_bytes, job.config.trainer.cuda_graphs)
+    sampler: Sampler
+    if fleet is None:
+        cache_bytes = needs.sampling.kv_cache_bytes if needs.sampling else 0
+        sampler = NativeSampler(policy, cache_bytes, job.config.trainer.cuda_graphs)
+    else:
+        probe = probe_sample(job.corpus.train, job.worst_case.longest_trained)
+        sampler = ServerSampler(fleet, policy, probe)
     frozen = FrozenModels()
     if loads_frozen and REFERENCE in needs.frozen_models:
         frozen[REFERENCE] = policy.starting_model()

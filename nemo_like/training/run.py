@@ -23,6 +23,7 @@ from nemo_like.training.export_folder import check_destination
 from nemo_like.training.inputs import note_dropout
 from nemo_like.training.job import Job
 from nemo_like.training.loop import Loop, require_rewards
+from nemo_like.training.ranks import rollout_servers
 from nemo_like.training.resume import starting_state
 from nemo_like.training.run_settings import for_resume
 from nemo_like.training.trusted_code import trust_code
@@ -66,7 +67,8 @@ def train(job: Job, check_model: Callable[[torch.device], None], device: torch.d
         check_model(device)
         if own_rank() == 0:
             trust_code(config.algorithm, state, config.cache_dir)
-        Loop(job, state, total_steps, run_dir, device).run(model_dir)
+        with rollout_servers(job, run_dir) as fleet:
+            Loop(job, state, total_steps, run_dir, device, fleet).run(model_dir)
     elif state.step < total_steps:
         logger.info("This run has already reached trainer.stop_after. Remove it to go on.")
     else:

@@ -4,14 +4,14 @@ Each function derives a new requested config, which is then resolved like any ot
 reads a file. The rules for `algorithm.*` keys are the algorithm's own.
 """
 
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 from dataclasses import replace
 from importlib.resources import files
 from pathlib import Path
 from typing import Any
 
 from nemo_like.config import Config
-from nemo_like.config.algorithm import AlgorithmConfig
+from nemo_like.config.algorithm import AlgorithmConfig, algorithm_keys
 from nemo_like.config.dotted import with_settings
 from nemo_like.config.fields import settings
 from nemo_like.runtime.run_state import RunState
@@ -40,7 +40,7 @@ def for_resume(requested: Config, saved: RunState) -> Config:
         kept["model.revision"] = saved.model_commit
     kept["algorithm"] = requested.algorithm.for_resume(
         algorithm_settings(requested.algorithm, saved.settings),
-        _algorithm_keys(chosen),
+        algorithm_keys(chosen),
         requested.trainer.batch_size,
     )
     return with_settings(requested, kept)
@@ -60,7 +60,7 @@ def for_evaluation(requested: Config, saved: RunState) -> Config:
     inherited = {}
     if is_algorithm_of(saved, requested.algorithm.name):
         inherited = algorithm_settings(requested.algorithm, saved.settings)
-    algorithm = requested.algorithm.for_evaluation(inherited, _algorithm_keys(chosen))
+    algorithm = requested.algorithm.for_evaluation(inherited, algorithm_keys(chosen))
     return replace(with_settings(requested, kept), algorithm=algorithm)
 
 
@@ -81,10 +81,6 @@ def algorithm_settings(algorithm: AlgorithmConfig, saved: Mapping[str, Any]) -> 
         if key != "name" and f"algorithm.{key}" in saved:
             values[key] = saved[f"algorithm.{key}"]
     return values
-
-
-def _algorithm_keys(keys: Collection[str]) -> set[str]:
-    return {key.removeprefix("algorithm.") for key in keys if key.startswith("algorithm.")}
 
 
 def bundled_file(path: Any) -> str | None:

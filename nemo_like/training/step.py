@@ -6,20 +6,20 @@ in `loop.py`.
 
 import logging
 import time
+from collections.abc import Iterator
 
 import torch
 
 from nemo_like import heartbeat
-from nemo_like.algorithms.base import Algorithm
 from nemo_like.collectives import from_all_ranks
 from nemo_like.data.store.order import BatchOrder, EpochOrder, Lookahead
 from nemo_like.engine.trainer import MegatronTrainer, StepTotals
-from nemo_like.interfaces import Models
 from nemo_like.metrics import Metric, Metrics, plain_numbers, renamed_if_taken
 from nemo_like.runtime.devices import peak_tflops
 from nemo_like.runtime.hardware import peak_memory_gb
 from nemo_like.runtime.report import ROLLOUTS_TABLE, Records
 from nemo_like.runtime.run_state import RunState
+from nemo_like.training.collector import Collector
 from nemo_like.training.job import Job
 from nemo_like.training.schedule import learning_rate
 
@@ -62,9 +62,7 @@ class StepRunner:
         """Over all the steps of this job."""
         return self._tokens / (self._seconds or 1)
 
-    def run(
-        self, algorithm: Algorithm, models: Models, trainer: MegatronTrainer
-    ) -> tuple[Metrics, Records]:
+    def run(self, collector: Collector, trainer: MegatronTrainer) -> tuple[Metrics, Records]:
         """The step's line of metrics, and any completions that are worth showing."""
         started = time.perf_counter()
         heartbeat.beat()
@@ -77,13 +75,12 @@ class StepRunner:
         from_zero = self._needs.sampling is None
         lr = learning_rate(self._job.config.optim, step, self._total_steps, from_zero)
 
-        with heartbeat.interruptible():
-            experience = algorithm.collect(rows, step, models)
+        later_rows = self._later_rows(step, state.position + len(rows), pending)
+        experience, of_collector = collector.take(rows, later_rows)
         trainer.begin_step(lr)
-        own_metrics = algorithm.update(experience.data, models, trainer)
+        own_metrics = collector.algorithm.update(experience.data, collector.models, trainer)
         totals = trainer.end_step()
         optimizer = trainer.optimizer
-        models.sampler.update_weights(optimizer.updates)
 
         state.step = step
         state.updates = optimizer.updates
@@ -103,6 +100,8 @@ class StepRunner:
             "train/skipped_updates": state.skipped,
             "time/save_wait_s": save_wait_s,
             **self._speed_and_memory(totals, seconds),
+            **of_collector,
+            **collector.sampler_metrics(),
         }
         from_algorithm = [experience.metrics, plain_numbers(own_metrics or {}), experience.logged]
         for metrics in (totals.log.reduced(), *from_algorithm):
@@ -117,6 +116,13 @@ class StepRunner:
             lengths, targets = data.lengths[rows], data.target_counts[rows]
             self._job.planner.prepare(lengths.tolist(), targets.tolist())
         return rows, pending
+
+    def _later_rows(self, step: int, position: int, pending: list[int]) -> Iterator[list[int]]:
+        """Those of each of this job's steps after `step`, which leaves the data at `position`."""
+        for _ in range(step, self._last_step):
+            rows, pending = self._order.batch(position, pending)
+            position += len(rows)
+            yield rows
 
     def _speed_and_memory(self, totals: StepTotals, seconds: float) -> Metrics:
         self._tokens += totals.tokens

@@ -2,6 +2,6 @@
 
 A rank holds a `Worker` (worker.py). That starts a keeper process (keeper.py), which forks the
 process that imports and calls the code (serving.py). They talk in messages.py's classes. sources.py
-finds the code, and seeding.py makes its random numbers repeatable. Nothing here knows what the code
-is for.
+finds the code, and seeding.py makes its random numbers repeatable. program.py runs a whole program
+under a keeper. Nothing here knows what the code is for.
 """

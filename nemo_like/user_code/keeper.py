@@ -9,6 +9,7 @@ import os
 import signal
 import sys
 import time
+from collections.abc import Callable
 from contextlib import suppress
 from multiprocessing.connection import Connection
 
@@ -27,23 +28,46 @@ def main(lifeline: int, calls_fd: int, status_fd: int) -> None:
     calls = Connection(calls_fd)
     status_pipe = Connection(status_fd, readable=False)
     os.set_inheritable(calls_fd, False)
+    worker_pid = _fork(lifeline)
+    if worker_pid == 0:
+        status_pipe.close()
+        serve(calls)
+        return
+    calls.close()
+    _keep(worker_pid, lifeline, status_pipe.send)
+
+
+def keep_program(lifeline: int, command: list[str]) -> None:
+    """Like `main`, with another program as the worker. Its exit status goes to its own log."""
+    worker_pid = _fork(lifeline)
+    if worker_pid == 0:
+        os.execv(command[0], command)
+
+    def report(status: int | None) -> None:
+        if status is not None:
+            print(f"It ended with status {status}.", flush=True)
+
+    _keep(worker_pid, lifeline, report)
+
+
+def _fork(lifeline: int) -> int:
     _reset_signals()
     if sys.platform == "linux":  # Orphans become our children, so a daemon cannot slip away.
         ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
     worker_pid = os.fork()
     if worker_pid == 0:
         os.close(lifeline)
-        status_pipe.close()
-        serve(calls)
-        return
+    return worker_pid
+
+
+def _keep(worker_pid: int, lifeline: int, report: Callable[[int | None], None]) -> None:
     try:
         # A scheduler may signal every process of a job, and this one must outlast the others.
         for number in signal.valid_signals() - {signal.SIGKILL, signal.SIGSTOP, signal.SIGCHLD}:
             signal.signal(number, signal.SIG_IGN)
-        calls.close()
         status = _wait_for_end(worker_pid, lifeline)
         _kill_descendants()
-        status_pipe.send(status)
+        report(status)
     finally:
         os.killpg(0, signal.SIGKILL)  # This process too. It leads a group of its own.
 

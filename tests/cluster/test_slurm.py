@@ -220,6 +220,16 @@ def test_tasks_follow_the_gpus_unless_asked_for(folder, stand_in, options, per_n
 
 
 @pytest.mark.parametrize(
+    ("overrides", "tasks"), [("rollout=sglang", 2), ("rollout=sglang rollout.urls=[http://a:1]", 4)]
+)
+def test_the_jobs_own_servers_leave_fewer_gpus_for_tasks(folder, stand_in, overrides, tasks):
+    lines = "echo $SLURMD_NODENAME $CUDA_VISIBLE_DEVICES >task-$SLURM_PROCID"
+    stand_in("--nodes=2 --gpus-per-node=2", lines, *overrides.split()).finish("COMPLETED")
+    seen = sorted(path.read_text() for path in folder.glob("task-*"))
+    assert seen == sorted(["n1 0,1\n", "n2 0,1\n"] * (tasks // 2))
+
+
+@pytest.mark.parametrize(
     ("options", "cure"),
     [
         ("--gpus=3", "--gpus-per-node"),

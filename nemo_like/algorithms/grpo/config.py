@@ -13,6 +13,7 @@ from nemo_like.errors import UserError
 from nemo_like.metrics import Metric
 from nemo_like.rollout.config import RolloutConfig
 
+_STALE_IMPORTANCE_CAP = 2.0
 _DIAGNOSTICS = (
     Metric("train/clip_fraction", "target_mean"),
     Metric("train/logprob_gap", "target_mean"),
@@ -62,6 +63,7 @@ class GrpoConfig(RolloutConfig):
         None,
         "If set, each token's loss is weighted by the trainer's probability over the sampler's, "
         "up to this cap.",
+        automatic="none, or 2 if `rollout.max_staleness` is above 0",
         low=1,
     )
     kl_coef: float = setting(
@@ -113,6 +115,11 @@ class GrpoConfig(RolloutConfig):
     def for_evaluation(self, saved: Mapping[str, Any], chosen: Collection[str]) -> Self:
         """Nothing is trained, so the batch size must not limit the minibatches."""
         return replace(super().for_evaluation(saved, chosen), minibatches=1)
+
+    def for_stale_rollouts(self, chosen: Collection[str]) -> Self:
+        if "importance_cap" in chosen or self.importance_cap is not None:
+            return self
+        return replace(self, importance_cap=_STALE_IMPORTANCE_CAP)
 
     def check(self, batch_size: int) -> None:
         super().check(batch_size)

@@ -65,17 +65,27 @@ class DecodingBatch:
         passes = [self._passes(sequence) for sequence in self._active]
         return decode_burst(self._cache, self._active, passes, self._shapes)
 
-    def absorb(self, done: Burst, sampled: NDArray[np.float64]) -> None:
-        """`sampled` is [sequences, passes, 3]: a token, its logprob and the entropy."""
+    def absorb(
+        self, done: Burst, sampled: NDArray[np.float64], routing: NDArray[np.int16] | None = None
+    ) -> None:
+        """`sampled` is [sequences, passes, 3]: a token, its logprob and the entropy.
+
+        `routing` is [the tokens of a pass, passes, columns].
+        """
         limits = self._limits
         all_tokens = sampled[:, :, 0].astype(np.int64).tolist()
-        for sequence, tokens, values in zip(done.sequences, all_tokens, sampled, strict=True):
+        for row, sequence in enumerate(done.sequences):
             before = len(sequence.tokens)
-            sequence.tokens += tokens[: sequence.tokens_left(limits)]
+            sequence.tokens += all_tokens[row][: sequence.tokens_left(limits)]
             stop = limits.find_stop(sequence.tokens, before)
             if stop is not None:
                 del sequence.tokens[stop:]
-            _, logprobs, entropies = values[: len(sequence.tokens) - before].T.tolist()
+            kept = len(sequence.tokens) - before
+            if routing is not None and done.prompt_rows:
+                sequence.routing = [routing[done.prompt_rows[row], 0]]
+            elif routing is not None:
+                sequence.routing.append(routing[row, :kept])
+            _, logprobs, entropies = sampled[row, :kept].T.tolist()
             sequence.logprobs += logprobs
             sequence.entropy += sum(entropies)
             if not math.isfinite(sum(logprobs) + sequence.entropy):

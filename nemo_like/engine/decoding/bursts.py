@@ -42,6 +42,7 @@ class Burst:
     draws: Tensor  # [passes, sampled rows]
     pattern: Callable[[Tensor], AttentionPattern]  # From one pass's positions.
     predicting_rows: Tensor | None = None  # Those that tokens are sampled from. None means all.
+    prompt_rows: Sequence[slice] = ()  # In a prefill, the tokens of each sequence.
     suits_graphs: bool = False
 
 
@@ -53,7 +54,7 @@ def prefill_burst(
     input_ids, positions = np.zeros(
         (2, round_up(max(tokens, 1), shapes.packing.multiple)), np.int64
     )
-    places, predicting_rows = [], []
+    places, prompt_rows = [], []
     sequences: list[ActiveSequence] = []
     stop = 0
     for group in groups:
@@ -64,7 +65,7 @@ def prefill_burst(
         positions[start:stop] = np.arange(prompt.length)
         row = first_row + len(sequences)
         places.append(PromptPlace(prompt.pages, prompt.length, range(row, row + len(group))))
-        predicting_rows += [stop - 1] * len(group)
+        prompt_rows += [slice(start, stop)] * len(group)
         sequences += group
     draws = np.array([sequence.random.random() for sequence in sequences])
     prefill = Prefill(cache, places, len(input_ids))
@@ -74,7 +75,8 @@ def prefill_burst(
         positions=_upload(positions[None], cache),
         draws=_upload(draws[None], cache),
         pattern=lambda _: prefill,
-        predicting_rows=_upload(np.array(predicting_rows, np.int64), cache),
+        predicting_rows=_upload(np.array([rows.stop - 1 for rows in prompt_rows], np.int64), cache),
+        prompt_rows=prompt_rows,
     )
 
 

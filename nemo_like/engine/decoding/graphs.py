@@ -26,7 +26,7 @@ _WAIT_WARNING = "called a synchronizing CUDA operation"  # torch's own words.
 class _Recording(NamedTuple):
     graph: torch.cuda.CUDAGraph
     inputs: list[Tensor]
-    output: Tensor
+    outputs: list[Tensor]
 
 
 class Graphs:
@@ -40,15 +40,15 @@ class Graphs:
         self._latest: torch.cuda.CUDAGraph | None = None
 
     def run(
-        self, key: Hashable, function: Callable[..., Tensor], inputs: Sequence[Tensor]
-    ) -> Tensor:
+        self, key: Hashable, function: Callable[..., list[Tensor]], inputs: Sequence[Tensor]
+    ) -> list[Tensor]:
         """Calls with one key must launch the same kernels, on the same tensors but for `inputs`."""
         if self._has_given_up:
             return function(*inputs)
         if key not in self._recordings:
             # The first call is a plain one. It compiles, and shows whether a graph is possible.
             with _noting_waits() as waits:
-                output = function(*inputs)
+                outputs = function(*inputs)
             if waits:
                 self._has_given_up = True
                 logger.info(
@@ -56,7 +56,7 @@ class Graphs:
                     "the GPU, at %s.",
                     waits[0],
                 )
-                return output
+                return outputs
             try:
                 self._recordings[key] = self._record(function, inputs)
             except torch.OutOfMemoryError:
@@ -68,17 +68,19 @@ class Graphs:
                     f"This model's decoding cannot be recorded as a CUDA graph ({cause}). "
                     "Use trainer.cuda_graphs=false."
                 ) from None
-            return output
+            return outputs
         recording = self._recordings[key]
         for recorded, given in zip(recording.inputs, inputs, strict=True):
             recorded.copy_(given)
         recording.graph.replay()
-        return recording.output.clone()
+        return [output.clone() for output in recording.outputs]
 
     def close(self) -> None:
         self._recordings.clear()
 
-    def _record(self, function: Callable[..., Tensor], inputs: Sequence[Tensor]) -> _Recording:
+    def _record(
+        self, function: Callable[..., list[Tensor]], inputs: Sequence[Tensor]
+    ) -> _Recording:
         """Nothing runs. `torch.cuda.graph` would also empty the allocator's cache."""
         inputs = [tensor.clone() for tensor in inputs]
         graph = torch.cuda.CUDAGraph()
@@ -87,11 +89,11 @@ class Graphs:
             # Other threads may go on using the GPU, as a save in the background does.
             graph.capture_begin(pool=pool, capture_error_mode="thread_local")
             try:
-                output = function(*inputs)
+                outputs = function(*inputs)
             finally:
                 graph.capture_end()
         self._latest = graph
-        return _Recording(graph, inputs, output)
+        return _Recording(graph, inputs, outputs)
 
     @cached_property
     def _stream(self) -> torch.cuda.Stream:

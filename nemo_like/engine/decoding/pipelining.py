@@ -9,8 +9,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import partial
 
+import numpy as np
 import torch
 import torch.distributed as dist
+from megatron.core.tensor_parallel import gather_from_sequence_parallel_region
+from numpy.typing import NDArray
 from torch import Tensor
 
 from nemo_like import heartbeat
@@ -19,6 +22,7 @@ from nemo_like.engine.decoding.bursts import Burst
 from nemo_like.engine.decoding.graphs import Graphs
 from nemo_like.engine.decoding.sampling import ROWS_SAMPLED_AT_ONCE, sample_tokens
 from nemo_like.engine.layers.lm_head import whole_logits
+from nemo_like.engine.layers.routing import RecordedRouting
 from nemo_like.engine.layers.stage import Stage
 from nemo_like.interfaces import Sampling
 
@@ -33,6 +37,8 @@ class _RunningBurst:
     # On the last stage: what each pass sampled, on the device, and then all of it on the host.
     sampled: list[Tensor] = field(default_factory=list)
     report: Tensor | None = None
+    # If the routing is recorded: what each of this rank's stages chose in each pass.
+    chosen: dict[Stage, list[Tensor]] = field(default_factory=dict)
 
     @property
     def is_in_last_pass(self) -> bool:
@@ -94,9 +100,19 @@ class DecodingPipeline:
             pp = self._topology.pp
             report = torch.empty(math.prod(shape) + 1, dtype=torch.float64)
             dist.recv(report, group=pp, group_src=pp.size() - 1, tag=_SAMPLED_TAG)
-        batch.absorb(done.burst, report[:-1].view(shape).numpy())
+        batch.absorb(done.burst, report[:-1].view(shape).numpy(), self._routing(done))
         if report[-1]:
             batch.abandon()
+
+    def _routing(self, done: _RunningBurst) -> NDArray[np.int16] | None:
+        """On the host, as [tokens, passes, columns]. The burst is over, so the wait is short."""
+        if not done.chosen:
+            return None
+        by_stage = [torch.stack(by_pass, dim=1) for by_pass in done.chosen.values()]
+        chosen = torch.cat(by_stage, dim=2).flatten(2)
+        if self._topology.sequence_parallel:
+            chosen = gather_from_sequence_parallel_region(chosen, group=self._topology.tp)
+        return chosen.cpu().numpy().astype(np.int16)
 
     def _forward(self, stage: Stage, batch: DecodingBatch) -> None:
         running = self._running[batch]
@@ -107,9 +123,11 @@ class DecodingPipeline:
         compute = partial(self._compute, stage, burst)
         arguments = inputs, burst.positions[running.index]
         if burst.suits_graphs:
-            output = self._graphs.run((stage, batch, len(inputs)), compute, arguments)
+            output, *chosen = self._graphs.run((stage, batch, len(inputs)), compute, arguments)
         else:
-            output = compute(*arguments)
+            output, *chosen = compute(*arguments)
+        if chosen:
+            running.chosen.setdefault(stage, []).extend(chosen)
 
         if not stage.post_process:
             self._send_on(batch, output)
@@ -137,14 +155,25 @@ class DecodingPipeline:
         self._receive(inputs)
         return inputs
 
-    def _compute(self, stage: Stage, burst: Burst, inputs: Tensor, positions: Tensor) -> Tensor:
-        """One stage's part of one pass. The last stage gives only the rows to sample from."""
+    def _compute(
+        self, stage: Stage, burst: Burst, inputs: Tensor, positions: Tensor
+    ) -> list[Tensor]:
+        """One stage's part of one pass: its output, and then its routing if that is recorded.
+
+        The last stage gives only the rows to sample from.
+        """
         if not stage.pre_process:
             stage.set_input_tensor(inputs)
-        hidden = stage(inputs if stage.pre_process else None, positions, burst.pattern(positions))
+        routing = None
+        if self._sampling.reports_routing:
+            tokens = len(positions) // self._topology.sequence_shards
+            top_k = stage.architecture.experts_per_token
+            routing = RecordedRouting(tokens, len(stage.layer_range), top_k, positions.device)
+        input_ids = inputs if stage.pre_process else None
+        hidden = stage(input_ids, positions, burst.pattern(positions), routing=routing)
         if stage.post_process and burst.predicting_rows is not None:
-            return hidden.index_select(0, burst.predicting_rows)
-        return hidden
+            hidden = hidden.index_select(0, burst.predicting_rows)
+        return [hidden] if routing is None else [hidden, routing.chosen]
 
     def _sample(self, stage: Stage, hidden: Tensor, draws: Tensor) -> Tensor:
         """For each row: its token, that token's logprob and the entropy."""

@@ -1,7 +1,6 @@
 """The built-in `Sampler`. It needs no set-up, because it decodes from the policy's own weights.
 
-Each of the model's DP x CP replicas decodes a share of the prompts and keeps the tokens. The ranks
-then tell each other only a few numbers about each completion, such as its length.
+Each of the model's DP x CP replicas decodes a share of the prompts and keeps the tokens.
 """
 
 from collections.abc import Sequence
@@ -21,16 +20,14 @@ from nemo_like.engine.decoding.graphs import Graphs
 from nemo_like.engine.decoding.kv_cache import KVCache
 from nemo_like.engine.decoding.pipelining import DecodingPipeline
 from nemo_like.engine.decoding.sampling import sampling_bytes
-from nemo_like.engine.decoding.sequences import FinishedSequence, Limits, StopFinder
+from nemo_like.engine.decoding.sequences import Limits, StopFinder
+from nemo_like.engine.decoding.trajectories import Finished, share_trajectories
 from nemo_like.engine.interruption import raise_if_interrupted
 from nemo_like.engine.model import MegatronModel
 from nemo_like.interfaces import Request, Sampling
 from nemo_like.planning.decoding import USUAL_CACHE_BYTES, CacheSize
 from nemo_like.planning.packing import Packing
 from nemo_like.sample import Trajectory
-
-# By the index of the request, and then of the completion within its group.
-Finished = dict[tuple[int, int], FinishedSequence]
 
 # A completion that stops inside a burst keeps its row until the burst ends.
 _PASSES_IN_A_BURST = 16
@@ -57,6 +54,8 @@ class NativeSampler:
     def sample(
         self, requests: Sequence[Request], count: int, sampling: Sampling
     ) -> list[list[Trajectory]]:
+        if not self._model.setup.source.architecture.can_replay_routing:
+            sampling = replace(sampling, reports_routing=False)
         replicas = self._topology.replicas
         share = list(enumerate(requests))[replicas.rank() :: replicas.size()]
         # There is one batch for each pipeline stage, so that none stands idle.
@@ -67,11 +66,9 @@ class NativeSampler:
         if cache_bytes > USUAL_CACHE_BYTES:
             torch.cuda.empty_cache()  # A reward model in another process may need that memory next.
         raise_if_interrupted()
-        trajectories = self._share_lengths(finished, requests)
-        groups = []
-        for request in range(len(requests)):
-            groups.append([trajectories[request, member] for member in range(count)])
-        return groups
+        columns = self._model.routing_columns if sampling.reports_routing else 0
+        version = self._weights_version
+        return share_trajectories(finished, requests, count, self._topology, version, columns)
 
     def _cache_sizes(
         self, parts: Sequence[dict[int, Request]], count: int, sampling: Sampling
@@ -116,31 +113,6 @@ class NativeSampler:
         for batch in batches:
             finished |= batch.finished
         return finished
-
-    def _share_lengths(
-        self, finished: Finished, requests: Sequence[Request]
-    ) -> dict[tuple[int, int], Trajectory]:
-        """Every replica's trajectories, of which this replica's have their tokens."""
-        owned = {}
-        if self._topology.leads_weights:
-            for key, sequence in finished.items():
-                owned[key] = (sequence.completion_length, sequence.truncated, sequence.entropy)
-        trajectories = {}
-        for owner, share in enumerate(from_all_ranks(owned)):
-            for (request, member), (length, truncated, entropy) in share.items():
-                trajectories[request, member] = Trajectory(
-                    prompt_length=len(requests[request].prompt),
-                    completion_length=length,
-                    target_count=length,
-                    truncated=truncated,
-                    entropy=entropy,
-                    weights_version=self._weights_version,
-                    owner=owner,
-                    sample=None,
-                )
-        for key, sequence in finished.items():
-            trajectories[key] = replace(trajectories[key], sample=sequence.sample)
-        return trajectories
 
     def _cache_bytes(self, rows: int, sampling: Sampling) -> int:
         """All ranks take the same, because those of a replica must agree on every burst."""

@@ -5,10 +5,11 @@ from dataclasses import dataclass, field
 from functools import cached_property
 
 import numpy as np
+from numpy.typing import NDArray
 
 from nemo_like.engine.decoding.paged.pages import Place
 from nemo_like.interfaces import Request
-from nemo_like.sample import IGNORE, Sample, Tokens
+from nemo_like.sample import Sample, Tokens
 
 # From a completion's tokens, and how many of them were checked before, to its final length.
 StopFinder = Callable[[list[int], int], int | None]
@@ -56,6 +57,7 @@ class ActiveSequence:
     tokens: list[int] = field(default_factory=list)
     logprobs: list[float] = field(default_factory=list)
     entropy: float = 0.0
+    routing: list[NDArray[np.int16]] = field(default_factory=list)  # For one run of tokens each.
 
     @cached_property
     def random(self) -> np.random.Generator:
@@ -81,9 +83,6 @@ class ActiveSequence:
         return left
 
     def finish(self, truncated: bool) -> FinishedSequence:
-        # The sampled ids themselves are trained. Their text is never tokenised again.
-        input_ids = self.input_ids()
-        labels = input_ids.copy()
-        labels[: len(self.request.prompt)] = IGNORE
-        sample = Sample(input_ids, labels, np.array(self.logprobs, np.float32))
+        routing = np.concatenate(self.routing) if self.routing else None
+        sample = Sample.completed(self.request.prompt, self.tokens, self.logprobs, routing)
         return FinishedSequence(sample, len(self.tokens), truncated, self.entropy)

@@ -15,7 +15,7 @@ from megatron.core.transformer import TransformerConfig
 from torch import Tensor
 
 from nemo_like.engine.layers.matmul import RowGroups, add_grouped_products, grouped_product
-from nemo_like.engine.layers.router import Router
+from nemo_like.engine.layers.router import Router, RouterInputs
 from nemo_like.engine.layers.swiglu import swiglu
 from nemo_like.models.families import MegatronArchitecture
 
@@ -37,7 +37,7 @@ class MixtureOfExperts(torch.nn.Module):
         self.experts_fc1 = ExpertLinear(count, hidden, 2 * ffn, config.params_dtype)
         self.experts_fc2 = ExpertLinear(count, ffn, hidden, config.params_dtype)
 
-    def forward(self, hidden: Tensor, padding_mask: Tensor | None = None) -> tuple[Tensor, None]:
+    def forward(self, hidden: Tensor, padding_mask: RouterInputs) -> tuple[Tensor, None]:
         """From [tokens, 1, hidden] to the same shape, and the bias that megatron expects."""
         tokens = hidden.squeeze(1)
         weights, experts = self.router(tokens, padding_mask)  # Both are [tokens, top k].

@@ -17,6 +17,7 @@ from nemo_like.engine.layers.attention.pattern import AttentionPattern
 from nemo_like.engine.layers.attention.rotary import RotaryEmbedding
 from nemo_like.engine.layers.attention.self_attention import AttentionContext
 from nemo_like.engine.layers.embedding import Embedding
+from nemo_like.engine.layers.routing import Routing
 from nemo_like.engine.layers.stage import Stage, stage_index
 from nemo_like.engine.layers.transformer_layer import block_spec
 from nemo_like.engine.topology import Topology
@@ -53,6 +54,8 @@ class MegatronStage(Stage, GPTModel):
         )
         self.to(topology.device)
         self.place(architecture, topology, stage_layers, chunk)
+        for position, layer in enumerate(self.decoder.layers):
+            layer.index_in_stage = position
         if self.pre_process:
             pad_id = source.hf_config.pad_token_id
             if pad_id is not None:
@@ -78,11 +81,12 @@ class MegatronStage(Stage, GPTModel):
         positions: Tensor,
         pattern: AttentionPattern,
         padding: Tensor | None = None,
+        routing: Routing | None = None,
     ) -> Tensor:
         hidden = None
         if input_ids is not None:
             hidden = self._embed(input_ids)
-        context = AttentionContext(pattern, self.rotary(positions))
+        context = AttentionContext(pattern, self.rotary(positions), routing)
         if padding is not None:
             padding = self.sequence_parallel_share(padding)[:, None]
         hidden = self.decoder(

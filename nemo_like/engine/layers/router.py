@@ -3,12 +3,21 @@
 It computes in fp32, because rounding would send tokens to other experts.
 """
 
+from typing import NamedTuple
+
 import torch
 from megatron.core.transformer import TransformerConfig
 from torch import Tensor
 
 from nemo_like.engine.layers.balancing import RouterBalance
+from nemo_like.engine.layers.routing import Routing
 from nemo_like.models.families import MegatronArchitecture
+
+
+class RouterInputs(NamedTuple):
+    padding: Tensor | None  # [tokens, 1]
+    routing: Routing | None
+    layer: int  # Within the stage.
 
 
 class Router(torch.nn.Module):
@@ -22,11 +31,15 @@ class Router(torch.nn.Module):
         vars(self.weight)["sequence_parallel"] = config.sequence_parallel
         self.balance = RouterBalance(self.top_k)
 
-    def forward(self, tokens: Tensor, padding: Tensor | None) -> tuple[Tensor, Tensor]:
-        """Each token's weights, and the experts that they are for. `padding` is [tokens, 1]."""
+    def forward(self, tokens: Tensor, inputs: RouterInputs) -> tuple[Tensor, Tensor]:
+        """Each token's weights, and the experts that they are for."""
         logits = tokens.float() @ self.weight.float().T
-        self.balance.observe(logits, padding)
-        weights, experts = logits.softmax(-1).topk(self.top_k)
+        self.balance.observe(logits, inputs.padding)
+        probabilities = logits.softmax(-1)
+        weights, experts = probabilities.topk(self.top_k)
+        if inputs.routing is not None:
+            experts = inputs.routing.choose(inputs.layer, experts)
+            weights = probabilities.gather(-1, experts)
         if self.normalises:
             weights = weights / weights.sum(-1, keepdim=True)
         return weights.to(tokens.dtype), experts

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from nemo_like.engine.layers.attention.pattern import AttentionPattern
 from nemo_like.engine.layers.lm_head import LogitTransform
+from nemo_like.engine.layers.routing import Routing
 from nemo_like.engine.layers.token_rows import TrainedTokenRows
 from nemo_like.engine.topology import Topology
 from nemo_like.models.architecture import Architecture
@@ -53,6 +54,7 @@ class Stage(MegatronModule):
         positions: Tensor,
         pattern: AttentionPattern,
         padding: Tensor | None = None,
+        routing: Routing | None = None,
     ) -> Tensor:
         """Returns the next stage's input or, from the last stage, [tokens, hidden] on each TP rank.
 

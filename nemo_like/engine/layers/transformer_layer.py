@@ -22,6 +22,7 @@ from nemo_like.engine.layers.attention.self_attention import Attention, HeadNorm
 from nemo_like.engine.layers.experts import MixtureOfExperts
 from nemo_like.engine.layers.linear import ColumnLinear, RowLinear
 from nemo_like.engine.layers.norm import RMSNorm
+from nemo_like.engine.layers.router import RouterInputs
 from nemo_like.engine.layers.swiglu import swiglu
 from nemo_like.models.families import MegatronArchitecture
 
@@ -32,6 +33,17 @@ class DenseMLP(MLP):
     def forward(self, hidden: Tensor, **unused: Any) -> tuple[Tensor, Tensor | None]:
         # Each linear layer returns its output and a bias, which is None.
         return self.linear_fc2(swiglu(self.linear_fc1(hidden)[0]))
+
+
+class ExpertsLayer(TransformerLayer):
+    """megatron hands an MLP nothing but `padding_mask`, so all of a router's inputs go there."""
+
+    index_in_stage: int
+
+    def forward(self, *args: Any, padding_mask: Tensor | None = None, **kwargs: Any) -> Any:
+        routing = kwargs["packed_seq_params"].routing
+        inputs = RouterInputs(padding_mask, routing, self.index_in_stage)
+        return super().forward(*args, padding_mask=inputs, **kwargs)
 
 
 def block_spec(architecture: MegatronArchitecture, layer_count: int) -> TransformerBlockSubmodules:
@@ -59,7 +71,8 @@ def block_spec(architecture: MegatronArchitecture, layer_count: int) -> Transfor
         mlp=mlp,
         mlp_bda=get_bias_dropout_add,
     )
+    layer_class = ExpertsLayer if architecture.experts else TransformerLayer
     return TransformerBlockSubmodules(
-        layer_specs=[ModuleSpec(TransformerLayer, submodules=layer)] * layer_count,
+        layer_specs=[ModuleSpec(layer_class, submodules=layer)] * layer_count,
         layer_norm=RMSNorm,
     )

@@ -15,6 +15,7 @@ from torch import Tensor
 from nemo_like.engine.layers.attention.pattern import AttentionPattern
 from nemo_like.engine.layers.attention.rotary import RotaryAngles, split_and_rotate
 from nemo_like.engine.layers.attention.sequences import AttentionOptions
+from nemo_like.engine.layers.routing import Routing
 
 
 @dataclass(frozen=True)
@@ -23,6 +24,7 @@ class AttentionContext:
 
     pattern: AttentionPattern
     angles: RotaryAngles
+    routing: Routing | None = None
 
 
 class HeadNorm(torch.nn.Module):

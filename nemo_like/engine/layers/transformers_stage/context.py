@@ -12,6 +12,7 @@ from typing import TypeVar
 from torch import Tensor
 
 from nemo_like.engine.layers.attention.pattern import AttentionPattern
+from nemo_like.engine.layers.routing import Routing
 from nemo_like.engine.topology import Topology
 from nemo_like.models.structure import LayerStructure
 
@@ -23,6 +24,7 @@ class ForwardPass:
     pattern: AttentionPattern
     padding: Tensor | None  # Which of the tokens between this rank's layers are padding.
     topology: Topology
+    routing: Routing | None = None
 
 
 @dataclass

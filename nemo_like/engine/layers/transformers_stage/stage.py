@@ -18,6 +18,7 @@ from torch._utils import _flatten_dense_tensors, _unflatten_dense_tensors
 
 from nemo_like.engine.layers.attention.pattern import AttentionPattern
 from nemo_like.engine.layers.lm_head import LogitTransform
+from nemo_like.engine.layers.routing import Routing
 from nemo_like.engine.layers.stage import Stage
 from nemo_like.engine.layers.transformers_stage import collectives
 from nemo_like.engine.layers.transformers_stage.attention import ATTENTION_IMPLEMENTATION
@@ -32,7 +33,7 @@ from nemo_like.engine.layers.transformers_stage.operators import (
     swap_in,
     wrap_forward,
 )
-from nemo_like.engine.layers.transformers_stage.routers import watch_routers
+from nemo_like.engine.layers.transformers_stage.routers import show_routing, watch_routers
 from nemo_like.engine.layers.transformers_stage.token_mixing import rotate_by_sample_length
 from nemo_like.engine.layers.transformers_stage.weights import allocate_weights
 from nemo_like.engine.topology import Topology
@@ -83,6 +84,7 @@ class TransformersStage(Stage):
         self._adapt_layers()
         self._adapt_outer_modules()
         self.router_balance = watch_routers(model, architecture)
+        show_routing(self.layers, self.layer_range, architecture)
         held = {name for name in model.state_dict() if self._holds(name)}
         self.shares = allocate_weights(model, architecture, held, topology)
         self.to(topology.device)
@@ -102,12 +104,13 @@ class TransformersStage(Stage):
         positions: Tensor,
         pattern: AttentionPattern,
         padding: Tensor | None = None,
+        routing: Routing | None = None,
     ) -> Tensor:
         if input_ids is None:
             input_ids = torch.zeros_like(positions)
         if padding is not None:
             padding = self.sequence_parallel_share(padding)
-        with set_to(current_pass, ForwardPass(pattern, padding, self.topology)):
+        with set_to(current_pass, ForwardPass(pattern, padding, self.topology, routing)):
             hidden = self._run_model(input_ids, positions)
         if torch.is_grad_enabled():
             hidden = depend_on(hidden, self._outer_weights())

@@ -1,0 +1,126 @@
+"""A process group of rank 0 and one server, over which weights are broadcast.
+
+Each server has a group of its own, so that one that dies takes no other with it. The groups are
+not registered with torch.distributed, whose groups all lie within the job's ranks.
+"""
+
+import asyncio
+import os
+import socket
+import threading
+import time
+from collections.abc import Awaitable, Callable, Mapping
+from concurrent.futures import Future
+from datetime import timedelta
+from functools import partial
+from typing import Any
+from urllib.parse import urlsplit
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from nemo_like import heartbeat
+from nemo_like.runtime.network import route_to
+from nemo_like.servers.kinds import Server, ServerError, ServerFacts
+
+_POLL_S = 0.001
+_ON_NCCL_ERROR = "TORCH_NCCL_ASYNC_ERROR_HANDLING"
+_ABORT_ONLY_THE_GROUP = "2"  # By default, torch ends the whole process.
+
+
+class Bucket:
+    """Tensors whose bytes lie end to end, for one broadcast."""
+
+    def __init__(self, tensors: Mapping[str, Tensor]) -> None:
+        # With the widest types first, each tensor starts at a multiple of its own type's size.
+        names = sorted(tensors, key=lambda name: -tensors[name].element_size())
+        self.tensors = {name: torch.empty_like(tensors[name], device="meta") for name in names}
+        parts = [tensors[name].contiguous().view(-1).view(torch.uint8) for name in names]
+        self.data = parts[0] if len(parts) == 1 else torch.cat(parts)
+
+
+class WeightChannel:
+    def __init__(
+        self, server: Server, facts: ServerFacts, device: torch.device, timeout_s: float
+    ) -> None:
+        self._server = server
+        self._size = 1 + facts.ranks
+        self._backend = "nccl" if device.type == facts.device == "cuda" else "gloo"
+        self._device = device if self._backend == "nccl" else torch.device("cpu")
+        self._timeout = timedelta(seconds=timeout_s)
+        self._group: Any = None
+
+    async def open(self) -> None:
+        """The store listens only at the address over which this machine reaches the server."""
+        url = urlsplit(self._server.url)
+        host, _ = route_to(url.hostname or "", url.port or 80)
+        family = socket.AF_INET6 if ":" in host else socket.AF_INET
+        listener = socket.create_server((host, 0), family=family)
+        port = listener.getsockname()[1]
+        store = dist.TCPStore(
+            host,
+            port,
+            is_master=True,
+            timeout=self._timeout,
+            wait_for_workers=False,
+            master_listen_fd=listener.detach(),
+        )
+        create = partial(self._create_group, self._server.group_store(store, self._backend), host)
+        await _both(self._server.join_group(host, port, self._size, self._backend), create)
+
+    async def send(self, bucket: Bucket, label: str) -> None:
+        broadcast = partial(self._broadcast, bucket.data.to(self._device))
+        await _both(self._server.receive_weights(bucket.tensors, label), broadcast)
+
+    def abort(self) -> None:
+        """A broadcast to a server that has gone would keep NCCL's kernel running for ever."""
+        if self._backend == "nccl" and self._group is not None:
+            self._group.abort()
+
+    def _create_group(self, store: dist.Store, host: str) -> None:
+        if self._backend == "gloo":
+            gloo: Any = dist.ProcessGroupGloo
+            options = gloo._Options()
+            options._devices = [gloo.create_device(hostname=host)]
+            options._timeout = self._timeout
+            self._group = gloo(store, 0, self._size, options)
+            return
+        before = os.environ.get(_ON_NCCL_ERROR)
+        os.environ[_ON_NCCL_ERROR] = _ABORT_ONLY_THE_GROUP  # A group reads it when it is made.
+        try:
+            self._group = dist.ProcessGroupNCCL(store, 0, self._size, heartbeat.GROUP_TIMEOUT)  # type: ignore[arg-type]
+        finally:
+            del os.environ[_ON_NCCL_ERROR]
+            if before is not None:
+                os.environ[_ON_NCCL_ERROR] = before
+
+    def _broadcast(self, data: Tensor) -> None:
+        if self._backend == "nccl":
+            torch.cuda.set_device(self._device)
+        work = self._group.broadcast([data], dist.BroadcastOptions())
+        # NCCL's `wait` would make all of training's kernels wait for the server.
+        while not work.is_completed():
+            time.sleep(_POLL_S)
+        work.wait()
+
+
+async def _both(request: Awaitable[None], own_part: Callable[[], None]) -> None:
+    """Ask the server for its part of a collective. Ours runs in a thread, as it may never end."""
+    outcome: Future[None] = Future()
+    outcome.set_running_or_notify_cancel()
+
+    def run() -> None:
+        try:
+            own_part()
+        except Exception as error:
+            outcome.set_exception(error)
+        else:
+            outcome.set_result(None)
+
+    threading.Thread(target=run, daemon=True).start()
+    await request
+    try:
+        await asyncio.wrap_future(outcome)
+    except RuntimeError as error:
+        raise ServerError(f"could not be sent the weights ({error})") from None

@@ -1,0 +1,217 @@
+"""The `Sampler` that asks inference servers.
+
+One rank of each DP x CP replica asks for that replica's share of the prompts, and hands the tokens
+to the replica's other ranks. So, as with the built-in sampler, no rank holds the whole rollout.
+Sampling needs only the host, and can run in a thread beside training.
+"""
+
+import secrets
+import threading
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from functools import partial
+
+import numpy as np
+
+from nemo_like import heartbeat
+from nemo_like.collectives import from_all_ranks, own_rank, receive_object, send_object
+from nemo_like.engine.decoding.sequences import FinishedSequence
+from nemo_like.engine.decoding.trajectories import Finished, share_trajectories
+from nemo_like.engine.model import MegatronModel
+from nemo_like.errors import RunError
+from nemo_like.interfaces import Request, Sampling
+from nemo_like.metrics import Metrics
+from nemo_like.sample import Sample, Tokens, Trajectory
+from nemo_like.servers.fleet import Fleet
+from nemo_like.servers.kinds import Completion, Server, ServerError
+from nemo_like.servers.updates import WeightUpdates
+
+
+@dataclass(frozen=True)
+class _ReplicaRank:
+    replica: int
+    asks: bool
+    layers: list[int]  # Those that the rank holds.
+
+
+class ServerSampler:
+    """See `nemo_like.interfaces.Sampler`. `update_weights` must be called first."""
+
+    def __init__(self, fleet: Fleet, policy: MegatronModel, probe: Sample) -> None:
+        self._fleet = fleet
+        self._pool = fleet.pool
+        self._policy = policy
+        self._probe = probe
+        self._updates: WeightUpdates | None = None
+        self._version: int | None = None
+        self._job_label = from_all_ranks(secrets.token_hex(4))[0]
+        topology = policy.topology
+        own = _ReplicaRank(topology.replicas.rank(), topology.leads_weights, policy.layers)
+        self._peers: dict[int, _ReplicaRank] = {}  # This replica's ranks, this one included.
+        for rank, other in enumerate(from_all_ranks(own)):
+            if other.replica == own.replica:
+                self._peers[rank] = other
+        self._idle = _IdleClock()
+        self._update_s = 0.0
+        self._probe_gap = 0.0
+
+    def update_weights(self, version: int) -> None:
+        """No `sample` may be running."""
+        if version == self._version:
+            return
+        if self._updates is None:
+            facts = self._fleet.connect()
+            config = self._fleet.config
+            self._updates = WeightUpdates(config, self._pool, facts, self._policy, self._probe)
+            self._fleet.on_close(self._updates.close)
+            self._idle.take_seconds()  # A server that is loading is not idle.
+        started = time.perf_counter()
+        self._version = version
+        self._probe_gap = self._updates.send(self._label)
+        self._update_s += time.perf_counter() - started
+
+    def sample(
+        self, requests: Sequence[Request], count: int, sampling: Sampling
+    ) -> list[list[Trajectory]]:
+        assert self._version is not None
+        reports_routing = sampling.reports_routing and self._fleet.reports_routing
+        sampling = replace(sampling, reports_routing=reports_routing)
+        topology = self._policy.topology
+        works = {}
+        if topology.leads_weights:
+            # A run of prompts, since the pool deals them out by their numbers too.
+            shares = np.array_split(range(len(requests)), topology.replicas.size())
+            for index in shares[topology.replicas.rank()].tolist():
+                works[index] = partial(self._complete, requests[index].prompt, count, sampling)
+        with self._idle.paused():
+            groups = self._pool.share_out(works)
+            self._pool.agree(stops_for_signal=heartbeat.is_interruptible())
+        self._require_own_weights(groups)
+        finished = self._hand_to_replica(groups, requests)
+        columns = self._policy.routing_columns if reports_routing else 0
+        return share_trajectories(finished, requests, count, topology, self._version, columns)
+
+    def take_metrics(self) -> Metrics:
+        """The times are those since the last call."""
+        update_s, self._update_s = self._update_s, 0.0
+        return {
+            "rollout/servers": len(self._pool.live),
+            "rollout/probe_gap": self._probe_gap,
+            "time/weight_update_s": update_s,
+            "time/sampler_idle_s": self._idle.take_seconds(),
+        }
+
+    @property
+    def _label(self) -> str:
+        return f"{self._job_label}-{self._version}"
+
+    async def _complete(
+        self, prompt: Tokens, count: int, sampling: Sampling, server: Server
+    ) -> tuple[str, list[Completion]]:
+        """One request for the whole group, so that one server's cache serves its prompt."""
+        completions = await server.complete(prompt, count, sampling)
+        if len(completions) != count:
+            raise ServerError(f"gave {len(completions)} completions in place of {count}")
+        for completion in completions:
+            self._check_completion(completion, len(prompt), sampling)
+        return server.url, completions
+
+    def _check_completion(
+        self, completion: Completion, prompt_length: int, sampling: Sampling
+    ) -> None:
+        length = len(completion.tokens)
+        if not 0 < length == len(completion.logprobs) or not np.isfinite(completion.logprobs).all():
+            raise ServerError("did not give a finite logprob for each token of a completion")
+        if completion.truncated and length < sampling.max_new_tokens:
+            raise ServerError(
+                f"cut a completion off after {length} of {sampling.max_new_tokens} tokens. Give it "
+                "a longer context and a larger cache"
+            )
+        if completion.routing is not None:
+            model = self._policy.setup.source.architecture
+            size = (prompt_length + length - 1) * model.layers * model.experts_per_token
+            routing = completion.routing
+            # Kernels that cannot report their choices leave zeros.
+            is_blank = model.experts_per_token > 1 and not routing.any()
+            if len(routing) != size or is_blank or routing.max() >= model.experts:
+                raise ServerError(
+                    "did not report the experts that it chose. Set algorithm.replay_routing=false"
+                )
+
+    def _require_own_weights(self, groups: dict[int, tuple[str, list[Completion]]]) -> None:
+        strangers = set()
+        for url, completions in groups.values():
+            if any(completion.weights_label != self._label for completion in completions):
+                strangers.add(url)
+        if urls := sorted(set().union(*from_all_ranks(strangers))):
+            raise RunError(
+                f"The rollout server {urls[0]} has sampled with weights that this job did not send "
+                "it. It was restarted, or another job is using it."
+            )
+
+    def _hand_to_replica(
+        self, groups: dict[int, tuple[str, list[Completion]]], requests: Sequence[Request]
+    ) -> Finished:
+        asker = next(rank for rank, peer in self._peers.items() if peer.asks)
+        if asker != own_rank():
+            return receive_object(asker)
+        for rank, peer in self._peers.items():
+            if rank != asker:
+                send_object(self._finished(groups, requests, peer.layers), rank)
+        return self._finished(groups, requests, self._policy.layers)
+
+    def _finished(
+        self,
+        groups: dict[int, tuple[str, list[Completion]]],
+        requests: Sequence[Request],
+        layers: list[int],
+    ) -> Finished:
+        """For a rank that holds these layers."""
+        model = self._policy.setup.source.architecture
+        finished = {}
+        for index, (_, completions) in groups.items():
+            for member, one in enumerate(completions):
+                routing = None
+                if one.routing is not None:
+                    by_layer = one.routing.reshape(-1, model.layers, model.experts_per_token)
+                    routing = by_layer[:, layers].reshape(len(by_layer), -1)
+                sample = Sample.completed(requests[index].prompt, one.tokens, one.logprobs, routing)
+                # A server does not report the entropy, but this is an estimate of it.
+                entropy = -float(one.logprobs.sum(dtype=np.float64))
+                finished[index, member] = FinishedSequence(
+                    sample, len(one.tokens), one.truncated, entropy
+                )
+        return finished
+
+
+class _IdleClock:
+    """Counts the time in which the servers have nothing to sample. Two threads use it."""
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._seconds = 0.0
+        self._idle_since: float | None = time.perf_counter()
+
+    @contextmanager
+    def paused(self) -> Iterator[None]:
+        with self._lock:
+            self._add_up()
+            self._idle_since = None
+        try:
+            yield
+        finally:
+            self._idle_since = time.perf_counter()
+
+    def take_seconds(self) -> float:
+        with self._lock:
+            self._add_up()
+            seconds, self._seconds = self._seconds, 0.0
+        return seconds
+
+    def _add_up(self) -> None:
+        if self._idle_since is not None:
+            now = time.perf_counter()
+            self._seconds += now - self._idle_since
+            self._idle_since = now

@@ -1,0 +1,272 @@
+"""Jobs on servers that are already running: their updates, their overlap and their faults."""
+
+import copy
+import signal
+import threading
+from itertools import count
+
+import numpy as np
+import pytest
+import torch
+
+from tests import reference, rewards
+from tests.harness import layout, wait_until, write_jsonl
+from tests.servers.running import (
+    KEY,
+    WITH_KEY,
+    RunningServer,
+    asks_for_completions,
+    free_port,
+    proxy,
+    sampling_on,
+)
+from tests.test_grpo import PROMPTS, TEMPERATURE, PlainGrpo, as_row, recorded_steps
+
+ALL_ROWS = [[0, 1, 2], [3, 4, 5], [6, 7, 8]]
+
+
+@pytest.fixture(scope="module")
+def servers(model_dir, tmp_path_factory):
+    logs = tmp_path_factory.mktemp("logs")
+    first = RunningServer(model_dir, logs / "0.log", "--skip-tokenizer-init")
+    second = RunningServer(model_dir, logs / "1.log", "--skip-tokenizer-init")
+    with first, second:
+        yield first, second
+
+
+@pytest.fixture
+def server(servers):
+    return servers[0]
+
+
+@pytest.fixture
+def start(start, grpo):
+    def start_with_key(*overrides, env=WITH_KEY, **options):
+        return start(*grpo, *overrides, env=env, **options)
+
+    return start_with_key
+
+
+@pytest.fixture
+def validation(tmp_path):
+    rows = [{"input_ids": prompt, "row": row} for row, prompt in enumerate(PROMPTS[:3])]
+    return f"data.validation={write_jsonl(tmp_path / 'validation.jsonl', rows)}"
+
+
+def assert_history(run, history):
+    got = [(row["train/loss"], row["train/grad_norm"]) for row in run.steps]
+    np.testing.assert_allclose(got, history, rtol=1e-4, atol=1e-6)
+
+
+def trained_rows(folder):
+    return [list(step) for step in recorded_steps(folder)]
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        "tp=2 pp=2",
+        "tp=2 pp=2 lora.rank=4 lora.tokens=[5,70] optim.lr=1e-2",
+        "cp=2 dp=2 model.implementation=transformers",
+    ],
+)
+def test_the_server_gets_the_trained_weights(train, server, model_dir, validation, settings):
+    """The last validation makes the job send its last weights."""
+    options = [validation, "rollout.bucket_gb=2e-5", "algorithm.rewards=[tests.rewards:dense]"]
+    run = train(*sampling_on(server), *options, *layout(settings))
+    for row in run.steps:
+        assert row["train/logprob_gap"] < 1e-5 and row["rollout/probe_gap"] < 1e-5
+        assert row["rollout/staleness"] == 0 and row["rollout/servers"] == 1
+    [text] = reference.make_rows([40], seed=9)
+    text["labels"] = text["input_ids"]
+    served = torch.tensor(server.logprobs(text["input_ids"]))
+    trained = reference.logprobs(reference.load(run.run_dir / "hf"), text)
+    assert (served - trained).abs().max() < 1e-4
+    assert (served - reference.logprobs(reference.load(model_dir), text)).abs().max() > 0.1
+
+
+def test_updates_equal_plain_torch_and_groups_stay_whole(train, servers, model_dir, tmp_path):
+    sizes = [], []
+
+    def counting(number):
+        def note(route, request):
+            if asks_for_completions(route, request):
+                sizes[number].append(request["sampling_params"]["n"])
+
+        return proxy(servers[number], note)
+
+    with counting(0) as first, counting(1) as second:
+        run = train(*sampling_on(first, second), "algorithm.kl_coef=0.3", *layout("pp=2 dp=2"))
+    assert sizes == ([4] * 6, [4] * 3)
+    loss = PlainGrpo(model_dir, 0.3)
+    assert_history(
+        run, reference.train(reference.load(model_dir), recorded_steps(tmp_path), 1e-3, loss)
+    )
+
+
+class StaleGrpo:
+    """Each token is weighted by its probability now over that under the weights that drew it."""
+
+    def __init__(self, staleness_by_step):
+        self.staleness_by_step, self.models = staleness_by_step, []
+
+    def __call__(self, model, groups):
+        self.models.append(copy.deepcopy(model))
+        sampler = self.models[-1 - self.staleness_by_step[len(self.models) - 1]]
+        losses = []
+        for row, group in groups.items():
+            scores = torch.tensor([rewards.mean_id(ids) for ids in group])
+            advantages = (scores - scores.mean()) / (scores.std() + 1e-4)
+            for ids, advantage in zip(group, advantages, strict=True):
+                new = reference.logprobs(model, as_row(row, ids), TEMPERATURE)
+                then = reference.logprobs(sampler, as_row(row, ids), TEMPERATURE)
+                weight = (new - then).detach().exp().clamp(max=2)
+                losses.append(-weight * (new - new.detach()).exp() * advantage)
+        return torch.cat(losses).mean()
+
+
+@pytest.mark.parametrize(
+    ("most", "staleness", "settings"),
+    [(1, [0, 1, 1, 1, 1], "tp=2 dp=2"), (2, [0, 1, 2, 1, 2], "dp=1")],
+)
+def test_stale_rollouts_are_corrected(
+    train, server, model_dir, tmp_path, most, staleness, settings
+):
+    options = [f"rollout.max_staleness={most}", "trainer.max_steps=5", *layout(settings)]
+    run = train(*sampling_on(server), *options)
+    assert [row["rollout/staleness"] for row in run.steps] == staleness
+    assert all(row["train/logprob_gap"] > 0.01 for row in run.steps[1:])
+    assert all(row["time/trainer_idle_s"] >= 0 < row["time/sampler_idle_s"] for row in run.steps)
+    steps = recorded_steps(tmp_path)
+    assert_history(
+        run, reference.train(reference.load(model_dir), steps, 1e-3, StaleGrpo(staleness))
+    )
+
+
+def test_validation_scores_the_present_weights_as_the_built_in_sampler_does(
+    train, start, server, validation
+):
+    options = [validation, "algorithm.rewards=[tests.rewards:dense]"]
+    run = train(
+        *sampling_on(server),
+        *options,
+        "rollout.max_staleness=1",
+        "trainer.validate_every=1",
+        "checkpoint.every=1",
+        "checkpoint.keep=3",
+    )
+    assert [row["rollout/staleness"] for row in run.steps] == [0, 1, 1]
+    for sampler in ([], sampling_on(server)):
+        scored = train(*options, *sampler, "task=eval", "checkpoint.load=2")
+        assert f"val/reward  {run.steps[1]['val/reward']:.4f}" in scored.output
+
+
+def test_a_resume_samples_again_what_was_in_flight(start, server, tmp_path):
+    """The request for step 3 is held until the job has been told to stop, and has done so."""
+    held, released = threading.Event(), threading.Event()
+
+    def hold(route, request):
+        if asks_for_completions(route, request) and request["input_ids"] == PROMPTS[7]:
+            held.set()
+            released.wait()
+
+    options = ["rollout.max_staleness=1", *layout("pp=2 dp=2")]
+    with proxy(server, hold) as front:
+        run = start(*sampling_on(front), *options)
+        wait_until(held.is_set)
+        run.wait_for("step 2/3").process.terminate()
+        assert "Saved step 2" in run.finish().output
+        released.set()
+    assert trained_rows(tmp_path) == ALL_ROWS[:2]
+    run = start(*sampling_on(server), *options).finish()
+    assert trained_rows(tmp_path) == ALL_ROWS
+    assert [(row["step"], row["rollout/staleness"]) for row in run.steps] == [
+        (1, 0),
+        (2, 1),
+        (3, 0),
+    ]
+    assert run.steps[2]["train/logprob_gap"] < 1e-5
+
+
+@pytest.mark.parametrize(
+    ("tolerance", "complaint"),
+    [("null", "over rollout.logprob_tolerance=0.001"), (9, "not at all")],
+)
+def test_a_server_that_keeps_old_weights_stops_the_run(train, server, tolerance, complaint):
+    updates = count()
+
+    def spoil(route, request):
+        if route == "/update_weights_from_distributed" and next(updates):
+            # SGLang skips tensors of this name, and reports success.
+            request["names"] = [f"{name}.rotary_emb.inv_freq" for name in request["names"]]
+
+    with proxy(server, spoil) as front:
+        run = train(*sampling_on(front), f"rollout.logprob_tolerance={tolerance}", status=1)
+    assert f"{front.url} does not have the trainer's weights" in run.output
+    assert complaint in run.output and len(run.steps) == 1
+
+
+def test_a_wrong_key_or_address_is_named_and_the_key_is_not(train, server):
+    run = train(*sampling_on(server), env={"SGLANG_ADMIN_API_KEY": f"not-{KEY}"}, status=1)
+    assert "give this job that key in SGLANG_ADMIN_API_KEY" in run.output and KEY not in run.output
+    url = f"http://127.0.0.1:{free_port()}"
+    run = train("rollout=sglang", f"rollout.urls=[{url}]", "parallel.dp=2", status=1)
+    assert run.output.count(f"{url} does not answer") == 1 and "Traceback" not in run.output
+
+
+def from_the_second_step(action):
+    def meddle(route, request):
+        if asks_for_completions(route, request) and request["input_ids"] not in PROMPTS[:3]:
+            return action()
+
+    return meddle
+
+
+def assert_went_on_without(run, front, cause, folder):
+    assert run.output.count(f"goes on with 1 rollout server(s), because {front.url} {cause}") == 1
+    assert run.steps[0]["rollout/servers"] in (1, 2) and run.steps[2]["rollout/servers"] == 1
+    assert trained_rows(folder) == ALL_ROWS
+    assert all(len(group) == 4 for step in recorded_steps(folder) for group in step.values())
+
+
+def test_the_last_server_s_error_saves_the_run(train, server):
+    options = ["rollout.max_staleness=1", *layout("tp=2 dp=2")]
+    with proxy(server, from_the_second_step(lambda: 500)) as front:
+        run = train(*sampling_on(front), *options, status=1)
+    assert f"No rollout server is left.\n  {front.url} answered /generate with 500" in run.output
+    assert "Traceback" not in run.output
+    run = train(*sampling_on(server), *options)
+    assert "Resuming from step 1" in run.output and len(run.steps) == 3
+
+
+def test_a_server_that_fails_in_an_update_is_left_out(train, servers, tmp_path):
+    buckets = count()
+
+    def fail(route, request):
+        if route == "/update_weights_from_distributed" and request["weight_version"].endswith("-1"):
+            return 500 if next(buckets) else None
+
+    with proxy(servers[1], fail) as front:
+        run = train(*sampling_on(front, servers[0]), "rollout.bucket_gb=2e-5", "parallel.dp=2")
+    assert_went_on_without(run, front, "answered /update_weights_from_distributed", tmp_path)
+
+
+def test_a_stalled_server_s_requests_go_to_another(train, servers, tmp_path):
+    scheduler = servers[1].scheduler()
+    with proxy(servers[1], from_the_second_step(scheduler.suspend)) as front:
+        try:
+            run = train(*sampling_on(servers[0], front), "rollout.timeout_s=8")
+        finally:
+            scheduler.send_signal(signal.SIGCONT)
+    assert_went_on_without(run, front, "made no progress for rollout.timeout_s=8", tmp_path)
+
+
+def test_a_killed_server_s_requests_go_to_another(train, servers, model_dir, tmp_path):
+    """It comes last, since it uses up the second server."""
+    with proxy(servers[1], from_the_second_step(servers[1].kill)) as front:
+        run = train(*sampling_on(servers[0], front), *layout("tp=2 pp=2"))
+    assert_went_on_without(run, front, "does not answer", tmp_path)
+    loss = PlainGrpo(model_dir, 0)
+    assert_history(
+        run, reference.train(reference.load(model_dir), recorded_steps(tmp_path), 1e-3, loss)
+    )
