@@ -21,7 +21,7 @@ from tests.test_gpu_step import BF16, watching_syncs
 
 pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("cuda")]
 
-SAMPLING = Sampling(max_new_tokens=40, temperature=0.7, stop_ids=frozenset([0, 50]), top_p=0.95)
+SAMPLING = Sampling(40, 0.7, stop_ids=frozenset([0, 50]), top_p=0.95, reports_routing=True)
 TIGHT_CACHE_BYTES = 2**17
 ENDLESS = replace(SAMPLING, stop_ids=frozenset())
 
@@ -63,9 +63,18 @@ def test_the_host_waits_at_most_once_in_8_tokens(base, settings):
     assert 0 < max(on_ranks(_waits_in_a_rollout, *base, *BF16, *layout(settings))) <= 33 / 8
 
 
-def _tokens_and_logprobs(groups):
+def test_recording_the_routing_adds_one_wait_to_a_burst(base, tmp_path):
+    if torch.cuda.get_device_capability()[0] != 9:
+        pytest.skip("without the grouped kernel, every layer of experts waits")
+    model = f"model.name={make('moe', tmp_path, moe_intermediate_size=16)}"
+    [waits] = on_ranks(_waits_in_a_rollout, *base, *BF16, model, *layout("dp=1"))
+    assert waits == 2 * 3  # The prefill, and two bursts of 16 tokens.
+
+
+def _as_lists(groups):
     samples = [one.sample for group in groups for one in group]
-    return [(one.input_ids.tolist(), one.sampler_logprobs.tolist()) for one in samples]
+    arrays = [(one.input_ids, one.sampler_logprobs, one.routing) for one in samples]
+    return [[np.asarray(array).tolist() for array in of_sample] for of_sample in arrays]
 
 
 def with_and_without_graphs(engine, changes_weights=False):
@@ -90,7 +99,7 @@ def with_and_without_graphs(engine, changes_weights=False):
     samples = [one.sample for group in groups for one in group]
     trained = engine.logprobs(samples, temperature=SAMPLING.temperature)
     gap = np.abs(trained.numpy() - np.concatenate([one.sampler_logprobs for one in samples])).mean()
-    return _tokens_and_logprobs(groups), _tokens_and_logprobs(plain), replays.call_count, gap
+    return _as_lists(groups), _as_lists(plain), replays.call_count, gap
 
 
 def _after_a_change(engine):
