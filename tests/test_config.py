@@ -55,7 +55,8 @@ def test_a_world_that_does_not_fit(train):
 
 @pytest.mark.parametrize("path", sorted(cli.CONF.glob("*/*.yaml")), ids=lambda path: path.stem)
 def test_every_preset_composes(path):
-    assert compose(f"{path.parent.name}={path.stem}").algorithm.name
+    needed = ["algorithm=grpo"] if path.parent.name == "rollout" else []
+    assert compose(f"{path.parent.name}={path.stem}", *needed).algorithm.name
 
 
 def test_later_overrides_beat_the_experiment():

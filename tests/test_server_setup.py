@@ -1,7 +1,9 @@
 """What can be checked of `rollout=sglang` without a server. tests/servers has the real ones."""
 
+import asyncio
 import signal
 import sys
+from types import SimpleNamespace
 
 import numpy as np
 import psutil
@@ -9,6 +11,8 @@ import pytest
 
 from nemo_like.config.checks import check
 from nemo_like.errors import UserError
+from nemo_like.servers.completions import really_reports_routing
+from nemo_like.servers.kinds import Completion
 from nemo_like.servers.probe import ProbeHistory
 from nemo_like.training.job import prepare_job
 from tests import reference
@@ -92,6 +96,34 @@ def test_in_bf16_a_server_that_repeats_itself_is_stale_once_the_trainer_has_move
     assert "its own not at all" in history.objection(server, trainer + 4 * noise[1])
     assert history.objection(trainer + 4 * noise[1] + noise[2], trainer + 4 * noise[1]) is None
     assert "logprob_tolerance=0.25" in history.objection(server * np.nan, trainer)
+
+
+class Reporting:
+    """A server whose completions have three tokens, and whose routing is `routing(tokens)`."""
+
+    def __init__(self, routing):
+        self.routing = routing
+
+    async def complete(self, prompt, count, sampling):
+        routing = np.int16(self.routing(len(prompt) + 2)).ravel()
+        return [Completion(np.int32([4, 5, 6]), np.float32([-1] * 3), False, "", routing)]
+
+
+@pytest.mark.parametrize(
+    ("top_k", "routing", "is_real"),
+    [
+        (2, lambda tokens: [[[0, 0], [3, 1]]] * tokens, True),  # The first layer has no router.
+        (2, lambda tokens: [[[0, 0], [3, 1]]] * (tokens - 1) + [[[0, 0], [0, 0]]], False),
+        (2, lambda tokens: [[[0, 0], [4, 1]]] * tokens, False),
+        (2, lambda tokens: [[[0, 0], [3, 1]]] * (tokens - 1), False),
+        (1, lambda tokens: [[[0], [token % 2]] for token in range(tokens)], True),
+        (1, lambda tokens: [[[0], [0]]] * tokens, False),
+        (1, lambda tokens: [[[0], [1]]] * (tokens - 2) + [[[0], [0]]] * 2, False),
+    ],
+)
+def test_a_routing_that_the_server_did_not_see_is_not_replayed(top_k, routing, is_real):
+    model = SimpleNamespace(layers=2, routed_layers=[1], experts=4, experts_per_token=top_k)
+    assert asyncio.run(really_reports_routing(model, Reporting(routing))) == is_real
 
 
 @pytest.fixture

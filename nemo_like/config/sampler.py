@@ -22,8 +22,8 @@ class SamplerConfig:
     )
     max_staleness: int = setting(
         0,
-        "How many updates old the weights that sampled a rollout may be. The servers get one "
-        "update for each step. Above 0, sampling and scoring overlap with training.",
+        "How many steps old the weights that sampled a rollout may be. A step's updates count as "
+        "one. Above 0, sampling and scoring overlap with training.",
         low=0,
     )
     urls: list[str] = setting(
@@ -47,6 +47,12 @@ class SamplerConfig:
         0.5,
         "Weights travel to the servers in buckets of this many GiB, or of one larger tensor.",
         low=0,
+    )
+    backend: str = setting(
+        "auto",
+        "What broadcasts the weights. Between GPUs `auto` is NCCL, unless its first broadcast "
+        "fails. Otherwise it is gloo, which goes through the hosts' memory.",
+        choices=["auto", "gloo"],
     )
     logprob_tolerance: float | None = setting(
         None,

@@ -53,7 +53,7 @@ def check_without_data(requested: Config, machine: Machine, model: Architecture)
             )
         raise UserError("lora.targets=[mlp] finds no dense MLP in this model. Add attention.")
     sampling = config.algorithm.needs.sampling
-    if sampling and sampling.replay_routing and not model.can_replay_routing:
+    if sampling and sampling.replay_routing and not model.routed_layers:
         raise UserError(
             "algorithm.replay_routing needs a mixture of experts whose routers choose by a top-k, "
             "and this model has none. Remove it."

@@ -84,9 +84,9 @@ class Architecture(ABC):
         """Whether tensor parallelism can split the layers over this many ranks."""
 
     @property
-    def can_replay_routing(self) -> bool:
-        """Whether it has routers whose choice of experts the engine can record and replace."""
-        return self.experts > 0
+    def routed_layers(self) -> list[int]:
+        """Those with a router whose choice of experts the engine can record and replace."""
+        return list(range(self.layers)) if self.experts else []
 
     @property
     def has_mixers(self) -> bool:

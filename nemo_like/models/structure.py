@@ -120,8 +120,8 @@ class TransformersArchitecture(Architecture):
         return all(self.for_each_layer(lambda index: self.layer_sizes(index).splits_evenly(tp)))
 
     @property
-    def can_replay_routing(self) -> bool:
-        return any(layer.router for layer in self.layer_structures)
+    def routed_layers(self) -> list[int]:
+        return [index for index, layer in enumerate(self.layer_structures) if layer.router]
 
     @property
     def has_mixers(self) -> bool:

@@ -6,5 +6,6 @@ server has left undone, and keeps their weights current through `updates.py`.
 - `kinds.py` says what a kind of server must provide. `sglang.py` is the only module that knows
   SGLang.
 - `channel.py` broadcasts weights to one server, and `probe.py` checks that they have arrived.
-- `launch.py` starts and stops the job's own servers.
+- `completions.py` checks what a server has sampled.
+- `fleet.py` has a job's servers from its start to its end, and `launch.py` starts its own ones.
 """

@@ -5,12 +5,14 @@ not registered with torch.distributed, whose groups all lie within the job's ran
 """
 
 import asyncio
+import logging
 import os
 import socket
 import threading
 import time
 from collections.abc import Awaitable, Callable, Mapping
 from concurrent.futures import Future
+from contextlib import suppress
 from datetime import timedelta
 from functools import partial
 from typing import Any
@@ -21,8 +23,11 @@ import torch.distributed as dist
 from torch import Tensor
 
 from nemo_like import heartbeat
+from nemo_like.config.sampler import SamplerConfig
 from nemo_like.runtime.network import route_to
 from nemo_like.servers.kinds import Server, ServerError, ServerFacts
+
+logger = logging.getLogger(__name__)
 
 _POLL_S = 0.001
 _ON_NCCL_ERROR = "TORCH_NCCL_ASYNC_ERROR_HANDLING"
@@ -41,17 +46,62 @@ class Bucket:
 
 
 class WeightChannel:
+    """It turns to gloo if the first broadcast over NCCL fails.
+
+    NCCL refuses to connect two of its releases, and a server's torch is seldom the trainer's.
+    """
+
     def __init__(
-        self, server: Server, facts: ServerFacts, device: torch.device, timeout_s: float
+        self, server: Server, facts: ServerFacts, device: torch.device, config: SamplerConfig
     ) -> None:
         self._server = server
         self._size = 1 + facts.ranks
-        self._backend = "nccl" if device.type == facts.device == "cuda" else "gloo"
-        self._device = device if self._backend == "nccl" else torch.device("cpu")
-        self._timeout = timedelta(seconds=timeout_s)
+        self._device = device
+        tries_nccl = config.backend == "auto" and device.type == facts.device == "cuda"
+        self._backend = "nccl" if tries_nccl else "gloo"
+        self._may_turn_to_gloo = tries_nccl
+        self._timeout = timedelta(seconds=config.timeout_s)
         self._group: Any = None
 
-    async def open(self) -> None:
+    async def send(self, bucket: Bucket, label: str, is_first: bool) -> None:
+        """The first bucket of an update begins it."""
+        may_turn_to_gloo, self._may_turn_to_gloo = self._may_turn_to_gloo, False
+        try:
+            await self._send(bucket, label, is_first)
+        except ServerError as error:
+            if not may_turn_to_gloo:
+                raise
+            logger.info(
+                "Warning: the weights take the slower way through the hosts, because over NCCL %s "
+                "%s. See docs/servers.md#requests-and-weights.",
+                self._server.url,
+                error,
+            )
+            self.abort()
+            await self.leave()
+            self._backend, self._group = "gloo", None
+            await self._send(bucket, label, is_first)
+
+    async def leave(self) -> None:
+        """A server that goes on running should not keep the group's memory."""
+        with suppress(ServerError):
+            await self._server.leave_group(self._backend)
+
+    def abort(self) -> None:
+        """A broadcast to a server that has gone would keep NCCL's kernel running for ever."""
+        if self._backend == "nccl" and self._group is not None:
+            self._group.abort()
+
+    async def _send(self, bucket: Bucket, label: str, is_first: bool) -> None:
+        if self._group is None:
+            await self._open()
+        if is_first:
+            await self._server.begin_update()
+        data = bucket.data if self._backend == "nccl" else bucket.data.cpu()
+        request = self._server.receive_weights(bucket.tensors, label, self._backend)
+        await _both(request, partial(self._broadcast, self._group, data))
+
+    async def _open(self) -> None:
         """The store listens only at the address over which this machine reaches the server."""
         url = urlsplit(self._server.url)
         host, _ = route_to(url.hostname or "", url.port or 80)
@@ -68,15 +118,6 @@ class WeightChannel:
         )
         create = partial(self._create_group, self._server.group_store(store, self._backend), host)
         await _both(self._server.join_group(host, port, self._size, self._backend), create)
-
-    async def send(self, bucket: Bucket, label: str) -> None:
-        broadcast = partial(self._broadcast, bucket.data.to(self._device))
-        await _both(self._server.receive_weights(bucket.tensors, label), broadcast)
-
-    def abort(self) -> None:
-        """A broadcast to a server that has gone would keep NCCL's kernel running for ever."""
-        if self._backend == "nccl" and self._group is not None:
-            self._group.abort()
 
     def _create_group(self, store: dist.Store, host: str) -> None:
         if self._backend == "gloo":
@@ -95,10 +136,10 @@ class WeightChannel:
             if before is not None:
                 os.environ[_ON_NCCL_ERROR] = before
 
-    def _broadcast(self, data: Tensor) -> None:
-        if self._backend == "nccl":
+    def _broadcast(self, group: Any, data: Tensor) -> None:
+        if data.is_cuda:  # A new thread would use GPU 0.
             torch.cuda.set_device(self._device)
-        work = self._group.broadcast([data], dist.BroadcastOptions())
+        work = group.broadcast([data], dist.BroadcastOptions())
         # NCCL's `wait` would make all of training's kernels wait for the server.
         while not work.is_completed():
             time.sleep(_POLL_S)
@@ -114,13 +155,9 @@ async def _both(request: Awaitable[None], own_part: Callable[[], None]) -> None:
         try:
             own_part()
         except Exception as error:
-            outcome.set_exception(error)
+            outcome.set_exception(ServerError(f"could not be sent the weights ({error!r})"))
         else:
             outcome.set_result(None)
 
     threading.Thread(target=run, daemon=True).start()
-    await request
-    try:
-        await asyncio.wrap_future(outcome)
-    except RuntimeError as error:
-        raise ServerError(f"could not be sent the weights ({error})") from None
+    await asyncio.gather(request, asyncio.wrap_future(outcome))  # The first failure ends this.

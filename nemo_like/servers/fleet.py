@@ -8,6 +8,7 @@ import os
 import secrets
 from collections.abc import Callable
 from contextlib import ExitStack
+from dataclasses import replace
 from pathlib import Path
 from typing import Self
 
@@ -15,9 +16,11 @@ from nemo_like.collectives import from_all_ranks, own_rank
 from nemo_like.config import Config
 from nemo_like.config.sampler import SamplerConfig
 from nemo_like.errors import UserError
+from nemo_like.models.skeleton import text_config
 from nemo_like.models.source import ModelSource
 from nemo_like.models.tokenizer import has_tokenizer
-from nemo_like.servers.kinds import ServerFacts, ServerSetup, server_kind
+from nemo_like.servers.completions import really_reports_routing
+from nemo_like.servers.kinds import Server, ServerFacts, ServerSetup, server_kind
 from nemo_like.servers.launch import OwnServers, find_program
 from nemo_like.servers.pool import ServerPool
 
@@ -60,7 +63,7 @@ class Fleet:
         assert sampling
         self._insists_on_routing = sampling.replay_routing
         may_replay = sampling.replay_routing is not False
-        self.reports_routing = may_replay and source.architecture.can_replay_routing
+        self.reports_routing = may_replay and bool(source.architecture.routed_layers)
 
     def __enter__(self) -> Self:
         kind = server_kind(self.config.name)
@@ -94,13 +97,20 @@ class Fleet:
             return self._facts
         self.pool.wait_for_own_servers(self._job_config.trainer.timeout_s)
         self.pool.agree(stops_for_signal=self.config.starts_servers)
-        facts = self.pool.ask_each(lambda server: server.describe()) if own_rank() == 0 else {}
+        facts = self.pool.ask_each(self._describe) if own_rank() == 0 else {}
         self.pool.agree()
         self._facts = from_all_ranks(facts)[0]
         for url, of_server in self._facts.items():
             self._check(url, of_server)
         logger.info("Sampling on %s.", ", ".join(self._facts))
         return self._facts
+
+    async def _describe(self, server: Server) -> ServerFacts:
+        facts = await server.describe()
+        if self.reports_routing and facts.reports_routing:
+            reports = await really_reports_routing(self._source.architecture, server)
+            return replace(facts, reports_routing=reports)
+        return facts
 
     def _check(self, url: str, facts: ServerFacts) -> None:
         if facts.longest_sample < self._longest_sample:
@@ -110,7 +120,7 @@ class Fleet:
                 "longer context and a larger cache, or lower data.max_length."
             )
         if self.reports_routing and not facts.reports_routing:
-            text = f"The rollout server {url} was not started to report the experts that it chooses"
+            text = f"The rollout server {url} does not report the experts that it chooses"
             if self._insists_on_routing:
                 raise UserError(
                     f"{text}. See docs/servers.md#running-servers, or set "
@@ -122,6 +132,7 @@ class Fleet:
     def _setup(self, host: str, port: int, private_dir: Path) -> ServerSetup:
         return ServerSetup(
             model=self._source.folder,
+            text_config=text_config(self._source.hf_config),
             has_tokenizer=has_tokenizer(self._source.folder),
             trust_remote_code=self._source.trust_remote_code,
             device=self._job_config.device,

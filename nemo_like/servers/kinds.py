@@ -13,6 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 from torch import Tensor
 from torch.distributed import Store
+from transformers import PreTrainedConfig
 
 from nemo_like.interfaces import Sampling
 from nemo_like.sample import Tokens
@@ -48,6 +49,7 @@ class ServerSetup:
     """What a server that the job starts is to be."""
 
     model: Path
+    text_config: PreTrainedConfig
     has_tokenizer: bool
     trust_remote_code: bool
     device: str
@@ -98,11 +100,13 @@ class Server(Protocol):
     def group_store(self, store: Store, backend: str) -> Store:
         """The part of that store in which the server looks for rank 0."""
 
-    async def leave_group(self) -> None: ...
+    async def leave_group(self, backend: str) -> None: ...
 
     async def begin_update(self) -> None: ...
 
-    async def receive_weights(self, tensors: Mapping[str, Tensor], label: str) -> None:
+    async def receive_weights(
+        self, tensors: Mapping[str, Tensor], label: str, backend: str
+    ) -> None:
         """Take these tensors from one broadcast of their bytes, end to end."""
 
     async def end_update(self) -> None:

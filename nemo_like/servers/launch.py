@@ -7,9 +7,10 @@ that is written to no log, and they end with that rank, however it ends.
 import os
 import shutil
 import socket
+import sys
 import tempfile
-from collections.abc import Callable
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 import torch
@@ -22,10 +23,11 @@ from nemo_like.runtime.world import find_world
 from nemo_like.servers.kinds import ServerSetup, server_kind
 from nemo_like.user_code.program import KeptProgram
 
-# These describe the trainer's ranks, and a server's own ranks would take them for theirs.
-_RANK_VARIABLES = (
+# These are meant for the trainer's ranks, its Python and its torch. A server has its own.
+_TRAINER_VARIABLES = (
     *("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE", "GROUP_RANK"),
-    *("MASTER_", "TORCHELASTIC_", "CUDA_DEVICE_MAX_CONNECTIONS"),
+    *("MASTER_", "TORCHELASTIC_", "CUDA_DEVICE_MAX_CONNECTIONS", "PYTHONPATH"),
+    *("PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF", "TORCH_DISABLE_NATIVE_JIT"),
 )
 _LOG_LINES_SHOWN = 8
 
@@ -44,6 +46,7 @@ class OwnServers:
         """All ranks call this. Returns the URLs of all nodes' servers, which are still loading."""
         world = find_world()
         is_first = from_all_ranks((world.local_rank if world else own_rank()) == 0)
+        cores = _cores_of_node()
         if is_first[own_rank()]:
             rank.on_abort(self.close)
             log_dir.mkdir(parents=True, exist_ok=True)
@@ -52,7 +55,9 @@ class OwnServers:
             for index in range(config.servers):
                 folder = self._resources.enter_context(tempfile.TemporaryDirectory())
                 setup = make_setup(host, self._reserve_port(host), Path(folder))
-                self._start_one(config, setup, index, log_dir / f"{first_number + index}.log")
+                log = log_dir / f"{first_number + index}.log"
+                with _running_on(cores):
+                    self._start_one(config, setup, index, log)
         urls = []
         for of_rank in from_all_ranks(list(self._programs)):
             urls += of_rank
@@ -89,7 +94,7 @@ class OwnServers:
         environment = {
             name: value
             for name, value in os.environ.items()
-            if not name.startswith(_RANK_VARIABLES)
+            if not name.startswith(_TRAINER_VARIABLES)
         }
         if setup.device == "cuda":
             environment["CUDA_VISIBLE_DEVICES"] = gpus_of_server(config, index)
@@ -99,6 +104,31 @@ class OwnServers:
         environment["PATH"] = os.pathsep.join([str(program.parent), *os.get_exec_path()])
         url = f"http://{setup.host}:{setup.port}"
         self._programs[url] = KeptProgram([str(program), *arguments], environment | added, log)
+
+
+def _cores_of_node() -> set[int]:
+    """All ranks call this. SLURM binds each to a few cores, and the servers share all of those."""
+    host = socket.gethostname()
+    own = os.sched_getaffinity(0) if sys.platform == "linux" else set()
+    cores: set[int] = set()
+    for its_host, its_cores in from_all_ranks((host, own)):
+        if its_host == host:
+            cores |= its_cores
+    return cores
+
+
+@contextmanager
+def _running_on(cores: set[int]) -> Iterator[None]:
+    """A process that this thread starts in the block gets these cores."""
+    if sys.platform != "linux":
+        yield
+        return
+    before = os.sched_getaffinity(0)
+    os.sched_setaffinity(0, cores)
+    try:
+        yield
+    finally:
+        os.sched_setaffinity(0, before)
 
 
 def find_program(config: SamplerConfig) -> Path | None:

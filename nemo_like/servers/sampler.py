@@ -17,15 +17,15 @@ import numpy as np
 
 from nemo_like import heartbeat
 from nemo_like.collectives import from_all_ranks, own_rank, receive_object, send_object
-from nemo_like.engine.decoding.sequences import FinishedSequence
 from nemo_like.engine.decoding.trajectories import Finished, share_trajectories
 from nemo_like.engine.model import MegatronModel
 from nemo_like.errors import RunError
 from nemo_like.interfaces import Request, Sampling
 from nemo_like.metrics import Metrics
 from nemo_like.sample import Sample, Tokens, Trajectory
+from nemo_like.servers.completions import as_finished, checked_completions
 from nemo_like.servers.fleet import Fleet
-from nemo_like.servers.kinds import Completion, Server, ServerError
+from nemo_like.servers.kinds import Completion, Server
 from nemo_like.servers.updates import WeightUpdates
 
 
@@ -36,6 +36,13 @@ class _ReplicaRank:
     layers: list[int]  # Those that the rank holds.
 
 
+@dataclass(frozen=True)
+class _Answer:
+    url: str
+    prompt: Tokens
+    completions: list[Completion]
+
+
 class ServerSampler:
     """See `nemo_like.interfaces.Sampler`. `update_weights` must be called first."""
 
@@ -43,6 +50,7 @@ class ServerSampler:
         self._fleet = fleet
         self._pool = fleet.pool
         self._policy = policy
+        self._model = policy.setup.source.architecture
         self._probe = probe
         self._updates: WeightUpdates | None = None
         self._version: int | None = None
@@ -65,7 +73,8 @@ class ServerSampler:
             facts = self._fleet.connect()
             config = self._fleet.config
             self._updates = WeightUpdates(config, self._pool, facts, self._policy, self._probe)
-            self._fleet.on_close(self._updates.close)
+            if config.urls:
+                self._fleet.on_close(self._updates.close)
             self._idle.take_seconds()  # A server that is loading is not idle.
         started = time.perf_counter()
         self._version = version
@@ -86,10 +95,10 @@ class ServerSampler:
             for index in shares[topology.replicas.rank()].tolist():
                 works[index] = partial(self._complete, requests[index].prompt, count, sampling)
         with self._idle.paused():
-            groups = self._pool.share_out(works)
+            answers = self._pool.share_out(works)
             self._pool.agree(stops_for_signal=heartbeat.is_interruptible())
-        self._require_own_weights(groups)
-        finished = self._hand_to_replica(groups, requests)
+        self._require_own_weights(answers)
+        finished = self._hand_to_replica(answers)
         columns = self._policy.routing_columns if reports_routing else 0
         return share_trajectories(finished, requests, count, topology, self._version, columns)
 
@@ -109,80 +118,35 @@ class ServerSampler:
 
     async def _complete(
         self, prompt: Tokens, count: int, sampling: Sampling, server: Server
-    ) -> tuple[str, list[Completion]]:
-        """One request for the whole group, so that one server's cache serves its prompt."""
-        completions = await server.complete(prompt, count, sampling)
-        if len(completions) != count:
-            raise ServerError(f"gave {len(completions)} completions in place of {count}")
-        for completion in completions:
-            self._check_completion(completion, len(prompt), sampling)
-        return server.url, completions
+    ) -> _Answer:
+        completions = await checked_completions(self._model, prompt, count, sampling, server)
+        return _Answer(server.url, prompt, completions)
 
-    def _check_completion(
-        self, completion: Completion, prompt_length: int, sampling: Sampling
-    ) -> None:
-        length = len(completion.tokens)
-        if not 0 < length == len(completion.logprobs) or not np.isfinite(completion.logprobs).all():
-            raise ServerError("did not give a finite logprob for each token of a completion")
-        if completion.truncated and length < sampling.max_new_tokens:
-            raise ServerError(
-                f"cut a completion off after {length} of {sampling.max_new_tokens} tokens. Give it "
-                "a longer context and a larger cache"
-            )
-        if completion.routing is not None:
-            model = self._policy.setup.source.architecture
-            size = (prompt_length + length - 1) * model.layers * model.experts_per_token
-            routing = completion.routing
-            # Kernels that cannot report their choices leave zeros.
-            is_blank = model.experts_per_token > 1 and not routing.any()
-            if len(routing) != size or is_blank or routing.max() >= model.experts:
-                raise ServerError(
-                    "did not report the experts that it chose. Set algorithm.replay_routing=false"
-                )
-
-    def _require_own_weights(self, groups: dict[int, tuple[str, list[Completion]]]) -> None:
+    def _require_own_weights(self, answers: dict[int, _Answer]) -> None:
         strangers = set()
-        for url, completions in groups.values():
-            if any(completion.weights_label != self._label for completion in completions):
-                strangers.add(url)
+        for answer in answers.values():
+            if any(one.weights_label != self._label for one in answer.completions):
+                strangers.add(answer.url)
         if urls := sorted(set().union(*from_all_ranks(strangers))):
             raise RunError(
                 f"The rollout server {urls[0]} has sampled with weights that this job did not send "
                 "it. It was restarted, or another job is using it."
             )
 
-    def _hand_to_replica(
-        self, groups: dict[int, tuple[str, list[Completion]]], requests: Sequence[Request]
-    ) -> Finished:
+    def _hand_to_replica(self, answers: dict[int, _Answer]) -> Finished:
         asker = next(rank for rank, peer in self._peers.items() if peer.asks)
         if asker != own_rank():
             return receive_object(asker)
         for rank, peer in self._peers.items():
             if rank != asker:
-                send_object(self._finished(groups, requests, peer.layers), rank)
-        return self._finished(groups, requests, self._policy.layers)
+                send_object(self._finished(answers, peer.layers), rank)
+        return self._finished(answers, self._policy.layers)
 
-    def _finished(
-        self,
-        groups: dict[int, tuple[str, list[Completion]]],
-        requests: Sequence[Request],
-        layers: list[int],
-    ) -> Finished:
-        """For a rank that holds these layers."""
-        model = self._policy.setup.source.architecture
+    def _finished(self, answers: dict[int, _Answer], layers: list[int]) -> Finished:
         finished = {}
-        for index, (_, completions) in groups.items():
-            for member, one in enumerate(completions):
-                routing = None
-                if one.routing is not None:
-                    by_layer = one.routing.reshape(-1, model.layers, model.experts_per_token)
-                    routing = by_layer[:, layers].reshape(len(by_layer), -1)
-                sample = Sample.completed(requests[index].prompt, one.tokens, one.logprobs, routing)
-                # A server does not report the entropy, but this is an estimate of it.
-                entropy = -float(one.logprobs.sum(dtype=np.float64))
-                finished[index, member] = FinishedSequence(
-                    sample, len(one.tokens), one.truncated, entropy
-                )
+        for index, answer in answers.items():
+            for member, one in enumerate(answer.completions):
+                finished[index, member] = as_finished(self._model, answer.prompt, one, layers)
         return finished
 
 

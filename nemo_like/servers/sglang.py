@@ -27,6 +27,7 @@ from nemo_like.servers.kinds import Completion, ServerError, ServerFacts, Server
 _OWN_OPTIONS = {
     *("model", "model-path", "host", "port", "device", "config", "api-key", "admin-api-key"),
     *("tp", "tp-size", "tensor-parallel-size", "base-gpu-id"),
+    *("dp", "dp-size", "data-parallel-size", "pp-size", "pipeline-parallel-size"),
 }
 _FLUSH_WAIT_S = 60  # A health check may still be running, and only an idle server can flush.
 
@@ -39,7 +40,7 @@ class SglangServer:
     def __init__(self, url: str, key: str | None) -> None:
         self.url = url
         self._headers = {"Authorization": f"Bearer {key}"} if key else {}
-        self._group = f"nemo-like-{secrets.token_hex(4)}"  # An earlier job may have left its own.
+        self._job = f"nemo-like-{secrets.token_hex(4)}"  # An earlier job may have left its groups.
 
     @staticmethod
     def check_options(options: Mapping[str, Any]) -> None:
@@ -47,13 +48,14 @@ class SglangServer:
             if _option_name(name) in _OWN_OPTIONS:
                 raise UserError(
                     f"rollout.options cannot set {name}, because the job does. Remove it. "
-                    "rollout.tp sets the number of a server's GPUs."
+                    "rollout.servers and rollout.tp set the numbers of servers and of their GPUs."
                 )
 
     @staticmethod
     def command(setup: ServerSetup) -> tuple[list[str], dict[str, str]]:
         keys = setup.private_dir / "keys.yaml"
         keys.write_text(json.dumps({"api-key": setup.key, "admin-api-key": setup.key}))
+        can_report = hasattr(setup.text_config, "num_experts_per_tok")  # Or it fails to start.
         options = {
             "model-type": "llm",
             "model-path": setup.model,
@@ -62,7 +64,7 @@ class SglangServer:
             "device": setup.device,
             "dtype": "float32" if setup.precision == "fp32" else "bfloat16",
             "tp-size": setup.tp,
-            "enable-return-routed-experts": setup.reports_routing,
+            "enable-return-routed-experts": setup.reports_routing and can_report,
             "host": setup.host,
             "port": setup.port,
             "config": keys,
@@ -157,29 +159,32 @@ class SglangServer:
             "master_port": port,
             "rank_offset": 1,
             "world_size": size,
-            "group_name": self._group,
+            "group_name": self._group_name(backend),
             "backend": backend,
         }
         await self._call("/init_weights_update_group", request)
 
     def group_store(self, store: Store, backend: str) -> Store:
         """SGLang adds the first prefix, and torch the other two."""
-        for prefix in (self._group, f"{self._group}/", "cuda/" if backend == "nccl" else "cpu/"):
+        group = self._group_name(backend)
+        for prefix in (group, f"{group}/", "cuda/" if backend == "nccl" else "cpu/"):
             store = PrefixStore(prefix, store)
         return store
 
-    async def leave_group(self) -> None:
-        await self._call("/destroy_weights_update_group", {"group_name": self._group})
+    async def leave_group(self, backend: str) -> None:
+        await self._call("/destroy_weights_update_group", {"group_name": self._group_name(backend)})
 
     async def begin_update(self) -> None:
         await self._call("/begin_weight_update", {})
 
-    async def receive_weights(self, tensors: Mapping[str, Tensor], label: str) -> None:
+    async def receive_weights(
+        self, tensors: Mapping[str, Tensor], label: str, backend: str
+    ) -> None:
         request = {
             "names": list(tensors),
             "dtypes": [str(tensor.dtype).removeprefix("torch.") for tensor in tensors.values()],
             "shapes": [list(tensor.shape) for tensor in tensors.values()],
-            "group_name": self._group,
+            "group_name": self._group_name(backend),
             "load_format": "flattened_bucket",
             "flush_cache": False,
             "weight_version": label,
@@ -189,6 +194,9 @@ class SglangServer:
     async def end_update(self) -> None:
         await self._call("/end_weight_update", {})
         self._require_success(await self._send(f"/flush_cache?timeout={_FLUSH_WAIT_S}", {}))
+
+    def _group_name(self, backend: str) -> str:
+        return f"{self._job}-{backend}"
 
     async def _call(self, route: str, request: dict[str, Any] | None = None) -> Any:
         response = await self._send(route, request)

@@ -8,6 +8,7 @@ from collections.abc import Mapping
 from contextlib import suppress
 
 import numpy as np
+import torch
 
 from nemo_like.collectives import from_all_ranks, own_rank
 from nemo_like.config.sampler import SamplerConfig
@@ -16,7 +17,7 @@ from nemo_like.engine.state.whole_weights import WholeWeights
 from nemo_like.errors import Diverged, RunError
 from nemo_like.sample import Sample
 from nemo_like.servers.channel import Bucket, WeightChannel
-from nemo_like.servers.kinds import Server, ServerError, ServerFacts
+from nemo_like.servers.kinds import ServerFacts
 from nemo_like.servers.pool import ServerPool, T, Work
 from nemo_like.servers.probe import Logprobs, ProbeHistory, default_tolerance, mean_gap
 
@@ -36,7 +37,6 @@ class WeightUpdates:
     ) -> None:
         self._config = config
         self._pool = pool
-        self._facts = facts
         self._policy = policy
         self._probe = probe
         setup = policy.setup
@@ -45,30 +45,33 @@ class WeightUpdates:
         )
         self._channels: dict[str, WeightChannel] = {}  # These two are by URL, and on rank 0.
         self._histories: dict[str, ProbeHistory] = {}
-        self._is_first = True
+        for server in pool.live if own_rank() == 0 else []:
+            of_server = facts[server.url]
+            device = policy.topology.device
+            self._channels[server.url] = WeightChannel(server, of_server, device, config)
+            tolerance = config.logprob_tolerance
+            if tolerance is None:
+                tolerance = default_tolerance(of_server.is_fp32 and setup.dtype == torch.float32)
+            self._histories[server.url] = ProbeHistory(tolerance)
+        self._has_sent = False
 
     def send(self, label: str) -> float:
         """Returns the largest of the servers' mean gaps to the trainer's logprobs."""
         expected = self._trainer_logprobs()
-        if self._is_first:
-            self._ask_each(self._open)
-        self._ask_each(lambda server: server.begin_update())
+        if not self._has_sent:  # NCCL is about to need memory that torch's cache may have taken.
+            torch.cuda.empty_cache()
         # A running server may have any weights at first, so even under LoRA it gets them all once.
-        only_trained = not self._is_first
-        for tensors in self._weights.buckets(self._config.bucket_gb * 2**30, only_trained):
-            self._send_bucket(Bucket(tensors), label)
+        buckets = self._weights.buckets(self._config.bucket_gb * 2**30, only_trained=self._has_sent)
+        for number, tensors in enumerate(buckets):
+            self._send_bucket(Bucket(tensors), label, is_first=number == 0)
         self._ask_each(lambda server: server.end_update())
-        self._is_first = False
+        self._has_sent = True
         return self._check(expected)
 
     def close(self) -> None:
-        """A server that goes on running should not keep the group's memory."""
-        if self._config.starts_servers:
-            return
-        for server in self._pool.live:
-            if server.url in self._channels:
-                with suppress(ServerError, TimeoutError):
-                    asyncio.run(asyncio.wait_for(server.leave_group(), _LEAVING_S))
+        for channel in self._channels.values():
+            with suppress(TimeoutError):
+                asyncio.run(asyncio.wait_for(channel.leave(), _LEAVING_S))
 
     def _ask_each(self, work: Work[T]) -> dict[str, T]:
         answers = self._pool.ask_each(work) if own_rank() == 0 else {}
@@ -77,18 +80,8 @@ class WeightUpdates:
         self._pool.agree()
         return answers
 
-    async def _open(self, server: Server) -> None:
-        facts, config = self._facts[server.url], self._config
-        tolerance = config.logprob_tolerance
-        if tolerance is None:
-            tolerance = default_tolerance(facts.is_fp32 and self._policy.setup.dtype.itemsize == 4)
-        self._histories[server.url] = ProbeHistory(tolerance)
-        channel = WeightChannel(server, facts, self._policy.topology.device, config.timeout_s)
-        self._channels[server.url] = channel
-        await channel.open()
-
-    def _send_bucket(self, bucket: Bucket, label: str) -> None:
-        self._ask_each(lambda server: self._channels[server.url].send(bucket, label))
+    def _send_bucket(self, bucket: Bucket, label: str, is_first: bool) -> None:
+        self._ask_each(lambda server: self._channels[server.url].send(bucket, label, is_first))
 
     def _trainer_logprobs(self) -> Logprobs:
         """This also waits until the last update has reached every replica's weights."""

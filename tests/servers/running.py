@@ -63,7 +63,7 @@ class RunningServer:
 
 
 @contextmanager
-def proxy(server, meddle):
+def proxy(server, meddle, edit_answer=bytes):
     """`meddle(route, request)` may change the request, or return a status to answer with."""
 
     class Handler(BaseHTTPRequestHandler):
@@ -80,7 +80,7 @@ def proxy(server, meddle):
                     )
                 except httpx2.TransportError:
                     return  # The connection closes, as the server's own did.
-                status, content = answer.status_code, answer.content
+                status, content = answer.status_code, edit_answer(answer.content)
             with suppress(OSError):
                 self.send_response(status)
                 self.end_headers()

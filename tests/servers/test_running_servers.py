@@ -1,7 +1,10 @@
 """Jobs on servers that are already running: their updates, their overlap and their faults."""
 
 import copy
+import os
 import signal
+import subprocess
+import sys
 import threading
 from itertools import count
 
@@ -10,7 +13,7 @@ import pytest
 import torch
 
 from tests import reference, rewards
-from tests.harness import layout, wait_until, write_jsonl
+from tests.harness import ROOT, layout, read_jsonl, wait_until, write_jsonl
 from tests.servers.running import (
     KEY,
     WITH_KEY,
@@ -58,7 +61,7 @@ def assert_history(run, history):
     np.testing.assert_allclose(got, history, rtol=1e-4, atol=1e-6)
 
 
-def trained_rows(folder):
+def scored_rows(folder):
     return [list(step) for step in recorded_steps(folder)]
 
 
@@ -136,7 +139,10 @@ def test_stale_rollouts_are_corrected(
     run = train(*sampling_on(server), *options)
     assert [row["rollout/staleness"] for row in run.steps] == staleness
     assert all(row["train/logprob_gap"] > 0.01 for row in run.steps[1:])
-    assert all(row["time/trainer_idle_s"] >= 0 < row["time/sampler_idle_s"] for row in run.steps)
+    # The trainer waits for all of step 1's rollout, and the server for all of the last update.
+    first, last = run.steps[0], run.steps[-1]
+    assert first["time/trainer_idle_s"] >= first["time/generate_s"] + first["time/reward_s"]
+    assert last["time/sampler_idle_s"] >= last["time/train_s"]
     steps = recorded_steps(tmp_path)
     assert_history(
         run, reference.train(reference.load(model_dir), steps, 1e-3, StaleGrpo(staleness))
@@ -177,15 +183,60 @@ def test_a_resume_samples_again_what_was_in_flight(start, server, tmp_path):
         run.wait_for("step 2/3").process.terminate()
         assert "Saved step 2" in run.finish().output
         released.set()
-    assert trained_rows(tmp_path) == ALL_ROWS[:2]
+    assert scored_rows(tmp_path) == ALL_ROWS[:2]
     run = start(*sampling_on(server), *options).finish()
-    assert trained_rows(tmp_path) == ALL_ROWS
+    assert scored_rows(tmp_path) == ALL_ROWS
     assert [(row["step"], row["rollout/staleness"]) for row in run.steps] == [
         (1, 0),
         (2, 1),
         (3, 0),
     ]
     assert run.steps[2]["train/logprob_gap"] < 1e-5
+
+
+def stop_once_the_next_step_is_scored():
+    from nemo_like import heartbeat
+    from nemo_like.training.collector import Collector
+
+    take = Collector.take
+
+    def taking(self, *args):
+        experience = take(self, *args)
+        self.update_sampler()  # It waits for the rollout in flight.
+        heartbeat.request_stop()
+        return experience
+
+    Collector.take = taking
+
+
+def test_a_rollout_that_was_scored_and_not_trained_is_sampled_again(train, server, tmp_path):
+    options = [*sampling_on(server), "rollout.max_staleness=1"]
+    run = train(*options, prepare=stop_once_the_next_step_is_scored)
+    assert "Saved step 1" in run.output and scored_rows(tmp_path) == ALL_ROWS[:2]
+    for path in tmp_path.glob("rollouts-*"):
+        path.unlink()
+    run = train(*options)
+    assert scored_rows(tmp_path) == ALL_ROWS[1:] and len(run.steps) == 3
+    for row, step in zip(run.steps[1:], recorded_steps(tmp_path), strict=True):
+        lengths = [len(PROMPTS[number] + ids) for number, group in step.items() for ids in group]
+        assert row["train/tokens"] == sum(lengths)
+
+
+def test_a_simulated_gpu_turns_to_gloo_where_nccl_fails(base, grpo, server, tmp_path):
+    """The proxy says that the server has a GPU. Neither side can then create an NCCL group."""
+
+    def on_a_gpu(content):
+        return content.replace(b'"device":"cpu"', b'"device":"cuda"')
+
+    with proxy(server, lambda route, request: None, on_a_gpu) as front:
+        options = [*base, *grpo, *sampling_on(front), *layout("tp=2 rollout.max_staleness=1")]
+        command = [sys.executable, "-m", "tests.simulated_gpu", *options, "device=cuda"]
+        env = os.environ | WITH_KEY | {"PYTHONPATH": str(ROOT)}
+        done = subprocess.run(command, cwd=tmp_path, env=env, capture_output=True, text=True)
+    output = done.stdout + done.stderr
+    assert done.returncode == 0 and output.count("slower way through the hosts") == 1, output
+    steps = read_jsonl(tmp_path / "run" / "metrics.jsonl")
+    assert len(steps) == 3 and all(row["rollout/probe_gap"] < 1e-5 for row in steps)
 
 
 @pytest.mark.parametrize(
@@ -225,7 +276,7 @@ def from_the_second_step(action):
 def assert_went_on_without(run, front, cause, folder):
     assert run.output.count(f"goes on with 1 rollout server(s), because {front.url} {cause}") == 1
     assert run.steps[0]["rollout/servers"] in (1, 2) and run.steps[2]["rollout/servers"] == 1
-    assert trained_rows(folder) == ALL_ROWS
+    assert scored_rows(folder) == ALL_ROWS
     assert all(len(group) == 4 for step in recorded_steps(folder) for group in step.values())
 
 

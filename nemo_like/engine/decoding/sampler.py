@@ -54,7 +54,7 @@ class NativeSampler:
     def sample(
         self, requests: Sequence[Request], count: int, sampling: Sampling
     ) -> list[list[Trajectory]]:
-        if not self._model.setup.source.architecture.can_replay_routing:
+        if not self._model.setup.source.architecture.routed_layers:
             sampling = replace(sampling, reports_routing=False)
         replicas = self._topology.replicas
         share = list(enumerate(requests))[replicas.rank() :: replicas.size()]
