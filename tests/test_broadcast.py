@@ -12,7 +12,7 @@ from tests import reference
 from tests.harness import layout, on_ranks
 from tests.test_packing_and_loss import as_samples
 
-METADATA = {"cu_seqlens", "cu_seqlens_padded", "parents", "position_ids"}
+METADATA = {"cu_seqlens", "cu_seqlens_padded", "parents", "position_ids", "routing"}
 TARGETS = {
     "target_rows",
     "target_tokens",

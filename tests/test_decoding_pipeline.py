@@ -59,7 +59,7 @@ class ScriptedBatch:
     def has_work(self):
         return bool(self._lengths)
 
-    def absorb(self, burst, sampled):
+    def absorb(self, burst, sampled, routing):
         pass
 
     def next_burst(self):
@@ -68,7 +68,7 @@ class ScriptedBatch:
         return pipelining.Burst([None] * self._rows, input_ids, passes, passes, None)
 
 
-def trace_of(rank, vpp, scripts, layers_wait):
+def trace_of(rank, vpp, scripts, layers_wait, records_routing):
     pp = len(scripts)
     dist = RecordedDist(pp)
     dist.connect_ring(rank)
@@ -85,10 +85,14 @@ def trace_of(rank, vpp, scripts, layers_wait):
         def _compute(self, stage, burst, inputs, positions):
             if layers_wait:
                 dist.note("sync")
-            return torch.zeros(len(inputs), 1, 2)
+            return [torch.zeros(len(inputs), 1, 2)]
 
         def _sample(self, stage, hidden, draws):
             return torch.zeros(len(hidden), 3, dtype=torch.float64)
+
+        def _routing(self, done):
+            if records_routing:  # Every stage then waits for its own device.
+                dist.note("sync")
 
         def _report(self, batch, done):
             dist.note("sync")
@@ -106,7 +110,11 @@ def trace_of(rank, vpp, scripts, layers_wait):
     st.lists(st.lists(st.integers(1, 4), max_size=3), min_size=2, max_size=5),
     st.integers(1, 3),
     st.booleans(),
+    st.booleans(),
 )
-def test_bursts_of_any_lengths_cannot_deadlock(scripts, vpp, layers_wait):
-    traces = {rank: trace_of(rank, vpp, scripts, layers_wait) for rank in range(len(scripts))}
+def test_bursts_of_any_lengths_cannot_deadlock(scripts, vpp, layers_wait, records_routing):
+    traces = {
+        rank: trace_of(rank, vpp, scripts, layers_wait, records_routing)
+        for rank in range(len(scripts))
+    }
     assert not find_deadlock(traces)
