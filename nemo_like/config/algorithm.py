@@ -25,6 +25,7 @@ class SamplingNeeds:
     validation_group_sizes: Sequence[int] = (1,)
     sorts_vocabulary: bool = False  # As top-p without top-k does.
     replay_routing: bool | None = False  # None replays it where the model and the sampler can.
+    calls: int | None = None  # The most calls of `sample` in one `collect`, if there is a limit.
     # The keys that set these limits, if there are any, for messages that advise lowering them.
     max_new_tokens_key: str = "max_new_tokens"
     kv_cache_gb_key: str | None = None

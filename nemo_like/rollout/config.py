@@ -106,6 +106,7 @@ class RolloutConfig(AlgorithmConfig):
             validation_group_sizes=(1, self.pass_at) if self.pass_at else (1,),
             sorts_vocabulary=self.top_p < 1 and not self.top_k,
             replay_routing=self.replay_routing,
+            calls=1 + self.resample_rounds,
             max_new_tokens_key="algorithm.max_new_tokens",
             kv_cache_gb_key="algorithm.kv_cache_gb",
         )

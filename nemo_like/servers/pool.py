@@ -25,6 +25,10 @@ _POLL_S = 0.1
 _LONGEST_PAUSE_S = 10  # Between two health checks of a server that is working.
 
 
+class NoServerLeft(RunError):
+    """It is raised on all ranks alike."""
+
+
 class ServerPool:
     def __init__(self, servers: Sequence[Server], timeout_s: float, own: OwnServers) -> None:
         self._servers = servers
@@ -103,7 +107,7 @@ class ServerPool:
             self._give_up(new)
         if not self.live:
             causes = "".join(f"\n  {url} {cause}" for url, cause in self._lost.items())
-            raise RunError(f"No rollout server is left.{causes}")
+            raise NoServerLeft(f"No rollout server is left.{causes}")
 
     def close(self) -> None:
         """A rollout that is still in flight will now lose its servers, which is no news."""

@@ -126,6 +126,8 @@ def whole_samples(ranks):
     ],
 )
 def test_the_sampler_s_experts_are_trained(base, family, device, names, settings):
+    if device == "cuda":  # One family for each kind of stage. The others differ only in formulas.
+        names = [name for name in names if name in ("qwen3_moe", "deepseek_v2")]
     options = [f"device={device}", "packing.max_tokens=96", *layout(settings)]
     jobs = {name: [*base, *made(family, name).overrides, *options] for name in names}
     for name, ranks in each_on_ranks(_sample_and_train, jobs).items():

@@ -14,6 +14,7 @@ from nemo_like.user_code.program import KeptProgram
 from tests.harness import ROOT, wait_until
 
 PROGRAM = ROOT / ".venv-sglang" / "bin" / "sglang-on-cpu"
+GATE = ROOT / "tests" / "cluster" / "gate.py"  # A reward that holds the second step.
 KEY = "the-key-of-the-tests"
 WITH_KEY = {"SGLANG_ADMIN_API_KEY": KEY}
 

@@ -8,13 +8,12 @@ import httpx2
 import psutil
 
 from nemo_like.runtime.checkpoints import Checkpoints
-from tests import reference
+from tests import reference, rewards
 from tests.cluster.slurm import two_nodes
 from tests.harness import is_gone, layout, read_jsonl, wait_until, write_jsonl
-from tests.servers.running import PROGRAM
+from tests.servers.running import GATE, PROGRAM
 
 OWN_SERVERS = ["rollout=sglang", f"rollout.program={PROGRAM}"]
-GATE = Path(__file__).parent.parent / "cluster" / "gate.py"
 
 
 def option_of(server, name):
@@ -77,7 +76,7 @@ def test_each_node_of_a_slurm_job_starts_and_stops_a_server(tmp_path):
         *("model=tiny", "precision=fp32", "algorithm=grpo", "logger=none", "trainer.batch_size=4"),
         f"data.train={write_jsonl(tmp_path / 'rows.jsonl', rows)}",
         *("algorithm.max_new_tokens=200", "algorithm.group_size=2", "algorithm.stop=[e,a]"),
-        f"algorithm.rewards=[{GATE.parent.parent / 'rewards.py'}:dense]",
+        f"algorithm.rewards=[{rewards.__file__}:dense]",
         *OWN_SERVERS,
         "rollout.max_staleness=1",
     ]

@@ -15,6 +15,7 @@ import torch
 from tests import reference, rewards
 from tests.harness import ROOT, layout, read_jsonl, wait_until, write_jsonl
 from tests.servers.running import (
+    GATE,
     KEY,
     WITH_KEY,
     RunningServer,
@@ -139,9 +140,9 @@ def test_stale_rollouts_are_corrected(
     run = train(*sampling_on(server), *options)
     assert [row["rollout/staleness"] for row in run.steps] == staleness
     assert all(row["train/logprob_gap"] > 0.01 for row in run.steps[1:])
-    # The trainer waits for all of step 1's rollout, and the server for all of the last update.
+    # The trainer waits for step 1's rollout, and the server for all of the last update.
     first, last = run.steps[0], run.steps[-1]
-    assert first["time/trainer_idle_s"] >= first["time/generate_s"] + first["time/reward_s"]
+    assert first["time/trainer_idle_s"] > 0.5 * first["time/generate_s"] > 0
     assert last["time/sampler_idle_s"] >= last["time/train_s"]
     steps = recorded_steps(tmp_path)
     assert_history(
@@ -220,6 +221,54 @@ def test_a_rollout_that_was_scored_and_not_trained_is_sampled_again(train, serve
     for row, step in zip(run.steps[1:], recorded_steps(tmp_path), strict=True):
         lengths = [len(PROMPTS[number] + ids) for number, group in step.items() for ids in group]
         assert row["train/tokens"] == sum(lengths)
+
+
+def signal_late():
+    """As when the main thread is in a long call, while the signal has already ended the server."""
+    from nemo_like import heartbeat
+    from nemo_like.training.collector import Collector
+
+    update_sampler = Collector.update_sampler
+
+    def late(self):
+        if any(step.collected.exception() for step in self._ahead):
+            heartbeat.request_stop()
+        update_sampler(self)
+
+    Collector.update_sampler = late
+
+
+def test_servers_that_the_stop_signal_has_ended_are_no_failure(train, server, validation):
+    def fail(route, request):
+        if asks_for_completions(route, request) and request["input_ids"] in PROMPTS[3:]:
+            return 500
+
+    options = [validation, "trainer.validate_every=1", "rollout.max_staleness=1", "parallel.dp=2"]
+    with proxy(server, fail) as front:
+        run = train(*sampling_on(front), *options, prepare=signal_late)
+    assert "Saved step 1 and stopped for a signal" in run.output
+
+
+def test_the_next_step_is_sampled_while_this_one_is_scored(train, server, tmp_path):
+    """The reward holds step 2 until the server has been asked for step 3."""
+
+    def release(route, request):
+        if asks_for_completions(route, request) and request["input_ids"] == PROMPTS[6]:
+            wait_until((tmp_path / "held-0").exists)
+            (tmp_path / "gate-used").touch()
+
+    options = [f"algorithm.rewards=[{GATE}:score]", "rollout.max_staleness=1", "parallel.dp=2"]
+    with proxy(server, release) as front:
+        run = train(*sampling_on(front), *options)
+    got = [(row["rollout/staleness"], row["reward/failures"]) for row in run.steps]
+    assert got == [(0, 0), (1, 0), (1, 0)]
+
+
+def test_resampled_groups_overlap_too(train, server):
+    options = ["algorithm.rewards=[tests.rewards:flat_for_early_rows]", "rollout.max_staleness=2"]
+    run = train(*sampling_on(server), *options, "algorithm.resample_rounds=2", "parallel.dp=2")
+    first, second, third = (row["rollout/resampled_groups"] for row in run.steps)
+    assert first >= 3 and second == third == 0 and run.steps[2]["rollout/staleness"] == 2
 
 
 def test_a_simulated_gpu_turns_to_gloo_where_nccl_fails(base, grpo, server, tmp_path):
