@@ -15,7 +15,7 @@ from concurrent.futures import Future
 from contextlib import suppress
 from datetime import timedelta
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 from urllib.parse import urlsplit
 
 import torch
@@ -28,6 +28,8 @@ from nemo_like.runtime.network import route_to
 from nemo_like.servers.kinds import Server, ServerError, ServerFacts
 
 logger = logging.getLogger(__name__)
+
+T = TypeVar("T")
 
 _POLL_S = 0.001
 _ON_NCCL_ERROR = "TORCH_NCCL_ASYNC_ERROR_HANDLING"
@@ -116,25 +118,12 @@ class WeightChannel:
             wait_for_workers=False,
             master_listen_fd=listener.detach(),
         )
-        create = partial(self._create_group, self._server.group_store(store, self._backend), host)
-        await _both(self._server.join_group(host, port, self._size, self._backend), create)
-
-    def _create_group(self, store: dist.Store, host: str) -> None:
-        if self._backend == "gloo":
-            gloo: Any = dist.ProcessGroupGloo
-            options = gloo._Options()
-            options._devices = [gloo.create_device(hostname=host)]
-            options._timeout = self._timeout
-            self._group = gloo(store, 0, self._size, options)
-            return
-        before = os.environ.get(_ON_NCCL_ERROR)
-        os.environ[_ON_NCCL_ERROR] = _ABORT_ONLY_THE_GROUP  # A group reads it when it is made.
-        try:
-            self._group = dist.ProcessGroupNCCL(store, 0, self._size, heartbeat.GROUP_TIMEOUT)  # type: ignore[arg-type]
-        finally:
-            del os.environ[_ON_NCCL_ERROR]
-            if before is not None:
-                os.environ[_ON_NCCL_ERROR] = before
+        group_store = self._server.group_store(store, self._backend)
+        create = partial(_gloo_group, group_store, self._size, host, self._timeout)
+        if self._backend == "nccl":
+            create = partial(_nccl_group, group_store, self._size)
+        joining = self._server.join_group(host, port, self._size, self._backend)
+        self._group = await _both(joining, create)
 
     def _broadcast(self, group: Any, data: Tensor) -> None:
         if data.is_cuda:  # A new thread would use GPU 0.
@@ -146,18 +135,37 @@ class WeightChannel:
         work.wait()
 
 
-async def _both(request: Awaitable[None], own_part: Callable[[], None]) -> None:
+def _gloo_group(store: dist.Store, size: int, host: str, timeout: timedelta) -> Any:
+    gloo: Any = dist.ProcessGroupGloo
+    options = gloo._Options()
+    options._devices = [gloo.create_device(hostname=host)]
+    options._timeout = timeout
+    return gloo(store, 0, size, options)
+
+
+def _nccl_group(store: dist.Store, size: int) -> Any:
+    nccl: Any = dist.ProcessGroupNCCL
+    before = os.environ.get(_ON_NCCL_ERROR)
+    os.environ[_ON_NCCL_ERROR] = _ABORT_ONLY_THE_GROUP  # A group reads it when it is made.
+    try:
+        return nccl(store, 0, size, heartbeat.GROUP_TIMEOUT)
+    finally:
+        del os.environ[_ON_NCCL_ERROR]
+        if before is not None:
+            os.environ[_ON_NCCL_ERROR] = before
+
+
+async def _both(request: Awaitable[None], own_part: Callable[[], T]) -> T:
     """Ask the server for its part of a collective. Ours runs in a thread, as it may never end."""
-    outcome: Future[None] = Future()
+    outcome: Future[T] = Future()
     outcome.set_running_or_notify_cancel()
 
     def run() -> None:
         try:
-            own_part()
+            outcome.set_result(own_part())
         except Exception as error:
             outcome.set_exception(ServerError(f"could not be sent the weights ({error!r})"))
-        else:
-            outcome.set_result(None)
 
     threading.Thread(target=run, daemon=True).start()
     await asyncio.gather(request, asyncio.wrap_future(outcome))  # The first failure ends this.
+    return outcome.result()
