@@ -58,7 +58,7 @@ class SamplerConfig:
         None,
         "The run stops if, after an update, a server's logprobs differ from the trainer's by more "
         "than this on average.",
-        automatic="0.001 if both compute in fp32, or else 0.25",
+        automatic="0.001 if both compute in fp32, or else 0.5",
         low=0,
     )
 

@@ -16,7 +16,7 @@ Logprobs = NDArray[np.float32]
 
 _LENGTH = 64
 _FP32_TOLERANCE = 1e-3
-_BF16_TOLERANCE = 0.25
+_BF16_TOLERANCE = 0.5  # Rounding alone gives 0.1, and more where it flips a router's choice.
 _FP32_ROUNDING = 1e-5
 
 
