@@ -38,8 +38,8 @@ def _load_again(engine):
     """A frozen reference is loaded just as the policy is, and has no optimizer's state."""
     before = _live_elements()
     with LargestTensor() as largest:
-        model = engine.model.starting_model()
-    assert model.stages
+        frozen = engine.model.starting_model()
+    assert frozen.model.stages
     return _live_elements() - before, largest.elements
 
 

@@ -21,9 +21,9 @@ from tests.test_packing_and_loss import as_samples
 def _slow_down_rank_0():
     forward = MegatronStage.forward
 
-    def slow(self, *args):
+    def slow(self, *args, **options):
         time.sleep(0.5 if dist.get_rank() == 0 else 0)
-        return forward(self, *args)
+        return forward(self, *args, **options)
 
     MegatronStage.forward = slow
 
@@ -47,13 +47,13 @@ def test_a_rollout_may_outlast_the_timeout_while_another_rank_waits(train, one_p
 def _signal_rank_1_in_the_second_rollout():
     sample, rollouts = NativeSampler.sample, []
 
-    def signalled(self, *args):
+    def signalled(self, *args, **options):
         rollouts.append(1)
         if len(rollouts) == 2:
             _slow_down_rank_0()
             if dist.get_rank() == 1:
                 signal.raise_signal(signal.SIGTERM)
-        return sample(self, *args)
+        return sample(self, *args, **options)
 
     NativeSampler.sample = signalled
 
@@ -85,12 +85,12 @@ def _interrupted_work(work, rows, engine):
 
     passes, forward = [], MegatronStage.forward
 
-    def counted(self, *args):
+    def counted(self, *args, **options):
         passes.append(1)
         if len(passes) == 3 and dist.get_rank() == dist.get_world_size() - 1:
             heartbeat.request_stop()
         time.sleep(0.05)
-        return forward(self, *args)
+        return forward(self, *args, **options)
 
     MegatronStage.forward = counted
     with pytest.raises(heartbeat.Interrupted), heartbeat.interruptible():

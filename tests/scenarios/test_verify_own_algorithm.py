@@ -114,8 +114,8 @@ def _use_the_policy_as_its_reference():
 def _double_the_sums():
     logprobs = MegatronModel.logprobs
 
-    def faulty(*args):
-        result = logprobs(*args)
+    def faulty(*args, **options):
+        result = logprobs(*args, **options)
         return replace(result, sums=2 * result.sums)
 
     MegatronModel.logprobs = faulty
