@@ -36,9 +36,9 @@ def choose_gloo_interface(store: dist.Store, world: World) -> None:
         store.set("master_address", route_to(master, port)[1])
     if "GLOO_SOCKET_IFNAME" in os.environ or _host_name_is_reachable():
         return
-    own_address, _ = route_to(store.get("master_address").decode(), port)
+    routed_address, _ = route_to(store.get("master_address").decode(), port)
     for interface, addresses in psutil.net_if_addrs().items():
-        if any(entry.address == own_address for entry in addresses):
+        if any(entry.address == routed_address for entry in addresses):
             os.environ["GLOO_SOCKET_IFNAME"] = interface
 
 
