@@ -11,6 +11,7 @@ Inside `heartbeat.interruptible()`, a request to stop makes `logprobs` and `samp
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import Future
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Protocol
 
@@ -107,7 +108,7 @@ class Objective:
 class Sampling:
     """How completions are drawn."""
 
-    max_new_tokens: int
+    max_new_tokens: int  # In an episode, for all its turns and tool replies together.
     temperature: float  # 0 decodes greedily.
     stop_ids: frozenset[int]
     stop_strings: tuple[str, ...] = ()
@@ -123,6 +124,30 @@ class Request:
 
     prompt: Tokens
     identity: tuple[int, ...]  # With a completion's index, this alone seeds its random stream.
+    # If the completions' prompts differ: what each of them has after `prompt`.
+    endings: Sequence[Tokens] = ()
+
+    def prompt_of(self, member: int) -> Tokens:
+        """The whole prompt of one of the completions."""
+        if not self.endings:
+            return self.prompt
+        return np.concatenate([self.prompt, self.endings[member]])
+
+
+class Episodes(Protocol):
+    """The other side of completions that have several turns: what answers the model's calls.
+
+    An episode's key is the index of its request, and its own within that request's group.
+    """
+
+    def begin(self, requests: Mapping[int, Request]) -> dict[int, Request]:
+        """All ranks call this, each with the requests that it owns. Their prompts may grow."""
+
+    def respond(self, key: tuple[int, int], turn: Sequence[int]) -> Future[Tokens]:
+        """The owner calls this when a turn stops. It gets what the model reads before its next one.
+
+        No tokens end the episode. The future never fails, and cannot be cancelled.
+        """
 
 
 class Model(Protocol):
@@ -152,9 +177,16 @@ class Sampler(Protocol):
     """Draws completions from the policy."""
 
     def sample(
-        self, requests: Sequence[Request], count: int, sampling: Sampling
+        self,
+        requests: Sequence[Request],
+        count: int,
+        sampling: Sampling,
+        episodes: Episodes | None = None,
     ) -> list[list[Trajectory]]:
-        """`count` trajectories for each request. Those of one request have the same owner."""
+        """`count` trajectories for each request. Those of one request have the same owner.
+
+        An episode is truncated before a reply that would leave no room for a further token.
+        """
 
     def update_weights(self, version: int) -> None:
         """Sample from the trainer's present weights from now on. The training loop calls this."""

@@ -30,15 +30,23 @@ class Sample:
 
     @classmethod
     def completed(
-        cls, prompt: Tokens, tokens: ArrayLike, logprobs: ArrayLike, routing: NDArray | None = None
+        cls,
+        prompt: Tokens,
+        tokens: ArrayLike,
+        logprobs: ArrayLike,
+        routing: NDArray | None = None,
+        replies: Sequence[slice] = (),
     ) -> "Sample":
         """The sampled ids themselves are trained. Their text is never tokenised again.
 
-        `routing` lacks the last token, which the sampler has not fed back.
+        `routing` lacks the last token, which the sampler has not fed back. `replies` are the parts
+        of `tokens` that tools gave, which are no targets and have no logprobs.
         """
         input_ids = np.concatenate([prompt, np.asarray(tokens, np.int32)], dtype=np.int32)
         labels = input_ids.copy()
         labels[: len(prompt)] = IGNORE
+        for reply in replies:
+            labels[len(prompt) :][reply] = IGNORE
         if routing is not None:
             routing = np.pad(routing, ((0, 1), (0, 0)), constant_values=OWN_CHOICE)
         return cls(input_ids, labels, np.asarray(logprobs, np.float32), routing)
@@ -65,7 +73,7 @@ class Trajectory:
     """
 
     prompt_length: int
-    completion_length: int  # The stop token counts.
+    completion_length: int  # The stop token counts, and so do an episode's tool replies.
     target_count: int
     truncated: bool  # It reached the limit on new tokens before it stopped.
     entropy: float  # Summed over the sampled positions.
@@ -74,6 +82,7 @@ class Trajectory:
     # With its `sampler_logprobs`. Only the owner and the other ranks of its replica have it.
     sample: Sample | None
     routing_columns: int = 0  # Of the sample's `routing`, if it has any.
+    unshared_length: int = 0  # The end of its prompt that differs within its group.
 
     def __len__(self) -> int:
         return self.prompt_length + self.completion_length

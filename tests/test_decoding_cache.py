@@ -16,7 +16,7 @@ from nemo_like.engine.decoding.budget import cache_budget
 from nemo_like.engine.decoding.bursts import BurstShapes
 from nemo_like.engine.decoding.kv_cache import KVCache
 from nemo_like.engine.decoding.paged import portable
-from nemo_like.engine.decoding.patterns import Prefill, PromptPlace
+from nemo_like.engine.decoding.patterns import Prefill, PrefillPlace
 from nemo_like.engine.decoding.sequences import Limits
 from nemo_like.engine.layers.attention.sequences import AttentionOptions
 from nemo_like.errors import UserError
@@ -198,7 +198,9 @@ def test_a_mixer_that_leaves_no_state_is_refused():
         def __call__(self, batch, cache):
             return batch.cumsum(1)
 
-    prefill = Prefill(KVCache(CacheSize(2, 1, 2), CPU), [PromptPlace([1], 3, range(1))], 3)
+    prefill = Prefill(
+        KVCache(CacheSize(2, 1, 2), CPU), [PrefillPlace(np.arange(3), 0, range(1))], 3
+    )
     with pytest.raises(UserError, match="cannot be decoded"):
         prefill.mix(0, Forgetful(), torch.ones(3, WIDTH))
 

@@ -4,12 +4,15 @@ from itertools import count
 from types import SimpleNamespace
 from unittest import mock
 
+import numpy as np
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from nemo_like.engine.decoding import pipelining
 from tests.simulated_gpu.replay import find_deadlock
+
+REPLIES = np.zeros(3, np.int32)
 
 
 class RecordedDist:
@@ -34,6 +37,7 @@ class RecordedDist:
 
     def recv(self, tensor, group, group_src, tag):
         self._post("recv", tensor.zero_(), group_src, tag=tag).wait()
+        tensor[-1] = len(REPLIES)  # Every report announces some.
 
     def P2POp(self, function, tensor, group, group_peer):
         return "recv" if function == self.irecv else "send", tensor, group_peer
@@ -55,17 +59,16 @@ class ScriptedBatch:
     def __init__(self, rows, burst_lengths):
         self._rows, self._lengths = rows, list(burst_lengths)
 
-    @property
-    def has_work(self):
-        return bool(self._lengths)
-
     def absorb(self, burst, sampled, routing):
         pass
 
     def next_burst(self):
-        passes = [None] * self._lengths.pop(0)
+        """One of length 0 waits for replies."""
+        self.has_work = bool(self._lengths)
+        length = self._lengths.pop(0) if self._lengths else 0
+        passes, sequences = [None] * max(length, 1), [None] * self._rows if length else []
         input_ids = torch.zeros(self._rows, dtype=torch.int64)
-        return pipelining.Burst([None] * self._rows, input_ids, passes, passes, None)
+        return pipelining.Burst(sequences, input_ids, passes, passes, None)
 
 
 def trace_of(rank, vpp, scripts, layers_wait, records_routing):
@@ -95,19 +98,21 @@ def trace_of(rank, vpp, scripts, layers_wait, records_routing):
                 dist.note("sync")
 
         def _report(self, batch, done):
-            dist.note("sync")
+            if not done.is_idle:
+                dist.note("sync")
             super()._report(batch, done)
 
     with mock.patch.object(pipelining, "dist", dist):
         batches = [ScriptedBatch(rows, script) for rows, script in enumerate(scripts, 1)]
-        Pipeline(stages, None, None).run(batches)
+        relay = mock.Mock(take_arrived=lambda batch: REPLIES)
+        Pipeline(stages, None, None, relay).run(batches)
     dist.note("sync")
     return dist.events
 
 
 @settings(derandomize=True, deadline=None)
 @given(
-    st.lists(st.lists(st.integers(1, 4), max_size=3), min_size=2, max_size=5),
+    st.lists(st.lists(st.integers(0, 4), max_size=4), min_size=2, max_size=5),
     st.integers(1, 3),
     st.booleans(),
     st.booleans(),

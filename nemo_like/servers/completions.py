@@ -59,7 +59,9 @@ def as_finished(
     if completion.routing is not None:
         by_layer = completion.routing.reshape(-1, model.layers, model.experts_per_token)
         routing = by_layer[:, layers].reshape(len(by_layer), -1)
-    sample = Sample.completed(prompt, completion.tokens, completion.logprobs, routing)
+    sample = Sample.completed(
+        prompt, completion.tokens, completion.logprobs, routing, completion.replies
+    )
     # A server does not report the entropy, but this is an estimate of it.
     entropy = -float(completion.logprobs.sum(dtype=np.float64))
     return FinishedSequence(sample, len(completion.tokens), completion.truncated, entropy)

@@ -4,7 +4,7 @@ To add a kind, write a class with `Server`'s methods, and list it here and in `r
 """
 
 import pkgutil
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, ClassVar, Protocol
@@ -42,6 +42,7 @@ class Completion:
     weights_label: str  # What `receive_weights` was last told.
     # If it was asked for: for all tokens but the last, each layer's experts. It is flat.
     routing: NDArray[np.int16] | None
+    replies: Sequence[slice] = ()  # In an episode, the parts of `tokens` that tools gave.
 
 
 @dataclass(frozen=True)
@@ -84,7 +85,7 @@ class Server(Protocol):
         """Whether it has finished starting. This alone never raises."""
 
     async def is_working(self) -> bool:
-        """Whether it has requests, and is making progress with them."""
+        """Whether it has the requests that we are waiting for, and is making progress with them."""
 
     async def describe(self) -> ServerFacts: ...
 

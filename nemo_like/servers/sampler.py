@@ -20,12 +20,14 @@ from nemo_like.collectives import from_all_ranks, own_rank, receive_object, send
 from nemo_like.engine.decoding.trajectories import Finished, share_trajectories
 from nemo_like.engine.model import MegatronModel
 from nemo_like.errors import RunError
-from nemo_like.interfaces import Request, Sampling
+from nemo_like.interfaces import Episodes, Request, Sampling
 from nemo_like.metrics import Metrics
-from nemo_like.sample import Sample, Tokens, Trajectory
+from nemo_like.sample import Sample, Trajectory
 from nemo_like.servers.completions import as_finished, checked_completions
+from nemo_like.servers.episodes import ServerEpisode, play_group
 from nemo_like.servers.fleet import Fleet
 from nemo_like.servers.kinds import Completion, Server
+from nemo_like.servers.pool import Work
 from nemo_like.servers.updates import WeightUpdates
 
 
@@ -39,7 +41,7 @@ class _ReplicaRank:
 @dataclass(frozen=True)
 class _Answer:
     url: str
-    prompt: Tokens
+    request: Request
     completions: list[Completion]
 
 
@@ -82,25 +84,34 @@ class ServerSampler:
         self._update_s += time.perf_counter() - started
 
     def sample(
-        self, requests: Sequence[Request], count: int, sampling: Sampling
+        self,
+        requests: Sequence[Request],
+        count: int,
+        sampling: Sampling,
+        episodes: Episodes | None = None,
     ) -> list[list[Trajectory]]:
         assert self._version is not None
         reports_routing = sampling.reports_routing and self._fleet.reports_routing
         sampling = replace(sampling, reports_routing=reports_routing)
         topology = self._policy.topology
-        works = {}
+        share = {}
         if topology.leads_weights:
             # A run of prompts, since the pool deals them out by their numbers too.
             shares = np.array_split(range(len(requests)), topology.replicas.size())
             for index in shares[topology.replicas.rank()].tolist():
-                works[index] = partial(self._complete, requests[index].prompt, count, sampling)
+                share[index] = requests[index]
+        if episodes is not None:
+            share = episodes.begin(share)
+        works = {}
+        for index, request in share.items():
+            works[index] = self._work(index, request, count, sampling, episodes)
         with self._idle.paused():
             answers = self._pool.share_out(works)
             self._pool.agree(stops_for_signal=heartbeat.is_interruptible())
         self._require_own_weights(answers)
         finished = self._hand_to_replica(answers)
         columns = self._policy.routing_columns if reports_routing else 0
-        return share_trajectories(finished, requests, count, topology, self._version, columns)
+        return share_trajectories(finished, share, topology, self._version, columns)
 
     def take_metrics(self) -> Metrics:
         """The times are those since the last call."""
@@ -116,11 +127,29 @@ class ServerSampler:
     def _label(self) -> str:
         return f"{self._job_label}-{self._version}"
 
-    async def _complete(
-        self, prompt: Tokens, count: int, sampling: Sampling, server: Server
-    ) -> _Answer:
-        completions = await checked_completions(self._model, prompt, count, sampling, server)
-        return _Answer(server.url, prompt, completions)
+    def _work(
+        self,
+        index: int,
+        request: Request,
+        count: int,
+        sampling: Sampling,
+        episodes: Episodes | None,
+    ) -> Work[_Answer]:
+        """What a server has to do for one request. If it fails, another server is given this."""
+        complete = partial(checked_completions, self._model, request.prompt, count, sampling)
+        if episodes is not None:
+            group = []
+            for member in range(count):
+                prompt = request.prompt_of(member)
+                group.append(
+                    ServerEpisode((index, member), prompt, episodes, self._model, sampling)
+                )
+            complete = partial(play_group, group)
+
+        async def work(server: Server) -> _Answer:
+            return _Answer(server.url, request, await complete(server))
+
+        return work
 
     def _require_own_weights(self, answers: dict[int, _Answer]) -> None:
         strangers = set()
@@ -146,7 +175,8 @@ class ServerSampler:
         finished = {}
         for index, answer in answers.items():
             for member, one in enumerate(answer.completions):
-                finished[index, member] = as_finished(self._model, answer.prompt, one, layers)
+                prompt = answer.request.prompt_of(member)
+                finished[index, member] = as_finished(self._model, prompt, one, layers)
         return finished
 
 

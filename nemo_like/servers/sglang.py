@@ -41,6 +41,7 @@ class SglangServer:
         self.url = url
         self._headers = {"Authorization": f"Bearer {key}"} if key else {}
         self._job = f"nemo-like-{secrets.token_hex(4)}"  # An earlier job may have left its groups.
+        self._completing = 0  # The requests for completions that await their answers.
 
     @staticmethod
     def check_options(options: Mapping[str, Any]) -> None:
@@ -94,6 +95,8 @@ class SglangServer:
             return False
 
     async def is_working(self) -> bool:
+        if not self._completing:  # All its episodes are waiting for their tools.
+            return True
         # An idle server passes the health check too, although it must have lost our requests.
         answer = await self._call("/v1/loads")
         with _reading("/v1/loads"):
@@ -136,7 +139,11 @@ class SglangServer:
             "return_logprob": True,
             "return_routed_experts": sampling.reports_routing,
         }
-        answer = await self._call("/generate", request)
+        self._completing += 1
+        try:
+            answer = await self._call("/generate", request)
+        finally:
+            self._completing -= 1
         with _reading("/generate"):
             return [_completion(one, sampling) for one in (answer if count > 1 else [answer])]
 

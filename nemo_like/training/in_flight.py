@@ -11,7 +11,7 @@ from typing import NoReturn
 
 from nemo_like.algorithms.base import Algorithm, Experience
 from nemo_like.errors import UserError
-from nemo_like.interfaces import FrozenModels, Models, Request, Sampling
+from nemo_like.interfaces import Episodes, FrozenModels, Models, Request, Sampling
 from nemo_like.sample import Trajectory
 
 
@@ -48,14 +48,18 @@ class InFlight:
         self.collected.set_result(experience)
 
     def sample(
-        self, requests: Sequence[Request], count: int, sampling: Sampling
+        self,
+        requests: Sequence[Request],
+        count: int,
+        sampling: Sampling,
+        episodes: Episodes | None = None,
     ) -> list[list[Trajectory]]:
         if self.sampled.done():  # The servers may be in the middle of an update by now.
             raise UserError(
                 f"The algorithm sampled more than {self._calls} time(s) in `collect`. Declare how "
                 "often it does in `calls` of its SamplingNeeds, or set rollout.max_staleness=0."
             )
-        groups = self._models.sampler.sample(requests, count, sampling)
+        groups = self._models.sampler.sample(requests, count, sampling, episodes)
         self._calls += 1
         if self._calls == self._algorithm.config.needs.sampling.calls:
             self.sampled.set_result(None)

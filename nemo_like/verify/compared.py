@@ -17,8 +17,10 @@ from nemo_like.algorithms.plain import BySample
 from nemo_like.collectives import gather_on_rank_0, on_any_rank, own_rank, wait_for_all
 from nemo_like.engine.scheduling import PlacedBatch
 from nemo_like.engine.trainer import MegatronTrainer
+from nemo_like.errors import UserError
 from nemo_like.interfaces import (
     Batch,
+    Episodes,
     FrozenModels,
     Logprobs,
     LossInputs,
@@ -143,8 +145,17 @@ class _ComparedSampler:
     checker: Checker | None
 
     def sample(
-        self, requests: Sequence[Request], count: int, sampling: Sampling
+        self,
+        requests: Sequence[Request],
+        count: int,
+        sampling: Sampling,
+        episodes: Episodes | None = None,
     ) -> list[list[Trajectory]]:
+        if episodes is not None:
+            raise UserError(
+                "task=verify checks completions of one turn. Have the algorithm's `for_verify` "
+                "turn its tools off."
+            )
         groups = self.sampler.sample(requests, count, sampling)
         with_tokens = []
         for group in groups:

@@ -15,7 +15,7 @@ from torch import Tensor
 
 from nemo_like.engine.decoding.kv_cache import KVCache
 from nemo_like.engine.decoding.paged.portable import LengthBuckets
-from nemo_like.engine.decoding.patterns import Decode, Prefill, PromptPlace
+from nemo_like.engine.decoding.patterns import Continuation, Decode, Prefill, PrefillPlace
 from nemo_like.engine.decoding.sequences import ActiveSequence
 from nemo_like.engine.layers.attention.pattern import AttentionPattern
 from nemo_like.engine.transfer import to_device
@@ -49,8 +49,11 @@ class Burst:
 def prefill_burst(
     cache: KVCache, groups: Sequence[Sequence[ActiveSequence]], first_row: int, shapes: BurstShapes
 ) -> Burst:
-    """The sequences of a group share their prompt. They have the cache's rows from `first_row`."""
-    tokens = sum(group[0].length for group in groups)
+    """The sequences of a group share their prompt. They have the cache's rows from `first_row`.
+
+    Either all the groups begin anew, or each is one episode that continues from the cache.
+    """
+    tokens = sum(group[0].length - group[0].cached for group in groups)
     input_ids, positions = np.zeros(
         (2, round_up(max(tokens, 1), shapes.packing.multiple)), np.int64
     )
@@ -58,17 +61,17 @@ def prefill_burst(
     sequences: list[ActiveSequence] = []
     stop = 0
     for group in groups:
-        prompt = group[0].prompt
-        assert prompt
-        start, stop = stop, stop + prompt.length
-        input_ids[start:stop] = group[0].input_ids()
-        positions[start:stop] = np.arange(prompt.length)
+        first = group[0]
+        start, stop = stop, stop + first.length - first.cached
+        input_ids[start:stop] = first.input_ids()[first.cached :]
+        positions[start:stop] = np.arange(first.cached, first.length)
         row = first_row + len(sequences)
-        places.append(PromptPlace(prompt.pages, prompt.length, range(row, row + len(group))))
+        places.append(PrefillPlace(first.slots(), first.cached, range(row, row + len(group))))
         prompt_rows += [slice(start, stop)] * len(group)
         sequences += group
     draws = np.array([sequence.random.random() for sequence in sequences])
-    prefill = Prefill(cache, places, len(input_ids))
+    kind = Continuation if groups and groups[0][0].cached else Prefill
+    prefill = kind(cache, places, len(input_ids))
     return Burst(
         sequences=sequences,
         input_ids=_upload(input_ids, cache),

@@ -8,6 +8,7 @@ the cache takes its shapes from what each layer first gives it. `patterns.py` re
 from collections import defaultdict
 from collections.abc import Hashable
 from functools import cached_property, partial
+from itertools import chain
 
 import torch
 from torch import Tensor
@@ -46,6 +47,14 @@ class KVCache:
         for states in self._states_by_dtype:
             destinations = [state[destination] for state in states]
             torch._foreach_copy_(destinations, [state[source] for state in states])
+
+    def take_states(self, row: int) -> list[Tensor]:
+        """A copy on the host, which frees the row while its completion waits for a reply."""
+        return [state[row].to("cpu", copy=True) for state in chain(*self._states_by_dtype)]
+
+    def put_states(self, row: int, taken: list[Tensor]) -> None:
+        for state, values in zip(chain(*self._states_by_dtype), taken, strict=True):
+            state[row].copy_(values)
 
     @cached_property
     def _states_by_dtype(self) -> list[list[Tensor]]:

@@ -4,7 +4,10 @@ transformers' mixers update those states in place, inside a `DynamicCache`. So t
 views of our own tensors, which have a row for each completion, and a step copies nothing.
 """
 
+from collections.abc import Sequence
+
 from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
 from transformers import DynamicCache
 
 from nemo_like.engine.layers.mixing import Mixer
@@ -34,13 +37,25 @@ class MixerStates:
             tensor[rows.start : rows.stop] = state
         return output
 
-    def decode(self, mixer: Mixer, hidden: Tensor) -> Tensor:
-        """Advance each of the first rows by one token of [rows, width].
+    def extend(self, mixer: Mixer, runs: Sequence[Tensor], first_row: int) -> list[Tensor]:
+        """Advance consecutive rows, each by its own run of [tokens, width], the longest first.
+
+        Given several tokens at once, many of transformers' mixers would forget their states.
+        """
+        outputs = []
+        for index, tokens in enumerate(pad_sequence(list(runs))):
+            rows = sum(len(run) > index for run in runs)
+            outputs.append(self.decode(mixer, tokens[:rows], first_row))
+        by_row = pad_sequence(outputs)
+        return [by_row[row, : len(run)] for row, run in enumerate(runs)]
+
+    def decode(self, mixer: Mixer, hidden: Tensor, first_row: int = 0) -> Tensor:
+        """Advance consecutive rows, each by one token of [rows, width].
 
         The last prompt's cache serves, as it is already marked as having a past.
         """
         for (holder, key), tensor in zip(self._slots, self.tensors, strict=True):
-            holder[key] = tensor[: len(hidden)]
+            holder[key] = tensor[first_row : first_row + len(hidden)]
         return mixer(hidden[:, None], self._cache)[:, 0]
 
 

@@ -5,6 +5,7 @@ this small schedule of its own. There is one batch for each stage, and the batch
 """
 
 import math
+import time
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import partial
@@ -20,6 +21,7 @@ from nemo_like import heartbeat
 from nemo_like.engine.decoding.batching import DecodingBatch
 from nemo_like.engine.decoding.bursts import Burst
 from nemo_like.engine.decoding.graphs import Graphs
+from nemo_like.engine.decoding.replies import ReplyRelay
 from nemo_like.engine.decoding.sampling import ROWS_SAMPLED_AT_ONCE, sample_tokens
 from nemo_like.engine.layers.lm_head import whole_logits
 from nemo_like.engine.layers.routing import RecordedRouting
@@ -27,16 +29,19 @@ from nemo_like.engine.layers.stage import Stage
 from nemo_like.interfaces import Sampling
 
 _SAMPLED_TAG = 1  # Sets sampled tokens apart from activations, which take the same group on a CPU.
+_IDLE_S = 0.002  # Between two looks for replies, while every episode waits for one.
 
 
 @dataclass
 class _RunningBurst:
     burst: Burst
     input_ids: Tensor  # Of the pass in flight. Only the last stage keeps them up to date.
+    is_idle: bool  # Its batch waits for replies. Nothing is computed, but there is a report.
     index: int = 0  # Of that pass.
     # On the last stage: what each pass sampled, on the device, and then all of it on the host.
     sampled: list[Tensor] = field(default_factory=list)
     report: Tensor | None = None
+    replies: Tensor | None = None
     # If the routing is recorded: what each of this rank's stages chose in each pass.
     chosen: dict[Stage, list[Tensor]] = field(default_factory=dict)
 
@@ -51,10 +56,13 @@ class DecodingPipeline:
     Both stay on the device. The hosts learn what was sampled only when a burst ends.
     """
 
-    def __init__(self, stages: Sequence[Stage], sampling: Sampling, graphs: Graphs) -> None:
+    def __init__(
+        self, stages: Sequence[Stage], sampling: Sampling, graphs: Graphs, relay: ReplyRelay
+    ) -> None:
         self._stages = stages  # This rank's virtual stages.
         self._sampling = sampling
         self._graphs = graphs
+        self._relay = relay
         self._topology = stages[0].topology
         self._running: dict[DecodingBatch, _RunningBurst] = {}
         self._sends: dict[DecodingBatch, list[dist.Work | None]] = {}  # Not yet waited for.
@@ -71,6 +79,8 @@ class DecodingPipeline:
                         batches.remove(batch)
                     else:
                         self._forward(stage, batch)
+            if batches and all(self._running[batch].is_idle for batch in batches):
+                time.sleep(_IDLE_S)
 
     def _advance(self, batch: DecodingBatch) -> bool:
         """Begin the batch's next pass, if it has one."""
@@ -82,27 +92,35 @@ class DecodingPipeline:
         self._send_alone()
         if running:
             self._absorb(batch, self._running.pop(batch))
-        has_work = torch.tensor(int(batch.has_work))
+        burst = batch.next_burst()
+        flags = torch.tensor([batch.has_work, bool(burst.sequences)], dtype=torch.int64)
         if self._topology.ep.size() > 1:
             # Other replicas need this one's experts, so it runs padding until they too are done.
-            dist.all_reduce(has_work, group=self._topology.replicas)
+            dist.all_reduce(flags, group=self._topology.replicas)
+        has_work, computes = flags.tolist()
         if not has_work:
             self._finish_sends(batch)
             return False
-        burst = batch.next_burst()
-        self._running[batch] = _RunningBurst(burst, burst.input_ids)
+        self._running[batch] = _RunningBurst(burst, burst.input_ids, is_idle=not computes)
         return True
 
     def _absorb(self, batch: DecodingBatch, done: _RunningBurst) -> None:
         shape = len(done.burst.sequences), len(done.burst.positions), 3
-        report = done.report
-        if report is None:
-            pp = self._topology.pp
-            report = torch.empty(math.prod(shape) + 1, dtype=torch.float64)
-            dist.recv(report, group=pp, group_src=pp.size() - 1, tag=_SAMPLED_TAG)
-        batch.absorb(done.burst, report[:-1].view(shape).numpy(), self._routing(done))
-        if report[-1]:
+        report, replies = done.report, done.replies
+        if report is None or replies is None:
+            report = self._from_last_stage(torch.empty(math.prod(shape) + 2, dtype=torch.float64))
+            replies = self._from_last_stage(torch.empty(int(report[-1]), dtype=torch.int32))
+        batch.absorb(done.burst, report[:-2].view(shape).numpy(), self._routing(done))
+        self._relay.deliver(batch, replies.numpy())
+        if report[-2]:
             batch.abandon()
+        self._relay.ask(batch)
+
+    def _from_last_stage(self, values: Tensor) -> Tensor:
+        pp = self._topology.pp
+        if len(values):
+            dist.recv(values, group=pp, group_src=pp.size() - 1, tag=_SAMPLED_TAG)
+        return values
 
     def _routing(self, done: _RunningBurst) -> NDArray[np.int16] | None:
         """On the host, as [tokens, passes, columns]. The burst is over, so the wait is short."""
@@ -116,6 +134,11 @@ class DecodingPipeline:
 
     def _forward(self, stage: Stage, batch: DecodingBatch) -> None:
         running = self._running[batch]
+        if running.is_idle:
+            if stage.post_process:
+                self._finish_sends(batch)
+                self._report(batch, running)
+            return
         burst = running.burst
         inputs = self._inputs(stage, running)
         if stage is self._stages[0]:
@@ -192,17 +215,26 @@ class DecodingPipeline:
     def _report(self, batch: DecodingBatch, done: _RunningBurst) -> None:
         """Tell every stage's host what the burst sampled. Only here does a host wait for a GPU.
 
-        One more number says whether to stop, so that all ranks of the replica do so together.
+        The report also says whether to stop, and which replies have arrived, so that all ranks of
+        the replica act on those together.
         """
         tp, pp = self._topology.tp, self._topology.pp
-        sampled = torch.stack(done.sampled, dim=1)[: len(done.burst.sequences)].cpu()
-        should_stop = torch.tensor([heartbeat.should_interrupt()], dtype=torch.float64)
+        sampled = torch.empty(0, dtype=torch.float64)
+        if done.sampled:
+            sampled = torch.stack(done.sampled, dim=1)[: len(done.burst.sequences)].cpu()
+        replies = torch.from_numpy(self._relay.take_arrived(batch))
+        news = torch.tensor([heartbeat.should_interrupt(), len(replies)], dtype=torch.float64)
         if tp.size() > 1:
-            dist.broadcast(should_stop, group=tp, group_src=0)
-        done.report = torch.cat([sampled.flatten(), should_stop])
+            dist.broadcast(news, group=tp, group_src=0)
+            if tp.rank():
+                replies = replies.new_empty(int(news[1]))
+            if len(replies):
+                dist.broadcast(replies, group=tp, group_src=0)
+        done.report, done.replies = torch.cat([sampled.flatten(), news]), replies
         for rank in range(pp.rank()):
-            send = dist.isend(done.report, group=pp, group_dst=rank, tag=_SAMPLED_TAG)
-            self._sends.setdefault(batch, []).append(send)
+            for values in filter(len, (done.report, replies)):
+                send = dist.isend(values, group=pp, group_dst=rank, tag=_SAMPLED_TAG)
+                self._sends.setdefault(batch, []).append(send)
 
     def _send_on(self, batch: DecodingBatch, output: Tensor) -> None:
         pp = self._topology.pp

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from contextlib import closing
 from dataclasses import replace
 from functools import cached_property
+from itertools import product
 
 import torch
 from transformers import PreTrainedTokenizerBase
@@ -19,12 +20,13 @@ from nemo_like.engine.decoding.bursts import BurstShapes
 from nemo_like.engine.decoding.graphs import Graphs
 from nemo_like.engine.decoding.kv_cache import KVCache
 from nemo_like.engine.decoding.pipelining import DecodingPipeline
+from nemo_like.engine.decoding.replies import ReplyRelay, begin_episodes
 from nemo_like.engine.decoding.sampling import sampling_bytes
 from nemo_like.engine.decoding.sequences import Limits, StopFinder
 from nemo_like.engine.decoding.trajectories import Finished, share_trajectories
 from nemo_like.engine.interruption import raise_if_interrupted
 from nemo_like.engine.model import MegatronModel
-from nemo_like.interfaces import Request, Sampling
+from nemo_like.interfaces import Episodes, Request, Sampling
 from nemo_like.planning.decoding import USUAL_CACHE_BYTES, CacheSize
 from nemo_like.planning.packing import Packing
 from nemo_like.sample import Trajectory
@@ -52,23 +54,28 @@ class NativeSampler:
         self._weights_version = version
 
     def sample(
-        self, requests: Sequence[Request], count: int, sampling: Sampling
+        self,
+        requests: Sequence[Request],
+        count: int,
+        sampling: Sampling,
+        episodes: Episodes | None = None,
     ) -> list[list[Trajectory]]:
         if not self._model.setup.source.architecture.routed_layers:
             sampling = replace(sampling, reports_routing=False)
         replicas = self._topology.replicas
-        share = list(enumerate(requests))[replicas.rank() :: replicas.size()]
+        share = dict(list(enumerate(requests))[replicas.rank() :: replicas.size()])
+        if episodes is not None:
+            share = begin_episodes(episodes, share, self._topology)
         # There is one batch for each pipeline stage, so that none stands idle.
         pp = self._topology.pp.size()
-        parts = [dict(share[first::pp]) for first in range(pp)]
+        parts = [dict(list(share.items())[first::pp]) for first in range(pp)]
         sizes, cache_bytes = self._cache_sizes(parts, count, sampling)
-        finished = self._decode(parts, sizes, count, sampling)
+        finished = self._decode(parts, sizes, count, sampling, episodes)
         if cache_bytes > USUAL_CACHE_BYTES:
             torch.cuda.empty_cache()  # A reward model in another process may need that memory next.
         raise_if_interrupted()
         columns = self._model.routing_columns if sampling.reports_routing else 0
-        version = self._weights_version
-        return share_trajectories(finished, requests, count, self._topology, version, columns)
+        return share_trajectories(finished, share, self._topology, self._weights_version, columns)
 
     def _cache_sizes(
         self, parts: Sequence[dict[int, Request]], count: int, sampling: Sampling
@@ -84,8 +91,11 @@ class NativeSampler:
         )
         sizes = []
         for requests in parts:
-            lengths = [len(request.prompt) for request in requests.values()]
-            sizes.append(budget.fit(lengths, count, sampling.max_new_tokens))
+            lengths, group = [len(request.prompt) for request in requests.values()], count
+            if any(request.endings for request in requests.values()):
+                members = product(requests.values(), range(count))
+                lengths, group = [len(request.prompt_of(member)) for request, member in members], 1
+            sizes.append(budget.fit(lengths, group, sampling.max_new_tokens))
         cost = budget.rank_costs[self._topology.pp.rank()]
         return sizes, sum(size.bytes_at(cost) for size in sizes)
 
@@ -96,19 +106,27 @@ class NativeSampler:
         sizes: Sequence[CacheSize],
         count: int,
         sampling: Sampling,
+        episodes: Episodes | None,
     ) -> Finished:
         self._model.prepare_inference()
         stages = self._model.stages
         rope_switch = stages[0].architecture.rope_switch
-        limits = Limits(sampling.max_new_tokens, self._stop_finder(sampling), rope_switch)
+        has_turns = episodes is not None
+        limits = Limits(
+            sampling.max_new_tokens, self._stop_finder(sampling), rope_switch, has_turns
+        )
+        shapes = self._shapes
+        if has_turns and self._has_mixers:  # Passes after a turn's end would spoil its states.
+            shapes = replace(shapes, passes=1)
+        relay = ReplyRelay(episodes if self._topology.leads_weights else None)
         batches = []
         for requests, size in zip(parts, sizes, strict=True):
             cache = KVCache(size, self._topology.device)
-            batches.append(DecodingBatch(requests, count, limits, self._shapes, cache))
+            batches.append(DecodingBatch(requests, count, limits, shapes, cache))
         weights = [weight for stage in stages for weight in stage.parameters()]
         # The embedding comes last: it may never be multiplied.
         with constant_weights(reversed(weights)), closing(self._graphs):
-            DecodingPipeline(stages, sampling, self._graphs).run(batches)
+            DecodingPipeline(stages, sampling, self._graphs, relay).run(batches)
         finished: Finished = {}
         for batch in batches:
             finished |= batch.finished
@@ -126,6 +144,11 @@ class NativeSampler:
             vocab = self._model.stages[0].architecture.vocab
             free -= sampling_bytes(rows, vocab, sampling.top_p < 1 and not sampling.top_k)
         return min(from_all_ranks(max(int(_SHARE_OF_FREE_MEMORY * free), 0)))
+
+    @cached_property
+    def _has_mixers(self) -> bool:
+        model = self._model.setup.source.architecture
+        return any(model.layer_sizes(index).state_values for index in range(model.layers))
 
     @cached_property
     def _shapes(self) -> BurstShapes:

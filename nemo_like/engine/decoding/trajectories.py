@@ -3,22 +3,22 @@
 The ranks tell each other only a few numbers about each completion, such as its length.
 """
 
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Mapping
+from dataclasses import replace
 
-from nemo_like.collectives import from_all_ranks
-from nemo_like.engine.decoding.sequences import FinishedSequence
+from nemo_like.collectives import from_all_ranks, own_rank
+from nemo_like.engine.decoding.sequences import FinishedSequence, Key
 from nemo_like.engine.topology import Topology
 from nemo_like.interfaces import Request
 from nemo_like.sample import Trajectory
 
-# By the index of the request, and then of the completion within its group.
-Finished = dict[tuple[int, int], FinishedSequence]
+Finished = dict[Key, FinishedSequence]
 
 
 def share_trajectories(
     finished: Finished,
-    requests: Sequence[Request],
-    count: int,
+    own_requests: Mapping[int, Request],
     topology: Topology,
     weights_version: int,
     routing_columns: int,
@@ -27,22 +27,25 @@ def share_trajectories(
     owned = {}
     if topology.leads_weights:
         for key, sequence in finished.items():
-            owned[key] = (sequence.completion_length, sequence.truncated, sequence.entropy)
-    trajectories = {}
-    for owner, share in enumerate(from_all_ranks(owned)):
-        for key, (length, truncated, entropy) in share.items():
-            trajectories[key] = Trajectory(
-                prompt_length=len(requests[key[0]].prompt),
-                completion_length=length,
-                target_count=length,
-                truncated=truncated,
-                entropy=entropy,
+            prompt_length = len(sequence.sample) - sequence.completion_length
+            owned[key] = Trajectory(
+                prompt_length=prompt_length,
+                completion_length=sequence.completion_length,
+                target_count=sequence.sample.target_count,
+                truncated=sequence.truncated,
+                entropy=sequence.entropy,
                 weights_version=weights_version,
-                owner=owner,
-                sample=finished[key].sample if key in finished else None,
-                routing_columns=routing_columns,
+                owner=own_rank(),
+                sample=None,
+                unshared_length=prompt_length - len(own_requests[key[0]].prompt),
             )
-    groups = []
-    for request in range(len(requests)):
-        groups.append([trajectories[request, member] for member in range(count)])
-    return groups
+    trajectories: dict[Key, Trajectory] = {}
+    for share in from_all_ranks(owned):
+        trajectories |= share
+    groups = defaultdict(list)
+    for key in sorted(trajectories):
+        sample = finished[key].sample if key in finished else None
+        groups[key[0]].append(
+            replace(trajectories[key], sample=sample, routing_columns=routing_columns)
+        )
+    return list(groups.values())

@@ -33,6 +33,10 @@ class LayerPages(NamedTuple):
         for pages, new in zip(self, (k, v), strict=True):
             pages.flatten(1, 2).index_copy_(1, slots, new[: len(slots)].transpose(0, 1))
 
+    def read(self, slots: Tensor) -> list[Tensor]:
+        """Keys and values, as [tokens, KV heads, dim]."""
+        return [pages.flatten(1, 2).transpose(0, 1).index_select(0, slots) for pages in self]
+
 
 class Place(NamedTuple):
     """Where the cache holds the past of a completion."""

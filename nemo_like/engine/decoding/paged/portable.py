@@ -57,9 +57,9 @@ class LengthBuckets:
         return list(map(self._bucket, buckets))
 
     def _width(self, group: list[int]) -> int:
-        """In pages. The completions of one prompt have started together, and are equally long."""
-        place = self._places[group[0]]
-        return len(place.prompt_pages) + len(place.own_pages)
+        """In pages, of the longest of one prompt's completions."""
+        own_pages = max(len(self._places[row].own_pages) for row in group)
+        return len(self._places[group[0]].prompt_pages) + own_pages
 
     def _bucket(self, groups: list[list[int]]) -> _Bucket:
         largest_group = max(map(len, groups))
