@@ -4,11 +4,8 @@ It runs no code of the user's, so it is never stuck. When the worker ends, or th
 kills every process that the worker started, however deep.
 """
 
-import ctypes
 import os
 import signal
-import sys
-import time
 from collections.abc import Callable
 from contextlib import suppress
 from multiprocessing.connection import Connection
@@ -16,11 +13,10 @@ from multiprocessing.connection import Connection
 import psutil
 
 from nemo_like.lifeline import is_cut
+from nemo_like.user_code.process_tree import adopt_orphans, kill_descendants
 from nemo_like.user_code.serving import serve
 
 _POLL_S = 0.05
-_PR_SET_CHILD_SUBREAPER = 36
-_MOST_SWEEPS = 100
 
 
 def main(lifeline: int, calls_fd: int, status_fd: int) -> None:
@@ -52,8 +48,7 @@ def keep_program(lifeline: int, command: list[str]) -> None:
 
 def _fork(lifeline: int) -> int:
     _reset_signals()
-    if sys.platform == "linux":  # Orphans become our children, so a daemon cannot slip away.
-        ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
+    adopt_orphans()
     worker_pid = os.fork()
     if worker_pid == 0:
         os.close(lifeline)
@@ -66,7 +61,8 @@ def _keep(worker_pid: int, lifeline: int, report: Callable[[int | None], None]) 
         for number in signal.valid_signals() - {signal.SIGKILL, signal.SIGSTOP, signal.SIGCHLD}:
             signal.signal(number, signal.SIG_IGN)
         status = _wait_for_end(worker_pid, lifeline)
-        _kill_descendants()
+        kill_descendants(psutil.Process())
+        _reap()
         report(status)
     finally:
         os.killpg(0, signal.SIGKILL)  # This process too. It leads a group of its own.
@@ -100,15 +96,3 @@ def _reap() -> dict[int, int]:
                 break
             ended[pid] = os.waitstatus_to_exitcode(wait_status)
     return ended
-
-
-def _kill_descendants() -> None:
-    for _ in range(_MOST_SWEEPS):  # One of them may start another just before it dies.
-        descendants = psutil.Process().children(recursive=True)
-        if not descendants:
-            return
-        for process in descendants:
-            with suppress(psutil.Error):
-                process.kill()
-        time.sleep(0.005)
-        _reap()

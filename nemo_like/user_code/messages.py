@@ -15,7 +15,7 @@ class Call:
 
     function: Callable[..., Any]
     arguments: tuple[Any, ...]
-    seed: int  # For random, numpy and torch.
+    seed: int | None  # For random, numpy and torch. None leaves their streams as they are.
 
 
 @dataclass(frozen=True)
@@ -24,6 +24,18 @@ class CallBatch:
 
     calls: dict[int, Call]  # By their numbers.
     limit_s: float
+
+
+@dataclass(frozen=True)
+class ForkRequest:
+    """The socket over which the new fork is to serve follows this message."""
+
+
+@dataclass(frozen=True)
+class Question:
+    """In the middle of a call, the worker waits for the rank to answer this."""
+
+    content: Any
 
 
 @dataclass(frozen=True)
@@ -43,6 +55,7 @@ class Failure:
 
     reason: str
     timed_out: bool = False
+    message: str | None = None  # If it raised: the exception's own text, which names no file.
 
 
 TIMED_OUT = Failure("it took too long", timed_out=True)

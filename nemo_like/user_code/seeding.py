@@ -20,7 +20,9 @@ class Seeder:
         self._seed = 0
         sys.meta_path.insert(0, self)
 
-    def seed(self, seed: int) -> None:
+    def seed(self, seed: int | None) -> None:
+        if seed is None:
+            return
         self._seed = seed
         random.seed(seed)
         for name, function in _SEED_FUNCTIONS.items():

@@ -7,30 +7,57 @@ import asyncio
 import inspect
 import os
 import sys
-import traceback
+import threading
 from collections.abc import Awaitable
 from multiprocessing.connection import Connection
 from typing import Any
 
-from nemo_like.user_code.messages import TIMED_OUT, CallBatch, CallFinished, CallStarted, Failure
+from nemo_like.user_code import fork_serving
+from nemo_like.user_code.failures import as_failure
+from nemo_like.user_code.messages import (
+    TIMED_OUT,
+    CallBatch,
+    CallFinished,
+    CallStarted,
+    ForkRequest,
+    Question,
+)
 from nemo_like.user_code.seeding import Seeder
+
+_rank: Connection
+_asking = threading.Lock()  # A call may ask from several threads.
 
 
 def serve(rank: Connection) -> None:
+    global _rank
+    _rank = rank
     sys.argv = rank.recv()
-    runner = _CallRunner(rank)
+    seeder = Seeder()
+    runner = _CallRunner(rank, seeder)
     try:
-        while batch := rank.recv():
-            runner.run(batch)
+        while message := rank.recv():
+            if not isinstance(message, ForkRequest):
+                runner.run(message)
+            elif own_connection := fork_serving.fork(rank):
+                fork_serving.serve(own_connection, seeder)
+                return
     except (EOFError, ConnectionError):  # The rank has gone.
         return
+    fork_serving.wait_for_forks()
+
+
+def ask_rank(content: Any) -> Any:
+    """Only during a call, and not in a fork."""
+    with _asking:
+        _rank.send(Question(content))
+        return _rank.recv()
 
 
 class _CallRunner:
-    def __init__(self, rank: Connection) -> None:
+    def __init__(self, rank: Connection, seeder: Seeder) -> None:
         self._rank = rank
         self._pid = os.getpid()
-        self._seeder = Seeder()
+        self._seeder = seeder
         # One loop serves the worker's whole life, as the clients that users keep are bound to it.
         self._loop = asyncio.new_event_loop()
 
@@ -42,7 +69,7 @@ class _CallRunner:
             try:
                 result = call.function(*call.arguments)
             except BaseException as error:
-                result = self._failure(error)
+                result = as_failure(error, self._pid)
             if inspect.isawaitable(result):
                 awaitables[number] = result
             else:
@@ -61,17 +88,5 @@ class _CallRunner:
             async with limit:
                 result = await awaitable
         except BaseException as error:
-            result = TIMED_OUT if limit.expired() else self._failure(error)
+            result = TIMED_OUT if limit.expired() else as_failure(error, self._pid)
         self._rank.send(CallFinished(number, result))
-
-    def _failure(self, error: BaseException) -> Failure:
-        if os.getpid() != self._pid:  # A fork of the user's is on its way out.
-            raise error
-        frames = traceback.extract_tb(error.__traceback__)
-        if isinstance(error, SystemExit):
-            # Name the line that began it, and not one inside argparse.
-            frames[:] = [frame for frame in frames if not frame.filename.endswith("/argparse.py")]
-            what = f"it called sys.exit({error.code!r})"
-        else:
-            what = repr(error)
-        return Failure(f"{what:.1000} at {frames[-1].filename}:{frames[-1].lineno}")

@@ -35,27 +35,41 @@ def import_source(source: str) -> ModuleType:
 
 def source_digest(source: str) -> str | None:
     """A hash of the file and of the neighbours that it imports. None of them is run."""
+    code_by_file = _own_code(source)
+    if not code_by_file:
+        return None
+    return hashlib.sha256(b"".join(code_by_file.values())).hexdigest()[:12]
+
+
+def forget_source(source: str) -> None:
+    """The next `import_source` runs the file and those neighbours again, but no library."""
+    files = set(map(str, _own_code(source)))
+    for name, module in list(sys.modules.items()):
+        if getattr(module, "__dict__", {}).get("__file__") in files:
+            del sys.modules[name]
+
+
+def _own_code(source: str) -> dict[Path, bytes]:
     if source.endswith(".py"):
         main_file: Path | None = Path(source).expanduser()
     else:
         main_file = _module_file(source)
     if main_file is None or not main_file.is_file():
-        return None
+        return {}
     main_file = main_file.absolute()
     import_root = _import_root(source, main_file)
-    digest = hashlib.sha256()
+    code_by_file = {}
     files = [main_file]
     for file in files:  # The list grows as imports are found.
         try:
-            code = file.read_bytes()
-            digest.update(code)
+            code = code_by_file[file] = file.read_bytes()
             imported = list(_imported_files(ast.parse(code), file, import_root))
         except (OSError, SyntaxError, ValueError):  # Importing it will say what is wrong.
             continue
         for imported_file in imported:
             if imported_file not in files:
                 files.append(imported_file)
-    return digest.hexdigest()[:12]
+    return code_by_file
 
 
 def _import_root(source: str, main_file: Path) -> Path | None:

@@ -11,20 +11,30 @@ import struct
 import subprocess
 import sys
 import time
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from itertools import islice
 from multiprocessing.connection import Connection, Pipe
+from multiprocessing.reduction import send_handle
 from typing import Any
 from weakref import WeakSet
 
 from nemo_like import heartbeat
 from nemo_like.lifeline import Lifeline
-from nemo_like.user_code.messages import TIMED_OUT, Call, CallBatch, CallStarted, Failure
+from nemo_like.user_code.messages import (
+    TIMED_OUT,
+    Call,
+    CallBatch,
+    CallStarted,
+    Failure,
+    ForkRequest,
+    Question,
+)
 
 _WAVE_SIZE = 64  # Calls are sent in waves of this many, whose async calls run together.
 _MOST_LOSSES = 3  # Workers lost in a row. After these the rest of a wave is given up.
 _POLL_S = 0.1
+_LEAST_IMPORT_LIMIT_S = 120.0
 _GRACE_S = 2.0  # For an idle worker to exit, and for a busy one to report an async time-out.
 _FROZEN_S = 10  # A process that does not take or finish a message in this time never will.
 
@@ -34,6 +44,8 @@ _BOOTSTRAP = (
     "from nemo_like.user_code.keeper import main; main(*map(int, sys.argv[1:4]))"
 )
 
+Answerer = Callable[[Any], Any]  # From the content of a `Question` to its answer.
+
 _workers: WeakSet["Worker"] = WeakSet()
 
 
@@ -41,6 +53,26 @@ def close_workers() -> None:
     """Let this rank's workers exit in good order. Otherwise they are killed when the rank ends."""
     for worker in list(_workers):
         worker.close()
+
+
+def import_limit_s(call_limit_s: float) -> float:
+    """Importing may load a model, so it gets much longer than a call."""
+    return max(10 * call_limit_s, _LEAST_IMPORT_LIMIT_S)
+
+
+def describe_import_failure(failure: Failure, limit_s: float, limit_key: str) -> str:
+    if failure.timed_out:
+        return f"it took over {limit_s:g} s. Raise {limit_key} if it needs longer"
+    if "sys.exit" in failure.reason:
+        cure = 'Put what only a script should do under `if __name__ == "__main__":`'
+        return f"{failure.reason}. {cure}"
+    return failure.reason
+
+
+def describe_exit(status: int) -> str:
+    if status >= 0:
+        return f"its process exited with status {status}"
+    return f"its process was ended by signal {-status} ({signal.strsignal(-status)})"
 
 
 class _WorkerLost(Exception):
@@ -82,7 +114,9 @@ class Worker:
             self.close()
         return result
 
-    def run(self, calls: Sequence[Call], limit_s: float) -> list[Any]:
+    def run(
+        self, calls: Sequence[Call], limit_s: float, answer: Answerer | None = None
+    ) -> list[Any]:
         """The result of each call, or a Failure. Async calls run at the same time.
 
         Raises heartbeat.Interrupted, on this rank alone, if the run should stop.
@@ -90,31 +124,51 @@ class Worker:
         results: dict[int, Any] = {}
         for start in range(0, len(calls), _WAVE_SIZE):
             wave = dict(enumerate(calls[start : start + _WAVE_SIZE], start))
-            self._run_wave(wave, limit_s, results)
+            self._run_wave(wave, limit_s, answer, results)
         return [results[number] for number in range(len(calls))]
+
+    def fork(self) -> tuple[int, Connection] | Failure:
+        """A new fork of the worker: its pid, and the connection over which it takes calls."""
+        process = self._live_process()
+        if isinstance(process, Failure):
+            return process
+        try:
+            return process.fork()
+        except _WorkerLost as lost:
+            return lost.failure
 
     def close(self) -> None:
         if self._process is not None:
             self._process.close()
             self._process = None
 
-    def _run_wave(self, waiting: dict[int, Call], limit_s: float, results: dict[int, Any]) -> None:
+    def _live_process(self) -> "_WorkerProcess | Failure":
+        if self._process is None or self._process.has_ended():
+            started = self.start()
+            if isinstance(started, Failure):
+                return Failure(f"it could not be imported again: {started.reason}")
+        assert self._process is not None
+        return self._process
+
+    def _run_wave(
+        self,
+        waiting: dict[int, Call],
+        limit_s: float,
+        answer: Answerer | None,
+        results: dict[int, Any],
+    ) -> None:
         """Move each call from `waiting` to `results`, through as many processes as that takes."""
         losses_in_a_row = 0
         calls_at_once = len(waiting)
         may_repeat = True
         while waiting:
-            if self._process is None or self._process.has_ended():
-                started = self.start()
-                if isinstance(started, Failure):
-                    failure = Failure(f"it could not be imported again: {started.reason}")
-                    results |= dict.fromkeys(waiting, failure)
-                    return
-            process = self._process
-            assert process is not None
+            process = self._live_process()
+            if isinstance(process, Failure):
+                results |= dict.fromkeys(waiting, process)
+                return
             batch = CallBatch(dict(islice(waiting.items(), calls_at_once)), limit_s)
             try:
-                for number, result in process.run(batch):
+                for number, result in process.run(batch, answer):
                     results[number] = result
                     del waiting[number]
                     losses_in_a_row = 0
@@ -131,17 +185,23 @@ class Worker:
                         del waiting[number]
 
 
+def _socket_pair() -> tuple[Connection, socket.socket]:
+    """The rank's end, and the other process's."""
+    rank_end, other_end = socket.socketpair()
+    # A frozen process must not hold the rank in the middle of a message.
+    for option in (socket.SO_SNDTIMEO, socket.SO_RCVTIMEO):
+        rank_end.setsockopt(socket.SOL_SOCKET, option, struct.pack("ll", _FROZEN_S, 0))
+    rank_end.setblocking(True)
+    other_end.setblocking(True)
+    return Connection(rank_end.detach()), other_end
+
+
 class _WorkerProcess:
     """One worker process and its keeper. Methods that raise have ended both."""
 
     def __init__(self) -> None:
-        rank_end, calls_end = socket.socketpair()
-        # A frozen worker must not hold the rank in the middle of a message.
-        for option in (socket.SO_SNDTIMEO, socket.SO_RCVTIMEO):
-            rank_end.setsockopt(socket.SOL_SOCKET, option, struct.pack("ll", _FROZEN_S, 0))
-        rank_end.setblocking(True)
-        calls_end.setblocking(True)
-        self._calls = Connection(rank_end.detach())
+        self._calls, calls_end = _socket_pair()
+        self._forks: WeakSet[Connection] = WeakSet()
         self._lifeline = Lifeline()
         self._status_pipe, status_end = Pipe(duplex=False)
         with calls_end, status_end:
@@ -161,7 +221,7 @@ class _WorkerProcess:
         """Between batches, there is nothing to read unless the worker has gone."""
         return self._calls.closed or self._calls.poll()
 
-    def run(self, batch: CallBatch) -> Iterable[tuple[int, Any]]:
+    def run(self, batch: CallBatch, answer: Answerer | None) -> Iterable[tuple[int, Any]]:
         """Each call's number and result, as soon as it finishes."""
         unfinished = list(batch.calls)
         self.suspects = unfinished[:1]
@@ -170,7 +230,7 @@ class _WorkerProcess:
         limit_s = between_calls_s
         is_awaiting = False  # The async calls run together, after all the others.
         while unfinished:
-            message = self.receive(limit_s)
+            message = self.receive(limit_s, answer)
             heartbeat.beat()
             if isinstance(message, CallStarted) and message.number is not None:
                 self.suspects = [message.number]
@@ -184,13 +244,24 @@ class _WorkerProcess:
             self.suspects = list(unfinished) if is_awaiting else unfinished[:1]
             limit_s = between_calls_s
 
-    def send(self, batch: CallBatch) -> None:
+    def fork(self) -> tuple[int, Connection] | Failure:
+        connection, fork_end = _socket_pair()
+        with fork_end:
+            self.send(ForkRequest())
+            with suppress(OSError):  # Receiving will find out what happened.
+                send_handle(self._calls, fork_end.fileno(), self._keeper.pid)
+        pid = self.receive(_FROZEN_S)
+        self._forks.add(connection)
+        return pid if isinstance(pid, Failure) else (pid, connection)
+
+    def send(self, message: Any) -> None:
         try:
-            self._calls.send(batch)
+            self._calls.send(message)
         except OSError:
             raise self._death() from None
 
-    def receive(self, limit_s: float) -> Any:
+    def receive(self, limit_s: float, answer: Answerer | None = None) -> Any:
+        """The next message that is no question."""
         deadline = time.monotonic() + limit_s
         while True:
             if heartbeat.should_interrupt():
@@ -198,9 +269,13 @@ class _WorkerProcess:
                 raise heartbeat.Interrupted
             if self._calls.poll(min(_POLL_S, limit_s)):
                 try:
-                    return self._calls.recv()
+                    message = self._calls.recv()
                 except (EOFError, OSError):
                     raise self._death() from None
+                if not isinstance(message, Question):
+                    return message
+                assert answer is not None
+                self.send(answer(message.content))
             if time.monotonic() > deadline:
                 self._kill()
                 raise _WorkerLost(TIMED_OUT)
@@ -209,6 +284,8 @@ class _WorkerProcess:
         """The worker exits as a script does, so the user's files and executors are closed."""
         if self._calls.closed:
             return
+        for connection in self._forks:
+            connection.close()
         with suppress(OSError):
             self._calls.send(None)
         self._status_pipe.poll(_GRACE_S)
@@ -217,10 +294,8 @@ class _WorkerProcess:
     def _death(self) -> _WorkerLost:
         self._status_pipe.poll(_GRACE_S)
         status = self._kill()
-        if status >= 0:
-            return _WorkerLost(Failure(f"its process exited with status {status}"))
-        reason = f"its process was ended by signal {-status} ({signal.strsignal(-status)})"
-        return _WorkerLost(Failure(reason), by_stop_signal=-status in heartbeat.STOP_SIGNALS)
+        by_stop_signal = -status in heartbeat.STOP_SIGNALS
+        return _WorkerLost(Failure(describe_exit(status)), by_stop_signal)
 
     def _kill(self) -> int:
         """End both. Returns the worker's exit status, or minus the signal that ended it."""
