@@ -34,7 +34,7 @@ class Scripted:
     def __init__(self, *replies):
         self.replies = replies
 
-    def sample(self, requests, count, sampling):
+    def sample(self, requests, count, sampling, episodes):
         replies = cycle(self.replies)
         groups = []
         for request in requests:

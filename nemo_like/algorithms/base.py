@@ -33,6 +33,8 @@ class RunContext:
     source: ModelSource
     seed: int
     total_steps: int
+    batch_size: int
+    longest_sample: int  # The most tokens that the job can train in one sample.
 
 
 @dataclass

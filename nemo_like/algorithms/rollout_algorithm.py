@@ -11,6 +11,9 @@ from nemo_like.data.store.dataset import Dataset
 from nemo_like.interfaces import Models, Trainer
 from nemo_like.metrics import Metrics
 from nemo_like.rollout.config import RolloutConfig
+from nemo_like.rollout.episodes.chat import EpisodeChat
+from nemo_like.rollout.episodes.episode import EpisodeSetup
+from nemo_like.rollout.episodes.toolbox import Toolbox
 from nemo_like.rollout.groups import Group, finite_mean
 from nemo_like.rollout.rollouts import Rollouts
 
@@ -30,6 +33,7 @@ class RolloutAlgorithm(Algorithm):
             context.seed,
             context.total_steps,
             answer_is_named=any("answer" in source.columns for source in sources),
+            episodes=_episode_setup(config, context),
         )
 
     def collect(self, rows: Sequence[int], step: int, models: Models) -> Experience:
@@ -49,3 +53,15 @@ class RolloutAlgorithm(Algorithm):
             for name, rows in self.validation_rows(metric).items():
                 metrics[name] = finite_mean(by_row[rows])
         return Validation(metrics, records, is_unscored=metrics["val/unscored"] == 1)
+
+
+def _episode_setup(config: RolloutConfig, context: RunContext) -> EpisodeSetup | None:
+    if context.corpus.tools is None:
+        return None
+    return EpisodeSetup(
+        config,
+        EpisodeChat(context.source, context.data_config, context.corpus.tools),
+        Toolbox(config),
+        longest_prompt=context.longest_sample - config.max_new_tokens,
+        episodes_in_a_step=context.batch_size * config.group_size,
+    )

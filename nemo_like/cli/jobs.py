@@ -13,6 +13,7 @@ from nemo_like.cli.folders import launched_run_dir
 from nemo_like.cli.messages import explain
 from nemo_like.cli.origins import origins_of
 from nemo_like.config import Config
+from nemo_like.config.algorithm import algorithm_keys
 from nemo_like.config.checks import check
 from nemo_like.errors import RunError, UserError
 from nemo_like.runtime import console, signals
@@ -52,7 +53,8 @@ def to_config(composed: DictConfig) -> Config:
             f"algorithm.name={config.algorithm.name} cannot be set as a key, because it decides "
             f"which keys there are. Use algorithm={config.algorithm.name}."
         )
-    config = replace(config, given=frozenset(origins.given))
+    algorithm = config.algorithm.with_defaults(algorithm_keys(origins.given))
+    config = replace(config, algorithm=algorithm, given=frozenset(origins.given))
     check(config)
     if "data.train" not in config.given and not origins.model_is_preset:
         # The demo rows are only for trying the presets out.

@@ -81,6 +81,14 @@ class AlgorithmConfig:
     def check(self, batch_size: int) -> None:
         """Raise a UserError for settings that contradict each other."""
 
+    def with_defaults(self, chosen: Collection[str]) -> Self:
+        """The settings with those defaults that depend on other keys. The user has set `chosen`."""
+        return self
+
+    def tool_schemas(self) -> list[dict[str, Any]] | None:
+        """What every prompt lists, if completions are episodes. This may run users' code."""
+        return None
+
     @property
     def user_functions(self) -> list[str]:
         """The functions that the settings name. A resume reports changes in their code."""

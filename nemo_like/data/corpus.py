@@ -15,6 +15,7 @@ from nemo_like.config.data import DataConfig, Source
 from nemo_like.data.cache import digest
 from nemo_like.data.chat.example_encoder import ExampleEncoder
 from nemo_like.data.chat.row_encoder import RowEncoder
+from nemo_like.data.chat.tools import Tool
 from nemo_like.data.readers.files import find_files, is_folder_of_files, short_list
 from nemo_like.data.store.dataset import Dataset, TokenisedSource
 from nemo_like.data.store.mixture import HoldOut, combine
@@ -37,6 +38,7 @@ class Corpus:
     special_targets: list[int] = field(default_factory=list)
     train_files: list[Path] = field(default_factory=list)
     train_files_digest: str = ""  # A hash of their content in order, whatever their names.
+    tools: list[Tool] | None = None  # The schemas that every prompt lists, in episodes.
 
 
 @dataclass
@@ -61,12 +63,14 @@ def prepare_corpus(
     prompts: bool,
     trains: bool = True,
     hub_cache: Path | None = None,
+    tools: list[Tool] | None = None,
 ) -> Corpus:
     """Tokenise the data or find it in the cache. `max_length` bounds a sample, or a prompt.
 
     With `prompts`, rows become prompts for an algorithm that samples; otherwise, samples.
     Without `trains`, only the rows to score are read, and both data sets hold each of them once.
     `hub_cache` takes downloads in place of the user's Hugging Face cache.
+    `tools` are the schemas that every prompt lists, if completions are episodes.
     """
     if prompts and config.split_turns:
         raise UserError(
@@ -74,7 +78,9 @@ def prepare_corpus(
             "SFT. For one that samples, such as GRPO, give each prompt a row of its own."
         )
     encoder = ExampleEncoder(source, config)
-    row_encoder = partial(RowEncoder, config, encoder, max_length=max_length, prompts=prompts)
+    row_encoder = partial(
+        RowEncoder, config, encoder, max_length=max_length, prompts=prompts, tools=tools
+    )
     notes: list[str] = []
     only_scores = not (trains or config.validation_fraction)
     keys = ["train", "validation"]
@@ -123,6 +129,7 @@ def prepare_corpus(
         special_targets=train.special_targets,
         train_files=_train_files(source_files),
         train_files_digest=train_digest,
+        tools=tools,
     )
 
 

@@ -75,6 +75,14 @@ def least_max_tokens(config: Config, longest: int) -> int:
     return _room_for(config, max(config.data.max_length or 0, longest))
 
 
+def longest_sample(config: Config, model: Architecture) -> int:
+    """The most tokens that a resolved config allows in one sample."""
+    assert config.packing.max_tokens
+    room = config.packing.max_tokens // _least_samples(config)
+    room -= room % config.parallel.pad_multiple
+    return min(room, config.data.max_length or model.context)
+
+
 def _room_for(config: Config, length: int) -> int:
     """The tokens of the smallest microbatch that can be made of samples of this length."""
     return _least_samples(config) * round_up(length, config.parallel.pad_multiple)

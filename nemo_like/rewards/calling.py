@@ -112,6 +112,14 @@ def call(name: str, arguments: dict[str, Any], size: int | None) -> Scored | Awa
     return finish(returned)
 
 
+def one_score(returned: Any) -> Scored:
+    """For a function that scores one completion, and that `call` does not call."""
+    scored = Scored()
+    if not _read_scores([returned], 1, scored):
+        scored.refused = f"{returned!r:.80}"
+    return scored
+
+
 def _read_scores(returned: Any, size: int, scored: Scored) -> bool:
     """Fill in `scored`. False if `returned` is not a score for each completion."""
     if not isinstance(returned, Iterable) or getattr(returned, "ndim", 1) == 0:

@@ -29,6 +29,13 @@ def after_reasoning(reply: str) -> str | None:
     return None if re.search(_OPENER, rest) else rest
 
 
+def split_reasoning(reply: str) -> tuple[str, str]:
+    """The reasoning without its tags, and the text after it."""
+    rest = after_reasoning(reply) or ""
+    reasoning = re.sub(f"{_OPENER}|{_CLOSER}", "", reply.removesuffix(rest))
+    return reasoning.strip(), rest if rest == reply else rest.lstrip()
+
+
 def marks_reasoning(token: str) -> bool:
     """Whether a special token opens or closes reasoning, alone or with others."""
     return any(token in opener or token in closer for opener, closer in _DELIMITERS.items())

@@ -18,6 +18,7 @@ _SCORING_KEYS = (
     *("rewards", "reward_weights", "format_regex", "pass_reward"),
     *("max_new_tokens", "stop", "temperature", "top_p", "top_k"),
 )
+_EPISODE_KEYS = ("tools", "environment", "max_turns", "max_tool_tokens")
 _SHRUNK_NEW_TOKENS = 8
 
 
@@ -28,7 +29,9 @@ class RolloutConfig(AlgorithmConfig):
     group_size: int = setting(
         8, "The number of completions that are sampled for each prompt.", low=2
     )
-    max_new_tokens: int = setting(256, "The most tokens in a completion.", low=1)
+    max_new_tokens: int = setting(
+        256, "The most tokens in a completion, with all its turns and tool replies.", low=1
+    )
     temperature: float = setting(
         1.0, "The temperature of sampling, and of the logprobs that are trained.", low=1e-4
     )
@@ -65,10 +68,39 @@ class RolloutConfig(AlgorithmConfig):
         low=0,
     )
 
+    tools: list[str] = setting(
+        [],
+        "The functions that the model may call, each as `path/file.py:function` or "
+        "`module:function` (docs/agents.md).",
+    )
+    environment: str | None = setting(
+        None,
+        "A class, named in the same way, of which each episode has an instance. Its public methods "
+        "are tools.",
+    )
+    max_turns: int | None = setting(
+        None,
+        "The most assistant turns in an episode. The last turn's calls are not made.",
+        automatic="as many as fit",
+        low=1,
+    )
+    max_tool_tokens: int | None = setting(
+        None,
+        "A tool's reply is cut after this many tokens.",
+        automatic="half of `algorithm.max_new_tokens`",
+        low=1,
+    )
+    tool_timeout_s: float = setting(
+        60.0,
+        "The most seconds that one call of a tool, or a `reset`, may take. Importing the code or "
+        "making an environment may take ten times this, and at least 120 s.",
+        low=1e-3,
+    )
+
     rewards: list[str] = setting(
         ["exact_match"],
         "The functions that score a completion: built-in names, `path/file.py:function` or "
-        "`module:function`.",
+        "`module:function`. With `algorithm.environment` the default is none.",
     )
     reward_weights: list[float] | None = setting(
         None,
@@ -125,6 +157,8 @@ class RolloutConfig(AlgorithmConfig):
         for name, weight in zip(self.reward_names, self.weights, strict=False):
             if weight >= 0:
                 metrics.append(Metric(f"val/rewards/{name}", better="higher"))
+        if self.environment:
+            metrics.append(Metric(f"val/rewards/{self.environment_reward_name}", better="higher"))
         return metrics
 
     @property
@@ -139,16 +173,42 @@ class RolloutConfig(AlgorithmConfig):
         return names
 
     @property
+    def environment_reward_name(self) -> str:
+        """What the environment's own `get_reward` is logged as."""
+        return replace(self, rewards=[*self.rewards, str(self.environment)]).reward_names[-1]
+
+    @property
+    def tool_specs(self) -> list[str]:
+        """The tools and the environment. With any, completions are episodes."""
+        return [*self.tools, self.environment] if self.environment else self.tools
+
+    @property
+    def tool_tokens(self) -> int:
+        return self.max_tool_tokens or math.ceil(self.max_new_tokens / 2)
+
+    @property
     def weights(self) -> list[float]:
         return self.reward_weights or [1.0] * len(self.rewards)
 
     @property
     def user_functions(self) -> list[str]:
-        return self.rewards
+        return [*self.rewards, *self.tool_specs]
 
     @property
     def scoring_settings(self) -> dict[str, Any]:
-        return {key: getattr(self, key) for key in _SCORING_KEYS}
+        keys = _SCORING_KEYS + (_EPISODE_KEYS if self.tool_specs else ())
+        return {key: getattr(self, key) for key in keys}
+
+    def with_defaults(self, chosen: Collection[str]) -> Self:
+        """An environment usually scores its own episodes, and its rows have no answer."""
+        return replace(self, rewards=[]) if self.environment and "rewards" not in chosen else self
+
+    def tool_schemas(self) -> list[dict[str, Any]] | None:
+        if not self.tool_specs:
+            return None
+        from nemo_like.rollout.episodes.toolbox import read_schemas  # It imports this module.
+
+        return read_schemas(self)
 
     def for_resume(
         self, saved: Mapping[str, Any], chosen: Collection[str], batch_size: int
@@ -172,12 +232,21 @@ class RolloutConfig(AlgorithmConfig):
             reward_weights=None,
             format_regex=None,
             resample_rounds=0,
+            tools=[],
+            environment=None,
             replay_routing=False,  # transformers, which is the reference, cannot.
             max_new_tokens=_SHRUNK_NEW_TOKENS if shrinks else self.max_new_tokens,
         )
 
     def check(self, batch_size: int) -> None:
-        if not self.rewards:
+        for key, specs in (("tools", self.tools), ("environment", [self.environment])):
+            for spec in specs:
+                if spec is not None and not all(spec.rpartition(":")):
+                    raise UserError(
+                        f"algorithm.{key}: {spec} names no code. Use path/file.py:name or "
+                        "module:name."
+                    )
+        if not (self.rewards or self.environment):
             raise UserError("algorithm.rewards is empty. Name a reward, such as [exact_match].")
         if self.reward_weights is not None and len(self.reward_weights) != len(self.rewards):
             raise UserError(

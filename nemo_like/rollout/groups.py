@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 import numpy as np
 from numpy.typing import NDArray
 
+from nemo_like.rollout.episodes.counts import EpisodeCounts
 from nemo_like.sample import Trajectory
 
 Scores = NDArray[np.float64]  # One for each completion, with NaN where there is none.
@@ -22,6 +23,7 @@ class GroupScores:
     failures: dict[str, str] = field(default_factory=dict)  # Why a reward gave no scores at all.
     refusals: dict[str, str] = field(default_factory=dict)  # What it returned in place of scores.
     logged: list[tuple[str, float]] = field(default_factory=list)  # The rewards' own metrics.
+    episodes: list[EpisodeCounts] = field(default_factory=list)  # If the completions are episodes.
 
 
 @dataclass(frozen=True)
@@ -36,11 +38,16 @@ class Group:
 
     @property
     def prompt_length(self) -> int:
-        return self.trajectories[0].prompt_length
+        """The tokens that all its prompts begin with. An environment may add others to each."""
+        return self.trajectories[0].prompt_length - self.trajectories[0].unshared_length
 
     @property
     def has_signal(self) -> bool:
         return rewards_differ(self.rewards)
+
+
+def episodes_of(groups: Sequence[Group]) -> list[EpisodeCounts]:
+    return [episode for group in groups for episode in group.scores.episodes]
 
 
 def rewards_differ(rewards: Scores) -> bool:

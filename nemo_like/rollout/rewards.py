@@ -6,6 +6,7 @@ is, and turns a group into the calls that it expects.
 
 import copy
 import zlib
+from abc import ABC, abstractmethod
 from collections import defaultdict
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
@@ -18,8 +19,10 @@ from nemo_like.rewards.built_in import BUILT_IN
 from nemo_like.rewards.calling import Scored, Signature
 from nemo_like.rewards.reasoning import after_reasoning
 from nemo_like.rollout.config import RolloutConfig
+from nemo_like.rollout.episodes import hosting
+from nemo_like.rollout.episodes.episode_set import EpisodeSet
 from nemo_like.user_code.messages import Call, Failure
-from nemo_like.user_code.worker import Worker
+from nemo_like.user_code.worker import Worker, describe_import_failure, import_limit_s
 
 Arguments = dict[str, Any]
 
@@ -34,7 +37,6 @@ _TRL_KEYWORDS = (
 )
 _VERL_KEYWORDS = ("data_source", "solution_str", "ground_truth", "extra_info")
 _VERL_BATCH_KEYWORDS = tuple(f"{name}s" for name in _VERL_KEYWORDS)
-_LEAST_IMPORT_LIMIT_S = 120.0
 
 
 @dataclass(frozen=True)
@@ -42,12 +44,15 @@ class RewardQuery:
     """One group, as the rewards are asked about it."""
 
     arguments: Arguments  # TRL's keywords and the row's columns.
-    ground_truth: Any  # For verl's functions.
+    texts: list[str]  # These two are for verl's functions.
+    ground_truth: Any
     prefill: str  # How the row itself begins the reply.
     identity: tuple[int, ...]  # With a reward's name, this alone seeds its call.
 
 
-def start_rewards(config: RolloutConfig, columns: Collection[str]) -> dict[str, "Reward"]:
+def start_rewards(
+    config: RolloutConfig, columns: Collection[str], environment_scores: bool = False
+) -> dict[str, "Reward"]:
     """By name. The functions of one file or module share a worker, and so its state."""
     by_source = defaultdict(list)
     for spec in config.rewards:
@@ -59,37 +64,77 @@ def start_rewards(config: RolloutConfig, columns: Collection[str]) -> dict[str, 
             )
         by_source[source].append(function)
     started = {source: _start(source, names, config) for source, names in by_source.items()}
-    rewards = {}
+    rewards: dict[str, Reward] = {}
     for name, spec in zip(config.reward_names, config.rewards, strict=True):
         source, _, function = spec.rpartition(":")
         worker, signatures = started[source]
         if function not in signatures:
             raise UserError(f"algorithm.rewards: {source} has no function named {function}.")
-        rewards[name] = Reward(name, spec, worker, signatures[function], config)
-        rewards[name].check_parameters(columns)
+        rewards[name] = reward = FunctionReward(name, spec, worker, signatures[function], config)
+        reward.check_parameters(columns)
+    if environment_scores:
+        rewards[config.environment_reward_name] = EnvironmentReward(config)
+    if not rewards:
+        raise UserError(
+            f"Nothing would score the episodes, as {config.environment} has no `get_reward`. Add "
+            "one, or name a reward in algorithm.rewards, such as [exact_match]."
+        )
     return rewards
 
 
 def _start(
     source: str, functions: list[str], config: RolloutConfig
 ) -> tuple[Worker, dict[str, Signature]]:
-    limit_s = max(10 * config.reward_timeout_s, _LEAST_IMPORT_LIMIT_S)
+    limit_s = import_limit_s(config.reward_timeout_s)
     worker = Worker(Call(calling.load, (source, functions), seed=0), limit_s)
     result = worker.start()
     if not isinstance(result, Failure):
         return worker, result
-    reason = result.reason
-    if result.timed_out:
-        reason = f"it took over {limit_s:g} s. Raise algorithm.reward_timeout_s if it needs longer"
-    elif "sys.exit" in reason:
-        reason += '. Put what only a script should do under `if __name__ == "__main__":`'
+    reason = describe_import_failure(result, limit_s, "algorithm.reward_timeout_s")
     raise UserError(
         f"algorithm.rewards: cannot import {source or 'the built-in rewards'} for "
         f"{', '.join(functions)}: {reason}."
     )
 
 
-class Reward:
+class Reward(ABC):
+    built_in: str | None = None
+
+    @property
+    def reads_answers(self) -> bool:
+        return self.built_in not in (None, "format")
+
+    @abstractmethod
+    def score(
+        self, queries: Sequence[RewardQuery], episodes: EpisodeSet | None
+    ) -> list[Scored | str]:
+        """For each of this rank's groups, its scores or what failed."""
+
+    @abstractmethod
+    def refusal(self, returned: str, size: int) -> UserError:
+        """For something that it returned in place of scores."""
+
+
+class EnvironmentReward(Reward):
+    """Each episode's own `get_reward`."""
+
+    def __init__(self, config: RolloutConfig) -> None:
+        self._config = config
+
+    def score(
+        self, queries: Sequence[RewardQuery], episodes: EpisodeSet | None
+    ) -> list[Scored | str]:
+        assert episodes is not None
+        by_group = episodes.ask_environments(Call(hosting.get_reward, (), seed=None))
+        return [_join(by_group[index], self._config) for index in sorted(by_group)]
+
+    def refusal(self, returned: str, size: int) -> UserError:
+        return UserError(
+            f"algorithm.environment: get_reward returned {returned}. Return a float or None."
+        )
+
+
+class FunctionReward(Reward):
     def __init__(
         self, name: str, spec: str, worker: Worker, signature: Signature, config: RolloutConfig
     ) -> None:
@@ -107,12 +152,10 @@ class Reward:
         self._is_verl = not is_trl and ("solution_str" in names or is_unnamed_verl)
         self._is_verl_batch = not is_trl and "solution_strs" in names
 
-    @property
-    def reads_answers(self) -> bool:
-        return self.built_in not in (None, "format")
-
     def check_parameters(self, columns: Collection[str]) -> None:
         available = {*_TRL_KEYWORDS, *columns}
+        if self._config.environment:
+            available.add("environments")
         if self._is_verl or self._is_verl_batch:
             available = set(_VERL_KEYWORDS if self._is_verl else _VERL_BATCH_KEYWORDS)
             if "answer" not in columns:
@@ -125,21 +168,25 @@ class Reward:
             cure = f"It can have: {', '.join(sorted(available))}."
             if name in ("answer", "ground_truth", "ground_truths") and "answer" not in columns:
                 cure += " Name the column of the answers with data.columns.answer."
+            elif name == "environments":
+                cure += " Name their class with algorithm.environment."
             raise UserError(
                 f"algorithm.rewards: {self.spec} needs `{name}`, and the data has no such "
                 f"column. {cure}"
             )
 
-    def score(self, queries: Sequence[RewardQuery]) -> list[Scored | str]:
-        """For each group, its scores or what failed."""
+    def score(
+        self, queries: Sequence[RewardQuery], episodes: EpisodeSet | None
+    ) -> list[Scored | str]:
         calls: list[Call] = []
         call_counts = []
         for query in queries:
             of_group = self._calls(query)
             calls += of_group
             call_counts.append(len(of_group))
-        results = iter(self.worker.run(calls, self._config.reward_timeout_s))
-        return [self._join(list(islice(results, count))) for count in call_counts]
+        answer = episodes.answer if episodes else None
+        results = iter(self.worker.run(calls, self._config.reward_timeout_s, answer))
+        return [_join(list(islice(results, count)), self._config) for count in call_counts]
 
     def _calls(self, query: RewardQuery) -> list[Call]:
         """One for the group; for verl's `compute_score`, one for each completion."""
@@ -174,24 +221,6 @@ class Reward:
             replies = [reply.removeprefix(prefill) for reply in replies]
         return {"completions": replies, "answer": query.arguments["answer"]}
 
-    def _join(self, results: Sequence[Scored | Failure]) -> Scored | str:
-        """A group's calls as one."""
-        parts = []
-        for result in results:
-            if isinstance(result, Failure):
-                limit = f"it took over algorithm.reward_timeout_s={self._config.reward_timeout_s:g}"
-                return limit if result.timed_out else result.reason
-            parts.append(result)
-        if len(parts) == 1:
-            return parts[0]
-        joined = Scored()
-        for index, part in enumerate(parts):
-            joined.scores += part.scores
-            joined.refused = joined.refused or part.refused
-            for key, [value] in part.details.items():
-                joined.details.setdefault(key, [None] * len(parts))[index] = value
-        return joined
-
     def refusal(self, returned: str, size: int) -> UserError:
         if self._is_verl:
             cure = ". Return a float, or a dict with `score`."
@@ -200,13 +229,28 @@ class Reward:
         return UserError(f"algorithm.rewards: {self.spec} returned {returned}{cure}")
 
 
+def _join(results: Sequence[Scored | Failure], config: RolloutConfig) -> Scored | str:
+    """A group's calls as one."""
+    parts = []
+    for result in results:
+        if isinstance(result, Failure):
+            limit = f"it took over algorithm.reward_timeout_s={config.reward_timeout_s:g}"
+            return limit if result.timed_out else result.reason
+        parts.append(result)
+    if len(parts) == 1:
+        return parts[0]
+    joined = Scored()
+    for index, part in enumerate(parts):
+        joined.scores += part.scores
+        joined.refused = joined.refused or part.refused
+        for key, [value] in part.details.items():
+            joined.details.setdefault(key, [None] * len(parts))[index] = value
+    return joined
+
+
 def _verl_rows(query: RewardQuery) -> list[tuple[Any, ...]]:
     """The values of _VERL_KEYWORDS for each completion."""
     arguments = query.arguments
     source = arguments.get("data_source", [None])[0]
     extra_info = arguments.get("extra_info", [None])[0] or {}
-    rows = []
-    for completion in arguments["completions"]:
-        text = completion if isinstance(completion, str) else completion[0]["content"]
-        rows.append((source, text, query.ground_truth, copy.deepcopy(extra_info)))
-    return rows
+    return [(source, text, query.ground_truth, copy.deepcopy(extra_info)) for text in query.texts]

@@ -5,7 +5,8 @@ Both draw in the same way, so that validation judges a model by the very rewards
 
 import logging
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from contextlib import closing, nullcontext
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 from transformers import PreTrainedTokenizerBase
@@ -17,7 +18,10 @@ from nemo_like.interfaces import VALIDATION_ROWS, Request, Sampler, Sampling
 from nemo_like.metrics import Metrics, Stopwatch
 from nemo_like.rollout.answer_columns import check_answers
 from nemo_like.rollout.config import RolloutConfig
-from nemo_like.rollout.groups import Group, finite_mean
+from nemo_like.rollout.episodes.counts import training_metrics
+from nemo_like.rollout.episodes.episode import EpisodeSetup
+from nemo_like.rollout.episodes.episode_set import EpisodeSet
+from nemo_like.rollout.groups import Group, episodes_of, finite_mean
 from nemo_like.rollout.records import Record, gather_records
 from nemo_like.rollout.scoring import Scorer, logged_metrics
 from nemo_like.rollout.validation import ByRow, ValidationScores
@@ -48,6 +52,7 @@ class Rollouts:
         seed: int,
         total_steps: int,
         answer_is_named: bool = False,
+        episodes: EpisodeSetup | None = None,
     ) -> None:
         if config.stop and tokenizer is None:
             raise UserError("algorithm.stop needs a tokenizer, and model.name has none.")
@@ -57,11 +62,19 @@ class Rollouts:
         columns = set(corpus.train.column_names)
         if corpus.validation is not None:
             columns.update(corpus.validation.column_names)
+        self._episodes = episodes
+        self._failed_tools: set[str] = set()
         self._scorer = Scorer(
-            config, tokenizer, columns, corpus.stop_ids, total_steps, answer_is_named
+            config,
+            tokenizer,
+            columns,
+            corpus.stop_ids,
+            total_steps,
+            answer_is_named,
+            environment_scores=episodes is not None and episodes.toolbox.has_reward,
         )
         self._check_answers()
-        self._validation = ValidationScores(config, self._scorer.rewards)
+        self._validation = ValidationScores(config, self._scorer.rewards, self._scorer.weights)
         self._sampling = Sampling(
             max_new_tokens=config.max_new_tokens,
             temperature=config.temperature,
@@ -77,7 +90,7 @@ class Rollouts:
 
     def for_training(self, sampler: Sampler, rows: Sequence[int], step: int) -> Rollout:
         data = self._corpus.train
-        source = _GroupSource(sampler, self._scorer, data, self._seed, step - 1, Stopwatch())
+        source = _GroupSource(sampler, self._scorer, self._episodes, data, self._seed, step - 1)
         count, sampling = self._config.group_size, self._training_sampling
         own_groups = source.draw(rows, count, sampling, attempt=0)
         groups = list(own_groups)
@@ -94,6 +107,7 @@ class Rollouts:
                 groups[index] = other
         self._scorer.stop_if_failing(drawn)
         self._validation.note_scores(drawn)
+        self._warn_of_failed_tools(drawn)
 
         records = gather_records(groups[:_GROUPS_SHOWN])
         self._warn_if_flat(groups, records)
@@ -111,9 +125,10 @@ class Rollouts:
         self, sampler: Sampler, data: Dataset, step: int
     ) -> tuple[dict[str, ByRow], list[Record]]:
         """Each metric's value for each row, and on rank 0 all the completions."""
-        source = _GroupSource(sampler, self._scorer, data, self._seed, step, Stopwatch())
+        source = _GroupSource(sampler, self._scorer, self._episodes, data, self._seed, step)
         greedy = source.draw_for_every_row(1, replace(self._sampling, temperature=0.0))
         values = self._validation.greedy(greedy)
+        self._warn_of_failed_tools(greedy)
         if unscored := values["val/unscored"].sum():
             logger.info("Warning: %d of %d validation rows got no reward.", unscored, len(greedy))
         records = [{"decoding": "greedy", **record} for record in gather_records(greedy)]
@@ -134,6 +149,14 @@ class Rollouts:
                 check_answers("data.train", train, reward.built_in, may_lack=False)
             if validation is not None:
                 check_answers("data.validation", validation, reward.built_in, may_lack=only_scores)
+
+    def _warn_of_failed_tools(self, groups: Sequence[Group]) -> None:
+        """Once for each tool. Failing may be its job, when the model calls it wrongly."""
+        for episode in episodes_of(groups):
+            for tool in sorted(episode.causes.keys() - self._failed_tools):
+                self._failed_tools.add(tool)
+                text = "Warning: the tool %s has failed, and the model was told so: %s"
+                logger.info(text, tool, episode.causes[tool])
 
     def _warn_if_flat(self, groups: Sequence[Group], records: Sequence[Record]) -> None:
         if any(group.has_signal for group in groups):
@@ -158,10 +181,11 @@ class _GroupSource:
 
     sampler: Sampler
     scorer: Scorer
+    episodes: EpisodeSetup | None
     data: Dataset
     seed: int
     steps_done: int
-    stopwatch: Stopwatch
+    stopwatch: Stopwatch = field(default_factory=Stopwatch)
 
     def draw(
         self, rows: Sequence[int], count: int, sampling: Sampling, attempt: int
@@ -170,30 +194,45 @@ class _GroupSource:
         for row in rows:
             identity = (self.seed, self.steps_done, attempt, row)
             requests.append(Request(self.data.token_ids(row), identity))
-        with self.stopwatch.timing("time/generate_s"):
-            sampled = self.sampler.sample(requests, count, sampling)
-        with self.stopwatch.timing("time/reward_s"):
-            return self.scorer.score(
-                self.data, rows, sampled, self.steps_done, (self.seed, attempt)
-            )
+        episodes = self._episode_set(rows, count, attempt)
+        with closing(episodes) if episodes else nullcontext():
+            with self.stopwatch.timing("time/generate_s"):
+                sampled = self.sampler.sample(requests, count, sampling, episodes)
+            if episodes:
+                episodes.finish(sampled)
+            with self.stopwatch.timing("time/reward_s"):
+                return self.scorer.score(
+                    self.data, rows, sampled, self.steps_done, (self.seed, attempt), episodes
+                )
 
     def draw_for_every_row(self, count: int, sampling: Sampling) -> list[Group]:
+        rows_at_once = VALIDATION_ROWS
+        if self.episodes:  # Each may take a process, and a session on an environment's server.
+            rows_at_once = min(rows_at_once, max(1, self.episodes.episodes_in_a_step // count))
         groups = []
-        for rows in self.data.row_ranges(VALIDATION_ROWS):
+        for rows in self.data.row_ranges(rows_at_once):
             groups += self.draw(rows, count, sampling, _VALIDATION_ATTEMPT)
         return groups
+
+    def _episode_set(self, rows: Sequence[int], count: int, attempt: int) -> EpisodeSet | None:
+        if self.episodes is None:
+            return None
+        # An environment that draws its own tasks should set every validation the same ones.
+        steps_done = 0 if attempt == _VALIDATION_ATTEMPT else self.steps_done
+        return EpisodeSet(self.episodes, self.data, rows, count, (self.seed, steps_done, attempt))
 
 
 def _describe(groups: Sequence[Group]) -> Metrics:
     rewards = np.concatenate([group.rewards for group in groups])
     mean_reward = finite_mean(rewards)
     lengths, truncated = [], []
-    entropy = 0.0
+    entropy, sampled_tokens = 0.0, 0
     for group in groups:
         for trajectory in group.trajectories:
             lengths.append(trajectory.completion_length)
             truncated.append(trajectory.truncated)
             entropy += trajectory.entropy
+            sampled_tokens += trajectory.target_count
     return {
         "reward/mean": mean_reward,
         "reward/std": finite_mean((rewards - mean_reward) ** 2) ** 0.5,
@@ -202,5 +241,6 @@ def _describe(groups: Sequence[Group]) -> Metrics:
         "rollout/length_mean": finite_mean(lengths),
         "rollout/length_max": max(lengths),
         "rollout/truncated": finite_mean(truncated),
-        "rollout/entropy": entropy / sum(lengths),
+        "rollout/entropy": entropy / sampled_tokens,
+        **training_metrics(episodes_of(groups)),
     }

@@ -22,10 +22,12 @@ from nemo_like.metrics import Metrics
 from nemo_like.rewards.calling import Scored
 from nemo_like.rollout.answer_columns import row_answer, verl_ground_truth
 from nemo_like.rollout.config import RolloutConfig
+from nemo_like.rollout.episodes.episode import Episode
+from nemo_like.rollout.episodes.episode_set import EpisodeSet
 from nemo_like.rollout.groups import Group, GroupScores, Scores, finite_mean
 from nemo_like.rollout.records import Record, make_records
 from nemo_like.rollout.replies import CompletionDecoder, prefill
-from nemo_like.rollout.rewards import RewardQuery, start_rewards
+from nemo_like.rollout.rewards import FunctionReward, RewardQuery, start_rewards
 from nemo_like.sample import Prompt, Trajectory
 
 logger = logging.getLogger(__name__)
@@ -42,6 +44,14 @@ class _OwnedGroup:
     trajectories: Sequence[Trajectory]
     texts: list[str]
     outcomes: dict[str, Scored | str]  # By reward. Text says why it failed.
+    episodes: Sequence[Episode] = ()
+
+    @property
+    def prompts(self) -> list[Any]:
+        """For each completion, as text or messages. An environment may have added to each."""
+        if self.episodes:
+            return [episode.prompt.content for episode in self.episodes]
+        return [self.prompt.content] * len(self.trajectories)
 
 
 class Scorer:
@@ -53,18 +63,23 @@ class Scorer:
         stop_ids: Collection[int],
         total_steps: int,
         answer_is_named: bool = False,
+        environment_scores: bool = False,
     ) -> None:
-        """`answer_is_named` says that the user chose the column of the answers."""
+        """`answer_is_named` says that the user chose the column of the answers.
+
+        `environment_scores` says that the environment has a `get_reward`.
+        """
         self._columns = set(columns)
         if "reward_model" in columns:  # verl's rows keep their answer there.
             self._columns.add("answer")
         self._decoder = CompletionDecoder(tokenizer, stop_ids)
         self._total_steps = total_steps
-        self._weights = np.array(config.weights)
+        self._has_environments = bool(config.environment)
         self._answer_is_named = answer_is_named
         self._failed_steps: Counter[str] = Counter()
         self._has_owned_a_group = False
-        self.rewards = start_rewards(config, self._columns)
+        self.rewards = start_rewards(config, self._columns, environment_scores)
+        self.weights = config.weights + [1.0] * environment_scores  # For each of the rewards.
 
     def score(
         self,
@@ -73,6 +88,7 @@ class Scorer:
         sampled: Sequence[Sequence[Trajectory]],
         steps_done: int,
         identity: tuple[int, ...] = (),
+        episodes: EpisodeSet | None = None,
     ) -> list[Group]:
         """Raises on all ranks alike. `identity` seeds the rewards, with the step and the row."""
         owned = {}
@@ -80,8 +96,9 @@ class Scorer:
             if trajectories[0].owner == own_rank():
                 prompt = data.prompt(row)
                 texts = self._decoder.texts(prompt, trajectories)
-                owned[index] = _OwnedGroup(row, prompt, trajectories, texts, {})
-        is_scored = self._call_rewards(list(owned.values()), steps_done, identity)
+                played = episodes.groups[index] if episodes else ()
+                owned[index] = _OwnedGroup(row, prompt, trajectories, texts, {}, played)
+        is_scored = self._call_rewards(owned, steps_done, identity, episodes)
         scores = self._share_scores(owned if is_scored else None)
 
         groups = []
@@ -114,7 +131,11 @@ class Scorer:
         return metrics
 
     def _call_rewards(
-        self, groups: Sequence[_OwnedGroup], steps_done: int, identity: tuple[int, ...]
+        self,
+        groups: dict[int, _OwnedGroup],
+        steps_done: int,
+        identity: tuple[int, ...],
+        episodes: EpisodeSet | None,
     ) -> bool:
         """Fills in the outcomes. Only some ranks have work here, so it raises nothing.
 
@@ -123,14 +144,20 @@ class Scorer:
         if not groups:
             if not self._has_owned_a_group:  # Under TP or PP most ranks never score.
                 for reward in self.rewards.values():
-                    reward.worker.close()
+                    if isinstance(reward, FunctionReward):
+                        reward.worker.close()
             return True
         self._has_owned_a_group = True
         state = asdict(TrainerState(global_step=steps_done, max_steps=self._total_steps))
-        queries = [self._query(group, state, (*identity, steps_done)) for group in groups]
+        queries = []
+        for index, group in groups.items():
+            queries.append(self._query(group, state, (*identity, steps_done)))
+            if episodes and self._has_environments:
+                queries[-1].arguments["environments"] = episodes.environments(index)
         try:
             for name, reward in self.rewards.items():
-                for group, outcome in zip(groups, reward.score(queries), strict=True):
+                outcomes = reward.score(queries, episodes)
+                for group, outcome in zip(groups.values(), outcomes, strict=True):
                     group.outcomes[name] = outcome
         except heartbeat.Interrupted:
             return False
@@ -143,15 +170,13 @@ class Scorer:
         prompt = group.prompt
         size = len(group.trajectories)
         row = prompt.columns | {"answer": row_answer(prompt.columns)}
-        completions: list[Any] = list(group.texts)
-        if not isinstance(prompt.content, str):
-            completions = [[{"role": "assistant", "content": text}] for text in group.texts]
+        completions, replies = self._completions(group)
         arguments = {
             **{name: [row.get(name)] * size for name in self._columns},
-            "prompts": [prompt.content] * size,
+            "prompts": group.prompts,
             "completions": completions,
             "completion_ids": [trajectory.completion_ids for trajectory in group.trajectories],
-            "reply_texts": self._decoder.replies(prompt, group.trajectories),
+            "reply_texts": replies,
             "trainer_state": state,
             "log_extra": None,  # The worker makes these two.
             "log_metric": None,
@@ -159,7 +184,24 @@ class Scorer:
         ground_truth = verl_ground_truth(row)
         if ground_truth is None or self._answer_is_named:
             ground_truth = row["answer"]
-        return RewardQuery(arguments, ground_truth, prefill(prompt), (*identity, int(group.row)))
+        identity = (*identity, int(group.row))
+        return RewardQuery(arguments, group.texts, ground_truth, prefill(prompt), identity)
+
+    def _completions(self, group: _OwnedGroup) -> tuple[list[Any], list[str]]:
+        """As TRL gives them, and as the built-in rewards read them.
+
+        Of an episode those read only the last turn, or a tool's reply could earn the reward.
+        """
+        if group.episodes:
+            replies = []
+            for episode, trajectory in zip(group.episodes, group.trajectories, strict=True):
+                context, turn = episode.last_turn(trajectory)
+                replies += self._decoder.replies(context, [turn])
+            return [episode.messages for episode in group.episodes], replies
+        completions: list[Any] = list(group.texts)
+        if not isinstance(group.prompt.content, str):
+            completions = [[{"role": "assistant", "content": text}] for text in group.texts]
+        return completions, self._decoder.replies(group.prompt, group.trajectories)
 
     def _share_scores(self, owned: dict[int, _OwnedGroup] | None) -> dict[int, GroupScores]:
         """The scores of every rank's groups. A rank passes None if it was interrupted."""
@@ -184,7 +226,7 @@ class Scorer:
     def _weighted_sum(self, scores: GroupScores) -> Scores:
         """A function may pass over a completion, but one that fails leaves no honest sum."""
         table = np.array([scores.by_reward[name] for name in self.rewards])
-        rewards = np.nansum(table.T * self._weights, axis=1)
+        rewards = np.nansum(table.T * self.weights, axis=1)
         rewards[np.isnan(table).all(axis=0) | bool(scores.failures)] = np.nan
         return rewards
 
@@ -204,7 +246,7 @@ def logged_metrics(groups: Sequence[Group]) -> Metrics:
 
 def _group_scores(group: _OwnedGroup) -> GroupScores:
     """The numbers among the outcomes. The text that rewards log stays on this rank."""
-    scores = GroupScores()
+    scores = GroupScores(episodes=[episode.counts for episode in group.episodes])
     for reward, outcome in group.outcomes.items():
         scores.by_reward[reward] = np.full(len(group.trajectories), np.nan)
         if isinstance(outcome, str):
@@ -229,11 +271,16 @@ def _numeric_details(reward: str, outcome: Scored) -> list[tuple[str, float]]:
 def _records(group: _OwnedGroup, rewards: Scores, scores: GroupScores) -> list[Record]:
     size = len(group.trajectories)
     columns: dict[str, Sequence[Any]] = {
-        "prompt": [group.prompt.content] * size,
+        "prompt": group.prompts,
         "completion": group.texts,
         "answer": [row_answer(group.prompt.columns)] * size,
         "truncated": [trajectory.truncated for trajectory in group.trajectories],
     }
+    if group.episodes:
+        columns["transcript"] = [episode.messages for episode in group.episodes]
+        columns["turns"] = [episode.counts.turns for episode in group.episodes]
+        columns["tool_calls"] = [episode.counts.calls for episode in group.episodes]
+        columns["tool_failures"] = [episode.counts.failures for episode in group.episodes]
     named_scores = {"reward": rewards}
     outcomes = {}
     for reward, outcome in group.outcomes.items():

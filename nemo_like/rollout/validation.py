@@ -11,7 +11,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from nemo_like.rollout.config import RolloutConfig
-from nemo_like.rollout.groups import Group
+from nemo_like.rollout.episodes.counts import validation_values
+from nemo_like.rollout.groups import Group, episodes_of
 from nemo_like.rollout.rewards import Reward
 from nemo_like.rollout.scoring import scores_of
 
@@ -19,10 +20,12 @@ ByRow = NDArray[np.float64]  # NaN for a row that is left out.
 
 
 class ValidationScores:
-    def __init__(self, config: RolloutConfig, rewards: Mapping[str, Reward]) -> None:
+    def __init__(
+        self, config: RolloutConfig, rewards: Mapping[str, Reward], weights: Sequence[float]
+    ) -> None:
         self._config = config
         self._rewards = rewards
-        self._weights = dict(zip(rewards, config.weights, strict=True))
+        self._weights = dict(zip(rewards, weights, strict=True))
         self._worst: dict[str, float] = defaultdict(float)  # By metric. Never better than 0.
 
     def note_scores(self, groups: Sequence[Group]) -> None:
@@ -48,7 +51,7 @@ class ValidationScores:
         for name in self._rewards:
             metric = f"val/rewards/{name}"
             values[metric] = self._filled(metric, scores_of(name, groups), left_out[name])
-        return values
+        return values | validation_values(episodes_of(groups))
 
     def sampled(self, groups: Sequence[Group]) -> dict[str, ByRow]:
         shares = self._share_passed(groups)

@@ -65,6 +65,7 @@ def load_corpus(config: Config, source: ModelSource) -> Corpus:
         prompts=needs.rows == "prompts",
         trains=config.task != "eval",
         hub_cache=_hub_cache(config.cache_dir),
+        tools=config.algorithm.tool_schemas(),
     )
     for note in corpus.notes:
         logger.info(note)

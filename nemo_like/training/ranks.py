@@ -26,7 +26,7 @@ from nemo_like.engine.scheduling import BatchScheduler
 from nemo_like.engine.topology import Topology, connect, create_topology
 from nemo_like.engine.trainer import MegatronTrainer
 from nemo_like.errors import RunError, UserError
-from nemo_like.estimate.sizing import memory_advice
+from nemo_like.estimate.sizing import longest_sample, memory_advice
 from nemo_like.estimate.worst_case import largest_microbatches
 from nemo_like.interfaces import FrozenModels, Models, Sampler
 from nemo_like.models.adapters import InitialAdapters, initial_adapters
@@ -88,7 +88,15 @@ def _check_agreement(job: Job) -> None:
 
 def make_algorithm(job: Job, total_steps: int) -> Algorithm:
     config = job.config
-    context = RunContext(job.corpus, config.data, job.source, config.seed, total_steps)
+    context = RunContext(
+        job.corpus,
+        config.data,
+        job.source,
+        config.seed,
+        total_steps,
+        config.trainer.batch_size,
+        longest_sample(config, job.source.architecture),
+    )
     return load_algorithm(config.algorithm.name)(config.algorithm, context)
 
 

@@ -61,9 +61,9 @@ class ExampleEncoder:
         self._check_template_args()
 
     def _learn_from_template(self) -> None:
-        self.chat_template = self._template.for_export(self._config.system_prompt)
-        self.template_text = self._template.text
-        stop_tokens = self._template.stop_tokens
+        self.chat_template = self.template.for_export(self._config.system_prompt)
+        self.template_text = self.template.text
+        stop_tokens = self.template.stop_tokens
         assert self._tokenizer is not None
         added = self._tokenizer.get_added_vocab()
         self.end_of_turn = added[stop_tokens.reply]
@@ -89,7 +89,7 @@ class ExampleEncoder:
         if (tokenizer := self._tokenizer) is not None:
             parts += [tokenizer.chat_template, tokenizer.special_tokens_map]
             with suppress(RowError):
-                parts.append(self._backend.to_str())
+                parts.append(self.backend.to_str())
         return digest(json.dumps(parts, default=str))
 
     @cached_property
@@ -132,7 +132,7 @@ class ExampleEncoder:
             raise RowError(_NO_REPLY)
         prompt = text.prompt or ""
         # A token that straddles the boundary is trained, or the reply would lose its start.
-        ids, untrained = encode(self._backend, prompt + text.completion, max_tokens, len(prompt))
+        ids, untrained = encode(self.backend, prompt + text.completion, max_tokens, len(prompt))
         if not self._eos_ids:
             raise RowError(
                 f"model.name={self._name} has no EOS token to end the completion with. "
@@ -158,7 +158,7 @@ class ExampleEncoder:
         else:
             text = example.prompt
             reply = example.completion
-        ids, _ = encode(self._backend, text, max_tokens)
+        ids, _ = encode(self.backend, text, max_tokens)
         return Prompt(self._checked(self._with_bos(ids)), text, example.columns), reply
 
     def _chat_prompt(self, chat: Chat, note: Note, max_tokens: int) -> tuple[Prompt, str | None]:
@@ -191,7 +191,7 @@ class ExampleEncoder:
         return Prompt(ids, str(decode(ids.tolist())), row.columns), reply
 
     @cached_property
-    def _template(self) -> ChatTemplate:
+    def template(self) -> ChatTemplate:
         if self._tokenizer is None:
             raise RowError(f"model.name={self._name} has no tokenizer. Give rows of `input_ids`.")
         if not self._tokenizer.chat_template:
@@ -203,10 +203,10 @@ class ExampleEncoder:
 
     @cached_property
     def _chats(self) -> ChatEncoder:
-        return ChatEncoder(self._template, self._backend, self._config.split_turns)
+        return ChatEncoder(self.template, self.backend, self._config.split_turns)
 
     @cached_property
-    def _backend(self) -> Tokenizer:
+    def backend(self) -> Tokenizer:
         backend = getattr(self._tokenizer, "backend_tokenizer", None)
         if backend is None:
             raise RowError(
@@ -220,13 +220,13 @@ class ExampleEncoder:
 
     @cached_property
     def _stop_texts(self) -> tuple[str, ...]:
-        added = self._backend.get_added_tokens_decoder()
+        added = self.backend.get_added_tokens_decoder()
         return tuple(added[token].content for token in self.stop_ids if token in added)
 
     @cached_property
     def _opening_ids(self) -> Tokens:
         """The ids that the tokenizer puts before every text, such as BOS."""
-        encoding = self._backend.encode("a")
+        encoding = self.backend.encode("a")
         length = encoding.special_tokens_mask.index(0) if encoding.ids else 0
         return np.array(encoding.ids[:length], np.int32)
 

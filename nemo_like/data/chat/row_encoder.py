@@ -13,6 +13,7 @@ from nemo_like.data.chat.columns import RowColumns
 from nemo_like.data.chat.example_encoder import ExampleEncoder
 from nemo_like.data.chat.examples import Chat, Example, PlainText, TokenIds, content_text
 from nemo_like.data.chat.row_shapes import recognise
+from nemo_like.data.chat.tools import Tool
 from nemo_like.data.readers.rows import Note, Row, RowError
 from nemo_like.sample import IGNORE, Prompt, Sample
 
@@ -44,6 +45,7 @@ class RowEncoder:
     named_columns: dict[str, str]  # The source's data.columns.
     max_length: int
     prompts: bool  # Whether rows become prompts to sample from, and not samples to train on.
+    tools: list[Tool] | None = None  # In episodes, these are the tools of every prompt.
 
     @property
     def identity(self) -> list[object]:
@@ -62,6 +64,7 @@ class RowEncoder:
             config.split_turns,
             config.overlong,
             config.max_length is None,
+            *([] if self.tools is None else [self.tools]),
         ]
 
     def encode(self, row: Row, note: Note) -> EncodedRow:
@@ -73,6 +76,7 @@ class RowEncoder:
         origin = content_text(example)
         example = self._with_system_prompt(example, note)
         example = self._with_suffix(example, note)
+        example = self._with_tools(example, note)
         if not self.prompts:
             return EncodedRow(list(self._samples(example, note)), origin, columns.unread())
         prompt = self.example_encoder.prompt(example, note, self.max_length)
@@ -114,6 +118,18 @@ class RowEncoder:
                     return replace(example, messages=messages)
         note("kept without data.prompt_suffix, because they have no prompt in text")
         return example
+
+    def _with_tools(self, example: Example, note: Note) -> Example:
+        if self.tools is None:
+            return example
+        if not isinstance(example, Chat):
+            raise RowError(
+                "tools and environments need a chat, and the row is plain text or token ids. Give "
+                "it `messages` or a `question`, or name its column with data.columns.question."
+            )
+        if example.tools and example.tools != self.tools:
+            note("kept with the tools of the algorithm's settings in place of their own")
+        return replace(example, tools=self.tools or None)
 
     def _action(self, example: Example) -> str:
         """What becomes of this example if it is too long: truncate, split, drop or error."""

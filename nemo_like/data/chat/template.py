@@ -164,6 +164,20 @@ class ChatTemplate:
             f"so the model could not learn to stop. {TEMPLATE_CURE}"
         )
 
+    def example_call(self) -> tuple[str, str, dict[str, Any]] | None:
+        """A context, a turn with one call, and that call. None if the template writes no calls."""
+        context, text = self._probe([PROBE_QUESTION], _TOOLS), self._probe(_TOOL_CHAT, _TOOLS)
+        header = _after(_ASK, context)
+        turn = _after(_ASK, text)
+        # A finished turn may lack the generation prompt's end, such as an opening <think>.
+        ends = [0, *(match.end() for match in re.finditer(r"\n|>|\Z", header))]
+        shared = max(end for end in ends if turn.startswith(header[:end]))
+        context, turn = context.removesuffix(header[shared:]), turn[shared:]
+        stop = self.find_stop(_after(_ARGUMENT, turn))
+        if stop is None:
+            return None
+        return context, turn[: turn.index(_ARGUMENT) + len(_ARGUMENT) + stop.end()], _CALL
+
     def find_stop(self, reply: str) -> re.Match[str] | None:
         for pattern in self._stop_patterns:
             if match := pattern.search(reply):

@@ -91,10 +91,16 @@ class ChatTokenizer:
         self._tokenizer = tokenizer
         self._delimiters = any_of(delimiters)
         self._aliases = {token: f"<{secrets.token_hex(12)}>" for token in delimiters}
-        added = [token.content for token in tokenizer.get_added_tokens_decoder().values()]
-        # Cutting a text before one of these, and tokenising the parts, gives the same tokens.
-        self.cuts = [token for token in delimiters if self._is_cut(token, added)]
-        self.cut_pattern = any_of(self.cuts)
+
+    @cached_property
+    def cuts(self) -> list[str]:
+        """Cutting a text before one of these, and tokenising the parts, gives the same tokens."""
+        added = [token.content for token in self._tokenizer.get_added_tokens_decoder().values()]
+        return [token for token in self._aliases if self._is_cut(token, added)]
+
+    @cached_property
+    def cut_pattern(self) -> re.Pattern[str]:
+        return any_of(self.cuts)
 
     def protect(self, value: Any) -> Any:
         """Mark the delimiters that a message or a tool spells, so that they stay text."""
