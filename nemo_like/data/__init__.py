@@ -7,5 +7,5 @@ Data flows one way, and each part imports only from those before it:
 3. `store/` runs the first two over a whole source, keeps the result, and mixes and orders it.
 4. `corpus.py` is the entry point. It builds a run's training and validation sets.
 
-`cache.py` lies below them all, and `bundled/` holds the demo's rows.
+`cache.py` lies below them all, and `bundled/` holds the recipes' rows and their calculator.
 """

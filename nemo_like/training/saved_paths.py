@@ -28,7 +28,7 @@ def locate_code(spec: str, work_dir: Path) -> str:
     source, _, name = spec.rpartition(":")
     if not source:
         return spec
-    return f"{_locate(source, work_dir)}:{name}"
+    return f"{bundled_file(source) or _locate(source, work_dir)}:{name}"
 
 
 def locate_functions(value: Any, specs: Collection[str], work_dir: Path) -> Any:

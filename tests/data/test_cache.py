@@ -5,6 +5,7 @@ import fcntl
 import multiprocessing
 import os
 import pickle
+import re
 import resource
 import runpy
 import shutil
@@ -25,7 +26,7 @@ from nemo_like.data.store import tokenise
 from nemo_like.errors import UserError
 from tests import harness
 from tests.data.samples import ROWS, jsonl, numbered
-from tests.harness import ROOT
+from tests.harness import ROOT, read_jsonl
 
 PACKAGE = ROOT / "nemo_like"
 
@@ -242,6 +243,18 @@ def test_the_bundled_data_is_what_its_script_writes(tmp_path, monkeypatch):
         assert text == (tmp_path / name).read_text()
         lines += text.splitlines()
     assert len(set(lines)) == 256 + 32
+
+
+def test_the_calculator_data_is_what_its_script_writes_and_no_product_repeats():
+    products = []
+    for name, rows in runpy.run_path(str(ROOT / "scripts/make_calculator_data.py"))[
+        "files"
+    ]().items():
+        assert read_jsonl(ROOT / "nemo_like/data/bundled" / name) == rows
+        for row in rows:
+            question = row.get("question") or row["messages"][0]["content"]
+            products.append(frozenset(re.findall(r"\d+", question)))
+    assert len(set(products)) == 96 + 400 + 100
 
 
 def test_the_special_tokens_that_are_targets_are_recorded(prepare, tiny, save):
