@@ -3,7 +3,7 @@ import os
 import pytest
 import torch
 
-from tests import harness, reference
+from tests import calling_model, harness, reference
 from tests.simulated_gpu import state
 
 os.environ.update(WANDB_MODE="offline", WANDB_ERROR_REPORTING="false", OMP_NUM_THREADS="1")
@@ -62,6 +62,11 @@ def forked_device(request):
 @pytest.fixture(scope="session")
 def model_dir(tmp_path_factory):
     return reference.make_model(tmp_path_factory.mktemp("model"))
+
+
+@pytest.fixture(scope="session")
+def caller(tmp_path_factory):
+    return calling_model.make(tmp_path_factory.mktemp("caller"))
 
 
 @pytest.fixture(scope="session")

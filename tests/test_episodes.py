@@ -17,11 +17,6 @@ ENVIRONMENT = [
 ]
 
 
-@pytest.fixture(scope="module")
-def caller(tmp_path_factory):
-    return calling_model.make(tmp_path_factory.mktemp("caller"))
-
-
 def assert_equals_plain_torch(run, folder, steps):
     model, tokenizer = reference.load(folder), AutoTokenizer.from_pretrained(folder)
     history = reference.train(model, steps, 1e-3, partial(calling_model.plain_loss, tokenizer))

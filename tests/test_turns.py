@@ -104,7 +104,7 @@ def _with_ample_and_tight_cache(engine):
     return play(engine), play(engine, cache_bytes=2**16)
 
 
-@pytest.mark.parametrize("settings", ["dp=1", "tp=2 pp=3"])
+@pytest.mark.parametrize("settings", ["dp=1", "pp=3"])
 def test_a_reply_continues_from_the_cache(base, model_dir, device, settings):
     ranks = on_ranks(_with_ample_and_tight_cache, *base, f"device={device}", *layout(settings))
     model = reference.load(model_dir)

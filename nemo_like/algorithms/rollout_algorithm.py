@@ -60,7 +60,9 @@ def _episode_setup(config: RolloutConfig, context: RunContext) -> EpisodeSetup |
         return None
     return EpisodeSetup(
         config,
-        EpisodeChat(context.source, context.data_config, context.corpus.tools),
+        EpisodeChat(
+            context.source, context.data_config, context.corpus.tools, config.response_template
+        ),
         Toolbox(config),
         longest_prompt=context.longest_sample - config.max_new_tokens,
         episodes_in_a_step=context.batch_size * config.group_size,

@@ -110,7 +110,9 @@ class DataConfig:
     )
     columns: ColumnsConfig = field(default_factory=ColumnsConfig)
     template: str | None = setting(
-        None, "The chat template: a Jinja file, `chatml` or `plain`.", automatic="the model's"
+        None,
+        "The chat template: a Jinja file, `chatml`, `chatml_tools` or `plain`.",
+        automatic="the model's",
     )
     # OmegaConf cannot merge into an optional dict, so the type is left open.
     template_args: Any = setting(

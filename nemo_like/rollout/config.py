@@ -18,7 +18,7 @@ _SCORING_KEYS = (
     *("rewards", "reward_weights", "format_regex", "pass_reward"),
     *("max_new_tokens", "stop", "temperature", "top_p", "top_k"),
 )
-_EPISODE_KEYS = ("tools", "environment", "max_turns", "max_tool_tokens")
+_EPISODE_KEYS = ("tools", "environment", "max_turns", "max_tool_tokens", "response_template")
 _SHRUNK_NEW_TOKENS = 8
 
 
@@ -89,6 +89,11 @@ class RolloutConfig(AlgorithmConfig):
         "A tool's reply is cut after this many tokens.",
         automatic="half of `algorithm.max_new_tokens`",
         low=1,
+    )
+    response_template: str | None = setting(
+        None,
+        "A JSON file that tells transformers how to read the model's tool calls.",
+        automatic="the tokenizer's own, or else calls are JSON",
     )
     tool_timeout_s: float = setting(
         60.0,

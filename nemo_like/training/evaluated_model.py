@@ -40,7 +40,7 @@ from nemo_like.training.saved_paths import locate_code, locate_data, locate_func
 from nemo_like.training.trusted_code import require_trusted_algorithm, require_trusted_functions
 
 _SIGNS_OF_TRAINING = (".wandb_id", "config.json", "hf", "*/checkpoints")
-_DATA_PATH_KEYS = ("data.train", "data.validation", "data.template")
+_DATA_PATH_KEYS = ("data.train", "data.validation", "data.template", "algorithm.response_template")
 
 
 @dataclass(frozen=True)

@@ -10,12 +10,10 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
-from transformers import PreTrainedConfig, PreTrainedTokenizerBase
+from transformers import PreTrainedTokenizerBase
 
 from nemo_like.data.chat.messages import Message
-from nemo_like.data.chat.template import ChatTemplate
 from nemo_like.data.chat.tools import Tool
-from nemo_like.errors import UserError
 from nemo_like.rewards.reasoning import opened_reasoning, split_reasoning
 
 _TAGGED_CALL = re.compile(r"<tool_call>(.*?)(?:</tool_call>|\Z)", re.DOTALL)
@@ -95,43 +93,6 @@ class CallParser:
 
     def _decode(self, ids: list[int]) -> str:
         return str(self._tokenizer.decode(ids, clean_up_tokenization_spaces=False))
-
-
-def choose_parser(
-    tokenizer: PreTrainedTokenizerBase,
-    stop_ids: Collection[int],
-    tools: list[Tool],
-    template: ChatTemplate,
-    model: PreTrainedConfig,
-    is_own_template: bool,
-) -> CallParser:
-    """One that can read a call as the chat template writes it. Any other would miss every call."""
-    own = getattr(tokenizer, "response_template", None)
-    if own and is_own_template:
-        return CallParser(tokenizer, stop_ids, tools, own)
-    example = template.example_call()
-
-    def reads_example(parser: CallParser) -> bool:
-        if example is None:  # The template writes no calls, so the prompts have to show the form.
-            return True
-        context, turn = (tokenizer.encode(text, add_special_tokens=False) for text in example[:2])
-        _, calls = parser.parse(context, turn)
-        return [{"name": call.name, "arguments": call.arguments} for call in calls] == [example[2]]
-
-    if reads_example(parser := CallParser(tokenizer, stop_ids, tools, None)):
-        return parser
-    with suppress(ImportError):  # What `transformers serve` would use for this type of model.
-        from transformers.cli.serving.utils import get_response_template
-
-        parser = CallParser(tokenizer, stop_ids, tools, get_response_template(tokenizer, model))
-        if reads_example(parser):
-            return parser
-    assert example is not None
-    raise UserError(
-        f"model.name: its chat template writes a tool call as {example[1]!r}, and its tokenizer "
-        "has no `response_template` that says how to read that. Add one to tokenizer_config.json, "
-        "as docs/agents.md#how-calls-are-read shows."
-    )
 
 
 def _from_json(text: str) -> ParsedCall:

@@ -53,7 +53,6 @@ class EpisodeSet:
             for member in range(self._count):
                 identity = (*self._identity, row, member)
                 self.groups[index].append(Episode(self._setup, prompt, identity))
-        self._setup.toolbox.note_use(bool(requests))
         with suppress(heartbeat.Interrupted):
             self._pool.run(self._begin_all())
         self._agree()

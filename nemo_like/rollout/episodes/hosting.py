@@ -55,12 +55,12 @@ def start_fork() -> None:
 
 
 def schemas() -> list[dict[str, Any]] | str:
-    """Of all the tools, or what is wrong with them. A class is described without an instance."""
+    """Of all the tools, or what is wrong with them."""
     from transformers.utils import get_json_schema
 
     functions = list(_tools)
     if _factory is not None:
-        kind = _factory if isinstance(_factory, type) else type(_factory())
+        kind = _environment_class()
         if not callable(getattr(kind, "reset", None)):
             return f"algorithm.environment: {kind.__name__} has no method `reset`. Add one."
         functions += _methods(kind)
@@ -80,7 +80,7 @@ def schemas() -> list[dict[str, Any]] | str:
 
 
 def has_reward() -> bool:
-    return hasattr(type(_environment), "get_reward")
+    return hasattr(_environment_class(), "get_reward")
 
 
 def reset(row: dict[str, Any], most_characters: int) -> Text | Awaitable[Text]:
@@ -121,6 +121,12 @@ def _import() -> str | None:
         else:
             _factory = found
     return None
+
+
+def _environment_class() -> type:
+    """Only a function that makes environments has to be called for this."""
+    assert _factory is not None
+    return _factory if isinstance(_factory, type) else type(_factory())
 
 
 def _files_and_threads() -> tuple[int, int]:

@@ -1,6 +1,7 @@
 """The worker that has imported a run's tools and environment, and the forks that call them."""
 
 import secrets
+from collections.abc import Callable
 from contextlib import closing
 from typing import Any
 
@@ -13,57 +14,42 @@ from nemo_like.user_code.worker import Worker, describe_import_failure, import_l
 
 
 def read_schemas(config: RolloutConfig) -> list[dict[str, Any]]:
-    """The launcher calls this before it forks the ranks, so it leaves no process or thread."""
-    with closing(_start_worker(config)) as worker:
-        limit_s = import_limit_s(config.tool_timeout_s)
-        [schemas] = worker.run([Call(hosting.schemas, (), seed=0)], limit_s)
-    if isinstance(schemas, Failure):
-        raise _cannot_start(config, schemas)
+    schemas = _ask_once(config, hosting.schemas)
     if isinstance(schemas, str):
         raise UserError(schemas)
     return schemas
 
 
 class Toolbox:
+    """Its worker starts with the first fork. Under TP or PP most ranks never need one."""
+
     def __init__(self, config: RolloutConfig) -> None:
-        self._config = config
-        self._worker = _start_worker(config)
-        self._is_used = False
-        self.pool = ForkPool(self._worker)
-        self.has_reward = bool(config.environment) and self.pool.run(self._has_reward())
+        self._limit_s = import_limit_s(config.tool_timeout_s)
+        self.pool = ForkPool(_worker(config))
+        self.has_reward = bool(config.environment) and _ask_once(config, hosting.has_reward)
 
     async def take_fork(self) -> Fork | Failure:
         # Each fork has another seed, in case its environment draws a port or a folder's name.
         setup = Call(hosting.start_fork, (), seed=secrets.randbits(32))
-        return await self.pool.take(setup, import_limit_s(self._config.tool_timeout_s))
-
-    def note_use(self, has_episodes: bool) -> None:
-        """Under TP or PP most ranks never have any, and need no worker. It can start again."""
-        self._is_used |= has_episodes
-        if not self._is_used:
-            self._worker.close()
-
-    async def _has_reward(self) -> bool:
-        fork = await self.take_fork()
-        if isinstance(fork, Failure):
-            raise _cannot_start(self._config, fork)
-        answer = await fork.call(Call(hosting.has_reward, (), None), self._config.reward_timeout_s)
-        self.pool.give_back(fork)
-        if isinstance(answer, Failure):
-            raise _cannot_start(self._config, answer)
-        return answer
+        return await self.pool.take(setup, self._limit_s)
 
 
-def _start_worker(config: RolloutConfig) -> Worker:
+def _worker(config: RolloutConfig) -> Worker:
     setup = Call(hosting.load, (config.tools, config.environment), seed=0)
-    worker = Worker(setup, import_limit_s(config.tool_timeout_s))
-    problem = worker.start()
-    if isinstance(problem, Failure):
-        raise _cannot_start(config, problem)
-    if problem:
-        worker.close()
-        raise UserError(problem)
-    return worker
+    return Worker(setup, import_limit_s(config.tool_timeout_s))
+
+
+def _ask_once(config: RolloutConfig, question: Callable[[], Any]) -> Any:
+    """In a worker of its own, so that the forks inherit nothing that the question leaves behind."""
+    with closing(_worker(config)) as worker:
+        answer = worker.start()
+        if isinstance(answer, str):
+            raise UserError(answer)
+        if answer is None:
+            [answer] = worker.run([Call(question, (), 0)], import_limit_s(config.tool_timeout_s))
+    if isinstance(answer, Failure):
+        raise _cannot_start(config, answer)
+    return answer
 
 
 def _cannot_start(config: RolloutConfig, failure: Failure) -> UserError:
