@@ -2,12 +2,14 @@
 
 import os
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import psutil
 import pytest
 
 from nemo_like.errors import RunError, UserError
+from nemo_like.rollout.episodes import toolbox
 from nemo_like.user_code.worker import close_workers
 from tests.harness import compose, is_gone
 from tests.scripted_episodes import ScriptedEpisodes, call
@@ -91,15 +93,23 @@ def test_a_call_waits_for_no_other_episode(plain):
 
 def test_calls_are_made_in_order_but_not_in_reasoning_or_in_the_last_turn(plain):
     one, two = call("add", a=0, b=1), call("add", a=0, b=2)
-    bare = '{"name": "add", "parameters": {"a": 3, "b": 4}}'
+    bare = '{"name": "add", "parameters": {"a": 3, "b": 4}}'  # It is no call under this template.
     scripts = [[f"Both. {one}\n{two}", "So."], [f"<think>{one}</think>{two}", "So."]]
-    scripts += [[f"<think>{one}"], [one, two, one], [bare, '{"name": "Ada"}']]
-    assert plain.replies(*scripts) == [["1", "2"], ["2"], [], ["1", "2"], ["7"]]
+    scripts += [[f"<think>{one}"], [one, two, one], [bare]]
+    scripts.append([call("add", a="<think>", b="</reasoning>"), "So."])
+    assert plain.replies(*scripts) == [
+        ["1", "2"],
+        ["2"],
+        [],
+        ["1", "2"],
+        [],
+        ["<think></reasoning>"],
+    ]
     first, second = (record["transcript"][0] for record in plain.experience.records[:2])
     assert first["content"] == "Both." and second["reasoning_content"] == one
     function = {"name": "add", "arguments": {"a": 0, "b": 2}}
     assert second["tool_calls"] == [{"type": "function", "function": function}]
-    assert plain.experience.metrics["rollout/out_of_turns"] == 1 / 5
+    assert plain.experience.metrics["rollout/out_of_turns"] == 1 / 6
 
 
 def test_a_built_in_reward_reads_only_the_last_turn(plain):
@@ -122,7 +132,7 @@ def test_calls_are_seeded_by_their_episode(plain):
 
 
 GAME = f"""
-import os, sqlite3, time
+import asyncio, multiprocessing, os, sqlite3, time
 from tests.tools import Counter, act
 
 DATABASE = sqlite3.connect("game.db")
@@ -143,6 +153,15 @@ class Game(Counter):
         {DOC}
         return time.sleep(1000) if a else os._exit(1)
 
+    async def _meet(self, count):
+        with open("met", "a") as file:
+            file.write("x")
+        while os.path.getsize("met") < count:
+            await asyncio.sleep(0.01)
+
+def total_of(environment):
+    return environment.total
+
 def make():
     return Game()
 
@@ -153,7 +172,11 @@ async def judge(environments, prompts, log_extra, **_):
         one.total += 100
     log_extra("resets", [one.resets for one in environments])
     log_extra("reports", [one.report for one in environments])
+    with multiprocessing.Pool(2) as pool:
+        assert pool.map(total_of, environments * 20, 1) == [one.total for one in environments] * 20
+    await asyncio.gather(*(one._meet(len(environments)) for one in environments))
     scores = [await one._doubled() - 200 for one in environments]
+    os.remove("met")
     for one in environments:
         one.total -= 100
     return scores
@@ -182,10 +205,12 @@ def test_each_episode_has_its_own_environment_which_rewards_can_use(game):
 
 def test_an_environment_outlives_a_time_out_and_is_reset_after_a_crash(game):
     adding = call("add", a=1, b=2)
-    late, crashed = game.replies(*([adding, call("stall", a=a), adding, "So."] for a in (1, 0)))
+    late, crashed, _ = game.replies(
+        *([adding, call("stall", a=a), adding, "So."] for a in (1, 0)), ["So."]
+    )
     assert late[2] == "6" and "took over 2 seconds" in late[1]
     assert crashed[2] == "3" and "status 1. The environment has been reset." in crashed[1]
-    assert game.experience.metrics["reward/failures"] == 0
+    assert game.experience.data[0].rewards.tolist() == [12.6, 0, 0]  # A crash gets the worst.
 
 
 @pytest.mark.parametrize(
@@ -199,6 +224,36 @@ def test_a_reset_that_cannot_be_used_ends_the_run(game, folder, marker, message)
     (folder / marker).unlink()
 
 
+INHERITING = """
+import itertools, os, random, subprocess
+import numpy, psutil, torch, tqdm
+
+GENERATORS = numpy.random.default_rng(), random.Random(1)
+BY_NUMPY, BY_PYTHON = GENERATORS
+NUMBERS = itertools.count()
+IMPORTED_BY = os.getpid()
+torch.set_num_threads(2)
+TABLE = torch.stack([torch.ones(2**20) for _ in tqdm.trange(2)]).exp()
+
+def draw() -> str:
+    "Draw."
+    subprocess.run("true &", shell=True)
+    assert IMPORTED_BY != os.getpid() and TABLE.exp().sum() > 0 and not psutil.Process().children()
+    return f"{BY_NUMPY.integers(10**9)} {BY_PYTHON.randrange(10**9)}"
+"""
+
+
+def test_forks_share_what_the_import_loaded_but_no_random_numbers(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "inheriting.py").write_text(INHERITING)
+    with mock.patch.object(toolbox.logger, "info") as info:
+        run = ScriptedEpisodes(tmp_path, "algorithm.tools=[inheriting.py:draw]")
+    [remark] = info.call_args_list
+    assert "own copy of inheriting.NUMBERS" in remark.args[0]
+    first, again = (run.replies(*[[call("draw"), "So."]] * 3) for _ in range(2))
+    assert first == again and len({int(x) for [reply] in first for x in reply.split()}) == 6
+
+
 @pytest.mark.parametrize(
     ("setting", "code", "message"),
     [
@@ -207,6 +262,7 @@ def test_a_reset_that_cannot_be_used_ends_the_run(game, folder, marker, message)
         ("tools=[bad.py:f]", "1 / 0", "cannot load bad.py:f: ZeroDivisionError.*bad.py:1"),
         ("tools=[bad.py:f,bad.py:f]", f"def f(a: int): {DOC}", "two tools are named f"),
         ("tools=[calculator]", "", "algorithm.tools: calculator names no code"),
+        ("environment=bad.py:E", "E = {}", "algorithm.environment: E is a mapping"),
         ("environment=bad.py:E", "class E: pass", "algorithm.environment: E has no method `reset`"),
         ("environment=bad.py:E", "class E:\n def reset(self): pass", "has no `get_reward`"),
     ],

@@ -30,10 +30,12 @@ def after_reasoning(reply: str) -> str | None:
 
 
 def split_reasoning(reply: str) -> tuple[str, str]:
-    """The reasoning without its tags, and the text after it."""
-    rest = after_reasoning(reply) or ""
-    reasoning = re.sub(f"{_OPENER}|{_CLOSER}", "", reply.removesuffix(rest))
-    return reasoning.strip(), rest if rest == reply else rest.lstrip()
+    """The reasoning with which a reply opens, and the text after it. That may mention any tag."""
+    opening = re.match(rf"\s*({_OPENER})", reply)
+    if opening is None:
+        return "", reply
+    reasoning, _, rest = reply[opening.end() :].partition(_DELIMITERS[opening[1]])
+    return reasoning.strip(), rest.lstrip()
 
 
 def marks_reasoning(token: str) -> bool:

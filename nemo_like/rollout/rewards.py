@@ -184,8 +184,7 @@ class FunctionReward(Reward):
             of_group = self._calls(query)
             calls += of_group
             call_counts.append(len(of_group))
-        answer = episodes.answer if episodes else None
-        results = iter(self.worker.run(calls, self._config.reward_timeout_s, answer))
+        results = iter(self.worker.run(calls, self._config.reward_timeout_s))
         return [_join(list(islice(results, count)), self._config) for count in call_counts]
 
     def _calls(self, query: RewardQuery) -> list[Call]:

@@ -228,6 +228,10 @@ class Scorer:
         table = np.array([scores.by_reward[name] for name in self.rewards])
         rewards = np.nansum(table.T * self.weights, axis=1)
         rewards[np.isnan(table).all(axis=0) | bool(scores.failures)] = np.nan
+        for index, episode in enumerate(scores.episodes):
+            # A new environment knows of no earlier penalty, so a crash could otherwise pay.
+            if episode.has_lost_environment and np.isfinite(rewards[index]):
+                rewards[index] = np.nanmin(rewards)
         return rewards
 
 

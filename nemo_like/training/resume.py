@@ -125,11 +125,15 @@ def _require_same_tensors(job: Job, comparison: _Comparison) -> None:
 def _require_same_rows(job: Job, comparison: _Comparison) -> None:
     """The tokens differ. Only a run of format 1 may go on then, if its rows are the same."""
     saved, fresh = comparison.saved, comparison.fresh
-    changed = comparison.changed_keys("data.", "algorithm.name")
+    changed = comparison.changed_keys(
+        "data.", "algorithm.name", "algorithm.tools", "algorithm.environment"
+    )
     changed = [key for key in changed if key not in _FREE_DATA_KEYS]
     cause = "its content has changed"
     if saved.data_files_digest == fresh.data_files_digest:
         cause = "its files now give other tokens"
+        if job.corpus.tools:
+            cause += ", as they do if a tool's name, hints or docstring have changed"
     is_format_1 = saved.data_files_digest is None
     if not is_format_1:
         raise comparison.refusal("data", "data.train", changed, cause)

@@ -6,5 +6,6 @@ finds the code, and seeding.py makes its random numbers repeatable. program.py r
 under a keeper. Nothing here knows what the code is for.
 
 Calls that must not wait for each other run in forks of a worker. fork_pool.py is the rank's side of
-those, and fork_serving.py their own. remote.py lets a worker use an object that lives in a fork.
+those, and fork_serving.py their own. inherited.py finds what a fork must not share with the
+others, and remote.py lets a worker use an object that lives in a fork.
 """

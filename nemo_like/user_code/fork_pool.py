@@ -4,7 +4,6 @@ All of it runs on an event loop in a thread of its own, so that calls go on whil
 """
 
 import asyncio
-import contextvars
 import os
 import resource
 import signal
@@ -32,6 +31,7 @@ class Fork:
         self._worker = worker
         self._pid = pid
         self._connection = connection
+        self._in_call = asyncio.Lock()
         self.has_timed_out = False
 
     @property
@@ -41,6 +41,10 @@ class Fork:
 
     async def call(self, call: Call, limit_s: float) -> Any:
         """Its result, or a Failure. At the limit it is interrupted, and killed if it goes on."""
+        async with self._in_call:
+            return await self._call(call, limit_s)
+
+    async def _call(self, call: Call, limit_s: float) -> Any:
         try:
             self._connection.send(call)
             if await self._answers_within(limit_s):
@@ -61,10 +65,11 @@ class Fork:
 
     def end(self) -> int | None:
         """Kill it and all that it started. Returns its exit status, if that is known."""
-        if self._connection.closed:
-            return None
-        call = Call(fork_serving.end_fork, (self._pid,), seed=None)
-        [status] = self._worker.run([call], _ENDING_S)
+        status = None
+        if self._worker.is_running and not self._connection.closed:
+            call = Call(fork_serving.end_fork, (self._pid,), seed=None)
+            with suppress(heartbeat.Interrupted):  # That kills the worker with all its forks.
+                [status] = self._worker.run([call], _ENDING_S)
         self._connection.close()
         return None if isinstance(status, Failure) else status
 
@@ -88,8 +93,8 @@ class ForkPool:
         threading.Thread(target=self._loop.run_forever, name="forks", daemon=True).start()
 
     def submit(self, work: Coroutine[Any, Any, T]) -> Future[T]:
-        # In the caller's context, a request to stop would raise inside the work.
-        return contextvars.Context().run(asyncio.run_coroutine_threadsafe, work, self._loop)
+        """If the caller can be interrupted, so can the work while it starts a worker."""
+        return asyncio.run_coroutine_threadsafe(work, self._loop)
 
     def run(self, work: Coroutine[Any, Any, T]) -> T:
         """Raises heartbeat.Interrupted, on this rank alone, if the run should stop."""

@@ -9,6 +9,7 @@ import gc
 import inspect
 import os
 import signal
+import sys
 from collections.abc import Awaitable
 from contextlib import suppress
 from multiprocessing.connection import Connection
@@ -19,7 +20,7 @@ import psutil
 
 from nemo_like.user_code.failures import as_failure
 from nemo_like.user_code.messages import Call, Failure
-from nemo_like.user_code.process_tree import adopt_orphans, kill_descendants
+from nemo_like.user_code.process_tree import kill_descendants
 from nemo_like.user_code.seeding import Seeder
 
 _forks: set[int] = set()
@@ -41,20 +42,24 @@ def fork(rank: Connection) -> Connection | None:
         return None
     rank.close()
     os.setsid()
-    adopt_orphans()
+    if torch := sys.modules.get("torch"):  # It would wait for threads that a fork does not have.
+        torch.set_num_threads(1)
     return connection
 
 
 def end_fork(pid: int) -> int | None:
-    """A call for the worker: kill a fork and all that it started. Returns its exit status."""
+    """A call for the worker: kill a fork and what it started. Returns its exit status.
+
+    A daemon that has left it is the keeper's child by now, and ends with the worker.
+    """
     if pid not in _forks:  # It has gone with an earlier worker.
         return None
     _forks.remove(pid)
     with suppress(psutil.Error):
-        os.kill(pid, signal.SIGSTOP)  # While it lives, even its daemons stay below it.
+        os.kill(pid, signal.SIGSTOP)  # Or it might start further processes.
         kill_descendants(psutil.Process(pid))
     os.kill(pid, signal.SIGKILL)
-    with suppress(ProcessLookupError, PermissionError):  # If it had exited, its group is left.
+    with suppress(ProcessLookupError, PermissionError):  # Its orphans are still in its group.
         os.killpg(pid, signal.SIGKILL)
     return os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
 

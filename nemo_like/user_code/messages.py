@@ -32,13 +32,6 @@ class ForkRequest:
 
 
 @dataclass(frozen=True)
-class Question:
-    """In the middle of a call, the worker waits for the rank to answer this."""
-
-    content: Any
-
-
-@dataclass(frozen=True)
 class CallStarted:
     number: int | None  # None when the worker begins to await all the async calls together.
 

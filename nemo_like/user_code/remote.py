@@ -1,42 +1,82 @@
 """Using an object that lives in another process, as rewards use the episodes' environments.
 
 A copy would not do: an environment may hold a connection, or do its last work when it is asked.
-So a worker gets a `Remote`, and each use of it travels through the rank to the object's fork.
-Values that can be pickled come back as copies, and all others as further `Remote`s.
+So a worker gets a `Remote`, and each use of it travels through the rank's `Relay` to the object's
+fork. Values that can be pickled come back as copies, and all others as further `Remote`s.
+
+Each use has a connection of its own, so a reward's threads, tasks and processes can ask at once.
 """
 
+import asyncio
 import inspect
 import operator
 import pickle
+import socket
+import tempfile
 from collections.abc import Awaitable, Callable, Hashable
+from contextlib import closing, suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
 from nemo_like.user_code.messages import Call, Failure
-from nemo_like.user_code.serving import ask_rank
 
 _lent: list[Any] = []  # In a fork: the objects that `Remote`s stand for. The first is the root.
 
 
 @dataclass(frozen=True)
+class _Target:
+    path: str  # Of the relay's socket.
+    fork: Hashable  # As the relay knows it.
+    number: int = 0  # The object's place in `_lent`.
+    is_async_function: bool = False
+
+
+@dataclass(frozen=True)
 class _Value:
-    number: int  # Its place in `_lent`.
+    number: int
     pickled: bytes | None
-    is_error: bool = False
-    was_awaited: bool = False
+    is_async_function: bool
+    is_error: bool
+
+
+class Relay:
+    """The rank's side. Only this user can reach its socket, which is in a private folder."""
+
+    def __init__(self, ask: Callable[[Any, Call], Awaitable[Any]]) -> None:
+        """`ask` makes a call in the fork that it is given."""
+        self._ask = ask
+        self._folder = tempfile.TemporaryDirectory(prefix="nemo-like-")
+        self._path = f"{self._folder.name}/relay"
+        self._server: asyncio.Server | None = None
+
+    async def open(self) -> None:
+        backlog = socket.SOMAXCONN
+        self._server = await asyncio.start_unix_server(self._answer, self._path, backlog=backlog)
+
+    def remote(self, fork: Hashable) -> "Remote":
+        """For the object that this fork has lent."""
+        return Remote(_Target(self._path, fork))
+
+    def close(self) -> None:
+        if self._server is not None:
+            self._server.close()
+        self._folder.cleanup()
+
+    async def _answer(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+        # The worker that asks may have been killed in the meantime.
+        with closing(writer), suppress(EOFError, OSError, pickle.UnpicklingError):
+            fork, call = pickle.loads(await reader.read())
+            writer.write(pickle.dumps(await self._ask(fork, call)))
 
 
 class Remote:
-    """The rank has to answer its questions, each an address and a call for the fork there."""
+    __slots__ = ("_remote_target",)
 
-    __slots__ = ("_remote_address", "_remote_number")
-
-    def __init__(self, address: Hashable, number: int = 0) -> None:
-        object.__setattr__(self, "_remote_address", address)
-        object.__setattr__(self, "_remote_number", number)
+    def __init__(self, target: _Target) -> None:
+        object.__setattr__(self, "_remote_target", target)
 
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
-        return Remote, (self._remote_address, self._remote_number)
+        return Remote, (self._remote_target,)
 
     @property  # type: ignore[misc]
     def __class__(self) -> Any:
@@ -50,7 +90,8 @@ class Remote:
         _ask(self, setattr, name, value)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        return _ask(self, operator.call, *args, **kwargs)
+        ask = _ask_later if self._remote_target.is_async_function else _ask
+        return ask(self, operator.call, *args, **kwargs)
 
     def __getitem__(self, key: Any) -> Any:
         return _ask(self, operator.getitem, key)
@@ -68,44 +109,74 @@ class Remote:
     def __str__(self) -> str:
         return _ask(self, str)
 
+    def __await__(self) -> Any:
+        return _ask_later(self, _itself).__await__()
+
 
 def lend(root: Any) -> None:
-    """In a fork: from now on a `Remote` with this fork's address stands for `root`."""
+    """In a fork: from now on a `Remote` for this fork stands for `root`."""
     _lent[:] = [root]
 
 
-def _ask(remote: Remote, operation: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    address = remote._remote_address
-    # The rank cannot unpickle the user's classes, so these pass through it as bytes.
-    request = remote._remote_number, pickle.dumps((operation, args, kwargs))
-    answer = ask_rank((address, Call(_apply, request, seed=None)))
+def _ask(remote: Remote, /, *operation: Any, **keywords: Any) -> Any:
+    """`operation` is a function of the object, and its further arguments."""
+    target = remote._remote_target
+    with socket.socket(socket.AF_UNIX) as connection:
+        connection.connect(target.path)
+        connection.sendall(_question(target, _apply, operation, keywords))
+        connection.shutdown(socket.SHUT_WR)
+        with connection.makefile("rb") as answer:
+            return _read_answer(target, answer.read())
+
+
+async def _ask_later(remote: Remote, /, *operation: Any, **keywords: Any) -> Any:
+    """The fork awaits what the operation gives."""
+    target = remote._remote_target
+    reader, writer = await asyncio.open_unix_connection(target.path)
+    with closing(writer):
+        writer.write(_question(target, _apply_and_await, operation, keywords))
+        writer.write_eof()
+        return _read_answer(target, await reader.read())
+
+
+def _question(target: _Target, apply: Callable[..., Any], *request: Any) -> bytes:
+    # The rank cannot unpickle the user's classes, so the request passes through it as bytes.
+    return pickle.dumps((target.fork, Call(apply, (target.number, pickle.dumps(request)), None)))
+
+
+def _read_answer(target: _Target, data: bytes) -> Any:
+    answer = pickle.loads(data)
     if isinstance(answer, Failure):
         raise RuntimeError(f"the environment did not answer: {answer.reason}")
     try:
         value = pickle.loads(answer.pickled)
     except Exception:  # It is no value to copy, or this process cannot import its class.
-        value = Remote(address, answer.number)
+        is_async = answer.is_async_function
+        value = Remote(replace(target, number=answer.number, is_async_function=is_async))
         if answer.is_error:
             value = RuntimeError(str(value))
     if answer.is_error:
         raise value
-    return _ready(value) if answer.was_awaited else value
+    return value
 
 
-def _apply(number: int, request: bytes) -> _Value | Awaitable[_Value]:
-    operation, args, kwargs = pickle.loads(request)
+def _apply(number: int, request: bytes) -> _Value:
     try:
-        result = operation(_lent[number], *args, **kwargs)
+        return _value(_operate(number, request))
     except Exception as error:
         return _value(error, is_error=True)
-    return _awaited_value(result) if inspect.isawaitable(result) else _value(result)
 
 
-async def _awaited_value(result: Awaitable[Any]) -> _Value:
+async def _apply_and_await(number: int, request: bytes) -> _Value:
     try:
-        return replace(_value(await result), was_awaited=True)
+        return _value(await _operate(number, request))
     except Exception as error:
         return _value(error, is_error=True)
+
+
+def _operate(number: int, request: bytes) -> Any:
+    (function, *arguments), keywords = pickle.loads(request)
+    return function(_lent[number], *arguments, **keywords)
 
 
 def _value(result: Any, is_error: bool = False) -> _Value:
@@ -115,8 +186,8 @@ def _value(result: Any, is_error: bool = False) -> _Value:
         pickled = None if inspect.isroutine(result) else pickle.dumps(result)
     except Exception:
         pickled = None
-    return _Value(len(_lent) - 1, pickled, is_error)
+    return _Value(len(_lent) - 1, pickled, inspect.iscoroutinefunction(result), is_error)
 
 
-async def _ready(value: Any) -> Any:
+def _itself(value: Any) -> Any:
     return value

@@ -7,7 +7,6 @@ import asyncio
 import inspect
 import os
 import sys
-import threading
 from collections.abc import Awaitable
 from multiprocessing.connection import Connection
 from typing import Any
@@ -20,17 +19,11 @@ from nemo_like.user_code.messages import (
     CallFinished,
     CallStarted,
     ForkRequest,
-    Question,
 )
 from nemo_like.user_code.seeding import Seeder
 
-_rank: Connection
-_asking = threading.Lock()  # A call may ask from several threads.
-
 
 def serve(rank: Connection) -> None:
-    global _rank
-    _rank = rank
     sys.argv = rank.recv()
     seeder = Seeder()
     runner = _CallRunner(rank, seeder)
@@ -44,13 +37,6 @@ def serve(rank: Connection) -> None:
     except (EOFError, ConnectionError):  # The rank has gone.
         return
     fork_serving.wait_for_forks()
-
-
-def ask_rank(content: Any) -> Any:
-    """Only during a call, and not in a fork."""
-    with _asking:
-        _rank.send(Question(content))
-        return _rank.recv()
 
 
 class _CallRunner:

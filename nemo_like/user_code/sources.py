@@ -43,10 +43,18 @@ def source_digest(source: str) -> str | None:
 
 def forget_source(source: str) -> None:
     """The next `import_source` runs the file and those neighbours again, but no library."""
+    for name in own_modules(source):
+        del sys.modules[name]
+
+
+def own_modules(source: str) -> dict[str, ModuleType]:
+    """Those that the file and its neighbours have been imported as, by name."""
     files = set(map(str, _own_code(source)))
+    modules = {}
     for name, module in list(sys.modules.items()):
         if getattr(module, "__dict__", {}).get("__file__") in files:
-            del sys.modules[name]
+            modules[name] = module
+    return modules
 
 
 def _own_code(source: str) -> dict[Path, bytes]:

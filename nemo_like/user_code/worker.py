@@ -11,7 +11,7 @@ import struct
 import subprocess
 import sys
 import time
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from itertools import islice
 from multiprocessing.connection import Connection, Pipe
@@ -28,7 +28,6 @@ from nemo_like.user_code.messages import (
     CallStarted,
     Failure,
     ForkRequest,
-    Question,
 )
 
 _WAVE_SIZE = 64  # Calls are sent in waves of this many, whose async calls run together.
@@ -43,8 +42,6 @@ _BOOTSTRAP = (
     "import sys; sys.path[:] = sys.argv[4:]; "
     "from nemo_like.user_code.keeper import main; main(*map(int, sys.argv[1:4]))"
 )
-
-Answerer = Callable[[Any], Any]  # From the content of a `Question` to its answer.
 
 _workers: WeakSet["Worker"] = WeakSet()
 
@@ -114,9 +111,7 @@ class Worker:
             self.close()
         return result
 
-    def run(
-        self, calls: Sequence[Call], limit_s: float, answer: Answerer | None = None
-    ) -> list[Any]:
+    def run(self, calls: Sequence[Call], limit_s: float) -> list[Any]:
         """The result of each call, or a Failure. Async calls run at the same time.
 
         Raises heartbeat.Interrupted, on this rank alone, if the run should stop.
@@ -124,7 +119,7 @@ class Worker:
         results: dict[int, Any] = {}
         for start in range(0, len(calls), _WAVE_SIZE):
             wave = dict(enumerate(calls[start : start + _WAVE_SIZE], start))
-            self._run_wave(wave, limit_s, answer, results)
+            self._run_wave(wave, limit_s, results)
         return [results[number] for number in range(len(calls))]
 
     def fork(self) -> tuple[int, Connection] | Failure:
@@ -142,21 +137,19 @@ class Worker:
             self._process.close()
             self._process = None
 
+    @property
+    def is_running(self) -> bool:
+        return self._process is not None and not self._process.has_ended()
+
     def _live_process(self) -> "_WorkerProcess | Failure":
-        if self._process is None or self._process.has_ended():
+        if not self.is_running:
             started = self.start()
             if isinstance(started, Failure):
                 return Failure(f"it could not be imported again: {started.reason}")
         assert self._process is not None
         return self._process
 
-    def _run_wave(
-        self,
-        waiting: dict[int, Call],
-        limit_s: float,
-        answer: Answerer | None,
-        results: dict[int, Any],
-    ) -> None:
+    def _run_wave(self, waiting: dict[int, Call], limit_s: float, results: dict[int, Any]) -> None:
         """Move each call from `waiting` to `results`, through as many processes as that takes."""
         losses_in_a_row = 0
         calls_at_once = len(waiting)
@@ -168,7 +161,7 @@ class Worker:
                 return
             batch = CallBatch(dict(islice(waiting.items(), calls_at_once)), limit_s)
             try:
-                for number, result in process.run(batch, answer):
+                for number, result in process.run(batch):
                     results[number] = result
                     del waiting[number]
                     losses_in_a_row = 0
@@ -221,7 +214,7 @@ class _WorkerProcess:
         """Between batches, there is nothing to read unless the worker has gone."""
         return self._calls.closed or self._calls.poll()
 
-    def run(self, batch: CallBatch, answer: Answerer | None) -> Iterable[tuple[int, Any]]:
+    def run(self, batch: CallBatch) -> Iterable[tuple[int, Any]]:
         """Each call's number and result, as soon as it finishes."""
         unfinished = list(batch.calls)
         self.suspects = unfinished[:1]
@@ -230,7 +223,7 @@ class _WorkerProcess:
         limit_s = between_calls_s
         is_awaiting = False  # The async calls run together, after all the others.
         while unfinished:
-            message = self.receive(limit_s, answer)
+            message = self.receive(limit_s)
             heartbeat.beat()
             if isinstance(message, CallStarted) and message.number is not None:
                 self.suspects = [message.number]
@@ -260,8 +253,7 @@ class _WorkerProcess:
         except OSError:
             raise self._death() from None
 
-    def receive(self, limit_s: float, answer: Answerer | None = None) -> Any:
-        """The next message that is no question."""
+    def receive(self, limit_s: float) -> Any:
         deadline = time.monotonic() + limit_s
         while True:
             if heartbeat.should_interrupt():
@@ -269,13 +261,9 @@ class _WorkerProcess:
                 raise heartbeat.Interrupted
             if self._calls.poll(min(_POLL_S, limit_s)):
                 try:
-                    message = self._calls.recv()
+                    return self._calls.recv()
                 except (EOFError, OSError):
                     raise self._death() from None
-                if not isinstance(message, Question):
-                    return message
-                assert answer is not None
-                self.send(answer(message.content))
             if time.monotonic() > deadline:
                 self._kill()
                 raise _WorkerLost(TIMED_OUT)
@@ -284,8 +272,9 @@ class _WorkerProcess:
         """The worker exits as a script does, so the user's files and executors are closed."""
         if self._calls.closed:
             return
-        for connection in self._forks:
-            connection.close()
+        for connection in self._forks:  # A call may still be waiting on one, so it stays open.
+            with suppress(OSError), socket.socket(fileno=os.dup(connection.fileno())) as own_end:
+                own_end.shutdown(socket.SHUT_WR)
         with suppress(OSError):
             self._calls.send(None)
         self._status_pipe.poll(_GRACE_S)

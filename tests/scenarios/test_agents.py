@@ -105,6 +105,15 @@ def test_a_reset_that_fails_on_one_rank_saves_and_stops_them_all(train, caller, 
     assert (run.run_dir / "checkpoints/step-000001").exists()
 
 
+def test_a_resume_with_another_docstring_is_told_the_cause(train, caller, tmp_path):
+    options = [*calling_model.overrides(caller, tmp_path), "data.template=chatml_tools"]
+    options += ["algorithm.environment=holding.py:Holding", "packing.max_tokens=1024"]
+    (tmp_path / "holding.py").write_text(HOLDING)
+    train(*options, "trainer.stop_after=1")
+    (tmp_path / "holding.py").write_text(HOLDING.replace("Say something", "Speak"))
+    assert "a tool's name, hints or docstring have changed" in train(*options, status=2).output
+
+
 def test_validation_eval_and_wandb_show_whole_episodes(train, caller, tmp_path):
     options = [*calling_model.overrides(caller, tmp_path), *ENVIRONMENT, "trainer.max_steps=1"]
     validation = [f"data.validation={tmp_path / 'prompts.jsonl'}", "algorithm.pass_at=3"]

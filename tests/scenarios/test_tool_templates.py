@@ -89,3 +89,10 @@ def test_another_form_needs_a_response_template_or_a_type_that_transformers_know
 def test_a_template_without_replies_is_refused(tiny, tmp_path):
     with pytest.raises(UserError, match=r"cannot use tools: .* Set data\.template .*chatml_tools"):
         chat_of("gemma3", tiny, tmp_path)
+
+
+def test_without_tags_a_whole_turn_of_json_is_a_call_only_if_it_has_arguments(tiny, tmp_path):
+    chat, tokenizer = chat_of("llama3_1", tiny, tmp_path)
+    turns = ['<|python_tag|>{"name": "absent", "parameters": {}}', '{"name": "Ada", "age": 36}']
+    ids = [tokenizer.encode(f"{turn}<|eot_id|>", add_special_tokens=False) for turn in turns]
+    assert [len(chat.parser.parse([], turn)[1]) for turn in ids] == [1, 0]

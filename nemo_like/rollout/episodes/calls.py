@@ -38,8 +38,11 @@ class CallParser:
         tokenizer: PreTrainedTokenizerBase,
         stop_ids: Collection[int],
         tools: list[Tool],
+        tags_calls: bool,
         response_template: dict[str, Any] | None,
     ) -> None:
+        """`tags_calls` says that the chat template puts calls between <tool_call> tags."""
+        self._tags_calls = tags_calls
         self._tokenizer = tokenizer
         self._stop_ids = stop_ids
         self._tools = tools
@@ -84,7 +87,7 @@ class CallParser:
         calls = list(map(_from_json, _TAGGED_CALL.findall(text)))
         if calls and not any(call.problem for call in calls):
             message["content"] = _TAGGED_CALL.sub("", text).strip()
-        elif not calls and (call := _bare_call(text)):
+        elif not (calls or self._tags_calls) and (call := _bare_call(text)):
             message["content"], calls = "", [call]
         return message, calls
 

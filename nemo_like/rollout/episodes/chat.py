@@ -26,6 +26,10 @@ from nemo_like.sample import Prompt
 logger = logging.getLogger(__name__)
 
 _CURE = "Set data.template to one that has tools, such as chatml_tools."
+_ASSUMING_JSON = (
+    "Warning: the chat template writes no tool calls, so they are taken to be JSON. If the model "
+    "has another form, set algorithm.response_template."
+)
 
 
 class EpisodeChat:
@@ -69,12 +73,15 @@ class EpisodeChat:
         self, tokenizer: PreTrainedTokenizerBase, source: ModelSource, path: str | None
     ) -> CallParser:
         """One that reads a call as the chat template writes it. Any other would miss them all."""
-        parser_for = partial(CallParser, tokenizer, self.stop_ids, self._tools)
+        tags_calls = "<tool_call>" in self._encoder.template.text
+        parser_for = partial(CallParser, tokenizer, self.stop_ids, self._tools, tags_calls)
         own = tokenizer.response_template
         candidates = [_read_response_template(path)] if path else _known_templates(own, source)
         example = self._encoder.template.example_call()
         for parser in map(parser_for, candidates):
-            if example is None:  # It writes no calls, and leaves their form to the rows.
+            if example is None:
+                if not (path or own):
+                    logger.info(_ASSUMING_JSON)
                 return parser
             context, turn = (
                 tokenizer.encode(text, add_special_tokens=False) for text in example[:2]

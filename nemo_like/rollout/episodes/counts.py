@@ -17,6 +17,7 @@ class EpisodeCounts:
     timeouts: int = 0  # These are failures too.
     cut_replies: int = 0
     is_out_of_turns: bool = False  # Its last turn's calls were not made.
+    has_lost_environment: bool = False  # It went on in a new one.
     tool_s: float = 0.0
     slowest_call_s: float = 0.0
     # For each tool that has raised, exited or timed out: how it first did.

@@ -160,6 +160,7 @@ class Episode:
         if not self._config.environment:
             self.release()
         elif self._fork.has_ended:
+            self.counts.has_lost_environment = True
             await self._start_fork()
             if isinstance(result, str):
                 result += " The environment has been reset."

@@ -18,8 +18,8 @@ from nemo_like.errors import RunError
 from nemo_like.interfaces import Request
 from nemo_like.rollout.episodes.episode import Episode, EpisodeSetup
 from nemo_like.sample import Tokens, Trajectory
-from nemo_like.user_code.messages import Call, Failure
-from nemo_like.user_code.remote import Remote
+from nemo_like.user_code.messages import Call
+from nemo_like.user_code.remote import Relay, Remote
 
 Key = tuple[int, int]
 
@@ -43,6 +43,7 @@ class EpisodeSet:
         self._identity = identity
         self._tasks: set[asyncio.Task] = set()  # Only the pool's loop uses this.
         self._problem: str | None = None  # It ends the run, once all ranks have heard of it.
+        self._relay: Relay | None = None
         self.groups: dict[int, list[Episode]] = {}
 
     def begin(self, requests: Mapping[int, Request]) -> dict[int, Request]:
@@ -80,15 +81,9 @@ class EpisodeSet:
                 episode.finish(trajectory)
 
     def environments(self, index: int) -> list[Remote]:
-        """A group's, for a reward function. Give its worker `answer`."""
-        return [Remote((index, member)) for member in range(self._count)]
-
-    def answer(self, question: tuple[Key, Call]) -> Any:
-        (index, member), call = question
-        try:
-            return self._pool.run(self.groups[index][member].ask_environment(call))
-        except heartbeat.Interrupted:  # The worker that waits for this notices it too.
-            return Failure("the run is stopping")
+        """A group's, for a reward function."""
+        assert self._relay is not None
+        return [self._relay.remote((index, member)) for member in range(self._count)]
 
     def ask_environments(self, call: Call) -> dict[int, list[Any]]:
         """All at once. The results are by group."""
@@ -105,6 +100,8 @@ class EpisodeSet:
         """Ends the calls that are still running, and gives the environments back."""
 
         async def close() -> None:
+            if self._relay is not None:
+                self._relay.close()
             for task in self._tasks:
                 task.cancel()
             await asyncio.gather(*self._tasks, return_exceptions=True)
@@ -116,7 +113,23 @@ class EpisodeSet:
 
     async def _begin_all(self) -> None:
         episodes = [episode for group in self.groups.values() for episode in group]
-        await asyncio.gather(*(self._noting_problems(episode.begin()) for episode in episodes))
+        work = [episode.begin() for episode in episodes]
+        if episodes and self._setup.config.environment:
+            work.append(self._open_relay())
+        await asyncio.gather(*map(self._noting_problems, work))
+
+    async def _open_relay(self) -> None:
+        async def ask(key: Key, call: Call) -> Any:
+            return await self._noting_problems(self.groups[key[0]][key[1]].ask_environment(call))
+
+        self._relay = Relay(ask)
+        try:
+            await self._relay.open()
+        except OSError as error:
+            raise RunError(
+                f"algorithm.environment needs a Unix socket in the temporary folder ({error}). Set "
+                "TMPDIR to a local folder with a short path."
+            ) from None
 
     async def _noting_problems(self, work: Any) -> Any:
         """A failure here, on the owner alone, must not leave the other ranks waiting."""

@@ -5,15 +5,14 @@ The conventions are TRL's. An environment's public methods are tools, but for `r
 """
 
 import inspect
-import threading
-from collections.abc import Awaitable, Callable, Sequence
+import os
+import random
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from functools import partial
 from typing import Any, TypeVar
 
-import psutil
-
 from nemo_like.rewards.calling import Scored, one_score
-from nemo_like.user_code import remote
+from nemo_like.user_code import inherited, remote
 from nemo_like.user_code.sources import forget_source, import_source
 
 T = TypeVar("T")
@@ -25,6 +24,7 @@ _specs: list[tuple[str, str]] = []  # Each with the key that names it.
 _tools: list[Callable[..., Any]] = []
 _factory: Callable[[], Any] | None = None
 _environment: Any = None
+_generators: list[Any] = []  # Of random numbers, among the user's globals.
 _suits_forks = True
 
 
@@ -34,9 +34,10 @@ def load(tools: Sequence[str], environment: str | None) -> str | None:
     _specs[:] = [("tools", spec) for spec in tools]
     if environment:
         _specs.append(("environment", environment))
-    before = _files_and_threads()
+    os.environ["OMP_NUM_THREADS"] = "1"  # OpenMP would wait for threads that a fork does not have.
+    before = inherited.files_and_threads()
     problem = _import()
-    _suits_forks = _files_and_threads() == before
+    _suits_forks = inherited.files_and_threads() == before
     return problem
 
 
@@ -47,15 +48,32 @@ def start_fork() -> None:
     """
     global _environment
     if not _suits_forks:
-        for _, spec in _specs:
-            forget_source(spec.rpartition(":")[0])
+        for source in _sources():
+            forget_source(source)
         _import()
+    _seed_generators()
     if _factory is not None:
         _environment = _factory()
 
 
-def schemas() -> list[dict[str, Any]] | str:
-    """Of all the tools, or what is wrong with them."""
+def describe() -> tuple[list[dict[str, Any]] | str, list[str]]:
+    """The tools' schemas or what is wrong with them, and remarks for the user."""
+    remarks = []
+    if not _suits_forks:
+        remarks.append(
+            f"Importing {', '.join(_sources())} leaves a file, a connection or a thread open, so "
+            "each process that calls the tools imports it again."
+        )
+    for name, value in inherited.own_globals(_sources()).items():
+        if inherited.is_iterator(value):
+            remarks.append(
+                f"Warning: each process that calls the tools has its own copy of {name}, so "
+                "episodes get the same items from it. Take tasks from the rows, or at random."
+            )
+    return _schemas(), remarks
+
+
+def _schemas() -> list[dict[str, Any]] | str:
     from transformers.utils import get_json_schema
 
     functions = list(_tools)
@@ -86,9 +104,14 @@ def has_reward() -> bool:
 def reset(row: dict[str, Any], most_characters: int) -> Text | Awaitable[Text]:
     """It is given those of the row's columns that it accepts."""
     remote.lend(_environment)
-    parameters = inspect.signature(_environment.reset).parameters
-    if not any(one.kind == one.VAR_KEYWORD for one in parameters.values()):
-        row = {name: value for name, value in row.items() if name in parameters}
+    _seed_generators()
+    signature, columns = inspect.signature(_environment.reset), list(row)
+    if not any(one.kind == one.VAR_KEYWORD for one in signature.parameters.values()):
+        row = {name: value for name, value in row.items() if name in signature.parameters}
+    try:
+        signature.bind(**row)
+    except TypeError as error:
+        raise TypeError(f"`reset` is {error}. It can have: {', '.join(columns)}.") from None
 
     def as_text(returned: Any) -> Text:
         return _as_text(most_characters, "" if returned is None else returned)
@@ -97,6 +120,8 @@ def reset(row: dict[str, Any], most_characters: int) -> Text | Awaitable[Text]:
 
 
 def call(name: str, arguments: dict[str, Any], most_characters: int) -> Text | Awaitable[Text]:
+    if _environment is None:
+        _seed_generators()
     tools = {tool.__name__: tool for tool in [*_tools, *_methods(_environment)]}
     return _then(tools[name](**arguments), partial(_as_text, most_characters))
 
@@ -114,12 +139,16 @@ def _import() -> str | None:
         if source not in modules:
             modules[source] = import_source(source)
         found = getattr(modules[source], name, None)
+        if isinstance(found, Mapping):
+            return f"algorithm.{key}: {name} is a mapping, which is not supported. Name one class."
         if not callable(found):
             return f"algorithm.{key}: {source} has no function or class named {name}."
         if key == "tools":
             _tools.append(found)
         else:
             _factory = found
+    values = inherited.own_globals(_sources()).values()
+    _generators[:] = [value for value in values if inherited.reseed(value, 0)]
     return None
 
 
@@ -129,8 +158,14 @@ def _environment_class() -> type:
     return _factory if isinstance(_factory, type) else type(_factory())
 
 
-def _files_and_threads() -> tuple[int, int]:
-    return psutil.Process().num_fds(), threading.active_count()
+def _sources() -> list[str]:
+    return list(dict.fromkeys(spec.rpartition(":")[0] for _, spec in _specs))
+
+
+def _seed_generators() -> None:
+    """From `random`, which the call has seeded."""
+    for generator in _generators:
+        inherited.reseed(generator, random.getrandbits(32))
 
 
 def _methods(environment: Any) -> list[Callable[..., Any]]:

@@ -1,5 +1,6 @@
 """The worker that has imported a run's tools and environment, and the forks that call them."""
 
+import logging
 import secrets
 from collections.abc import Callable
 from contextlib import closing
@@ -12,9 +13,13 @@ from nemo_like.user_code.fork_pool import Fork, ForkPool
 from nemo_like.user_code.messages import Call, Failure
 from nemo_like.user_code.worker import Worker, describe_import_failure, import_limit_s
 
+logger = logging.getLogger(__name__)
+
 
 def read_schemas(config: RolloutConfig) -> list[dict[str, Any]]:
-    schemas = _ask_once(config, hosting.schemas)
+    schemas, remarks = _ask_once(config, hosting.describe)
+    for remark in remarks:
+        logger.info(remark)
     if isinstance(schemas, str):
         raise UserError(schemas)
     return schemas
