@@ -10,9 +10,9 @@ from transformers.models.llama.modeling_llama import rotate_half
 
 from nemo_like.engine.cpu import matmul as cpu_matmul
 from nemo_like.engine.decoding.kv_cache import KVCache
-from nemo_like.engine.decoding.paged.pages import Place
+from nemo_like.engine.decoding.paged.pages import Place, slots_of
 from nemo_like.engine.decoding.paged.portable import LengthBuckets
-from nemo_like.engine.decoding.patterns import Decode, Prefill, PromptPlace
+from nemo_like.engine.decoding.patterns import Decode, Prefill, PrefillPlace
 from nemo_like.engine.layers import fast_kernel, lm_head
 from nemo_like.engine.layers.attention.portable import portable_attention
 from nemo_like.engine.layers.attention.rotary import split_and_rotate
@@ -43,7 +43,7 @@ def test_scores_near_200_keep_their_digits_in_training_and_in_decoding(device):
     options = AttentionOptions()
     expected = plain_attention(q, k, v, sequences, options)
     cache = KVCache(CacheSize(3, 1, 3), q.device)
-    prefill = Prefill(cache, [PromptPlace([1, 2], 30, range(1))], 30)
+    prefill = Prefill(cache, [PrefillPlace(slots_of([1, 2])[:30], 0, range(1))], 30)
     places = [Place(30, [1, 2], [3])]
     cache.page_table.fill(places)
     decoded = [prefill.attend(0, q[:30], k[:30], v[:30], options)]
