@@ -224,6 +224,29 @@ def test_a_reset_that_cannot_be_used_ends_the_run(game, folder, marker, message)
     (folder / marker).unlink()
 
 
+CLEANING = """
+class Sandbox:
+    def reset(self):
+        pass
+
+    def get_reward(self):
+        return 0
+
+    def __del__(self):
+        with open("cleaned", "a") as marks:
+            marks.write("x")
+"""
+
+
+def test_environments_can_clean_up_when_the_job_ends(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "cleaning.py").write_text(CLEANING)
+    run = ScriptedEpisodes(tmp_path, "algorithm.environment=cleaning.py:Sandbox")
+    run.play(["So."], ["So."], ["So."])
+    close_workers()
+    assert (tmp_path / "cleaned").read_text() == "xxx"
+
+
 INHERITING = """
 import itertools, os, random, subprocess
 import numpy, psutil, torch, tqdm

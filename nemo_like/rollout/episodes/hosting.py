@@ -4,6 +4,8 @@ The conventions are TRL's. An environment's public methods are tools, but for `r
 `get_reward`. A fork has one environment, which it makes once and resets for each episode.
 """
 
+import atexit
+import gc
 import inspect
 import os
 import random
@@ -54,6 +56,7 @@ def start_fork() -> None:
     _seed_generators()
     if _factory is not None:
         _environment = _factory()
+        atexit.register(_drop_environment)
 
 
 def describe() -> tuple[list[dict[str, Any]] | str, list[str]]:
@@ -150,6 +153,14 @@ def _import() -> str | None:
     values = inherited.own_globals(_sources()).values()
     _generators[:] = [value for value in values if inherited.reseed(value, 0)]
     return None
+
+
+def _drop_environment() -> None:
+    """Its `__del__` may stop a container, and could do little once Python is shutting down."""
+    global _environment
+    _environment = None
+    remote.lend(None)
+    gc.collect()
 
 
 def _environment_class() -> type:
