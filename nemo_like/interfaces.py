@@ -27,6 +27,8 @@ if TYPE_CHECKING:  # Reading a config imports its algorithm, and should not have
 
 VALIDATION_ROWS = 1024  # The most rows that validation hands to the engine at once.
 
+Key = tuple[int, int]  # The index of the request, and of the completion within its group.
+
 
 class Batch(Protocol):
     """Samples that have been given their ranks and microbatches, and have arrived there."""
@@ -135,15 +137,12 @@ class Request:
 
 
 class Episodes(Protocol):
-    """The other side of completions that have several turns: what answers the model's calls.
-
-    An episode's key is the index of its request, and its own within that request's group.
-    """
+    """The other side of completions that have several turns: what answers the model's calls."""
 
     def begin(self, requests: Mapping[int, Request]) -> dict[int, Request]:
         """All ranks call this, each with the requests that it owns. Their prompts may grow."""
 
-    def respond(self, key: tuple[int, int], turn: Sequence[int]) -> Future[Tokens]:
+    def respond(self, key: Key, turn: Sequence[int]) -> Future[Tokens]:
         """The owner calls this when a turn stops. It gets what the model reads before its next one.
 
         No tokens end the episode. The future never fails, and cannot be cancelled.

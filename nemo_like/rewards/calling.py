@@ -92,13 +92,8 @@ def call(name: str, arguments: dict[str, Any], size: int | None) -> Scored | Awa
     def log_metric(name: Any, value: Any) -> None:
         scored.logged.append((str(name), float(value)))
 
-    def finish(returned: Any) -> Scored:
-        if not _read_scores([returned] if size is None else returned, size or 1, scored):
-            scored.refused = f"{returned!r:.80}"
-        return scored
-
     async def finish_later(returned: Awaitable[Any]) -> Scored:
-        return finish(await returned)
+        return as_scored(await returned, size, scored)
 
     # Callbacks cannot be pickled, so the rank sends only the keywords of those that are wanted.
     for keyword, value in {"log_extra": log_extra, "log_metric": log_metric}.items():
@@ -109,13 +104,13 @@ def call(name: str, arguments: dict[str, Any], size: int | None) -> Scored | Awa
     returned = _functions[name](**arguments)
     if inspect.isawaitable(returned):
         return finish_later(returned)
-    return finish(returned)
+    return as_scored(returned, size, scored)
 
 
-def one_score(returned: Any) -> Scored:
-    """For a function that scores one completion, and that `call` does not call."""
-    scored = Scored()
-    if not _read_scores([returned], 1, scored):
+def as_scored(returned: Any, size: int | None = None, scored: Scored | None = None) -> Scored:
+    """What a function has returned, added to any `scored` so far. `size` is as in `call`."""
+    scored = scored or Scored()
+    if not _read_scores([returned] if size is None else returned, size or 1, scored):
         scored.refused = f"{returned!r:.80}"
     return scored
 

@@ -11,8 +11,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from nemo_like.engine.decoding.sequences import Key
-from nemo_like.interfaces import Episodes, Sampling
+from nemo_like.interfaces import Episodes, Key, Sampling
 from nemo_like.models.architecture import Architecture
 from nemo_like.sample import Tokens
 from nemo_like.servers.completions import checked_completions

@@ -20,11 +20,10 @@ from nemo_like.engine.decoding.sequences import (
     ActiveSequence,
     CachedPrompt,
     FinishedSequence,
-    Key,
     Limits,
 )
 from nemo_like.errors import Diverged
-from nemo_like.interfaces import Request
+from nemo_like.interfaces import Key, Request
 from nemo_like.planning.decoding import likely_growth, pages_for
 from nemo_like.sample import Tokens
 

@@ -41,7 +41,6 @@ class Prefill:
         """`tokens` counts the padding too."""
         self._cache = cache
         self._places = places
-        self._tokens = tokens
         new_slots = [place.slots[place.cached :] for place in places]
         self._offsets = [0, *accumulate(map(len, new_slots))]
         self._padding = tokens - self._offsets[-1]

@@ -12,9 +12,8 @@ import torch
 import torch.distributed as dist
 
 from nemo_like.engine.decoding.batching import DecodingBatch
-from nemo_like.engine.decoding.sequences import Key
 from nemo_like.engine.topology import Topology
-from nemo_like.interfaces import Episodes, Request
+from nemo_like.interfaces import Episodes, Key, Request
 from nemo_like.sample import Tokens
 
 

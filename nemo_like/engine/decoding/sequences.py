@@ -8,10 +8,9 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from nemo_like.engine.decoding.paged.pages import Place, slots_of
-from nemo_like.interfaces import Request
+from nemo_like.interfaces import Key, Request
 from nemo_like.sample import Sample, Tokens
 
-Key = tuple[int, int]  # The index of the request, and of the completion within its group.
 # From a turn's tokens, and how many of them were checked before, to its final length.
 StopFinder = Callable[[list[int], int], int | None]
 

@@ -8,9 +8,9 @@ from collections.abc import Mapping
 from dataclasses import replace
 
 from nemo_like.collectives import from_all_ranks, own_rank
-from nemo_like.engine.decoding.sequences import FinishedSequence, Key
+from nemo_like.engine.decoding.sequences import FinishedSequence
 from nemo_like.engine.topology import Topology
-from nemo_like.interfaces import Request
+from nemo_like.interfaces import Key, Request
 from nemo_like.sample import Trajectory
 
 Finished = dict[Key, FinishedSequence]

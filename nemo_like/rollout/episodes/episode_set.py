@@ -15,13 +15,11 @@ from nemo_like.data.chat.tokens import NO_TOKENS
 from nemo_like.data.readers.rows import RowError
 from nemo_like.data.store.dataset import Dataset
 from nemo_like.errors import RunError
-from nemo_like.interfaces import Request
+from nemo_like.interfaces import Key, Request
 from nemo_like.rollout.episodes.episode import Episode, EpisodeSetup
 from nemo_like.sample import Tokens, Trajectory
 from nemo_like.user_code.messages import Call
 from nemo_like.user_code.remote import Relay, Remote
-
-Key = tuple[int, int]
 
 
 class EpisodeSet:

@@ -13,7 +13,7 @@ from collections.abc import Awaitable, Callable, Mapping, Sequence
 from functools import partial
 from typing import Any, TypeVar
 
-from nemo_like.rewards.calling import Scored, one_score
+from nemo_like.rewards.calling import Scored, as_scored
 from nemo_like.user_code import inherited, remote
 from nemo_like.user_code.sources import forget_source, import_source
 
@@ -130,7 +130,7 @@ def call(name: str, arguments: dict[str, Any], most_characters: int) -> Text | A
 
 
 def get_reward() -> Scored | Awaitable[Scored]:
-    return _then(_environment.get_reward(), one_score)
+    return _then(_environment.get_reward(), as_scored)
 
 
 def _import() -> str | None:
