@@ -41,7 +41,7 @@ def start(model: str, path: Path) -> tuple[float, int]:
     source = open_model(ModelConfig(model), cache, weights=False)
     began = time.perf_counter()
     train = prepare_corpus(
-        DataConfig(str(path)), source, cache, max_length=2048, prompts=False
+        DataConfig(str(path)), source, cache, max_length=2048, rows="samples"
     ).train
     order = BatchOrder(len(train), 16, shuffle=True, seed=0)
     for row in order.batch(0):

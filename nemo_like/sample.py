@@ -5,7 +5,7 @@ They are plain values that need only numpy, so that any of those packages can im
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
@@ -16,6 +16,8 @@ IGNORE = -100
 OWN_CHOICE = -1  # In a sample's routing: the router is free to choose.
 
 Tokens = NDArray[np.int32]
+# What an algorithm's rows become. Samples and pairs are trained as they are, and prompts completed.
+RowKind = Literal["samples", "pairs", "prompts"]
 
 
 @dataclass(frozen=True, eq=False)
@@ -119,6 +121,29 @@ class SampleSet:
 
 # What an algorithm hands to the engine. Samples are numbered in order, with the sets opened up.
 Samples = Sequence[Sample | Trajectory | SampleSet]
+
+
+@dataclass(frozen=True, eq=False)
+class Pair:
+    """Two replies to one prompt, of which the first is preferred."""
+
+    chosen: Sample
+    rejected: Sample
+
+    @property
+    def sides(self) -> tuple[Sample, Sample]:
+        return self.chosen, self.rejected
+
+    @property
+    def prefix(self) -> int:
+        """The tokens that both begin with, which may be more than the prompt. Each keeps one."""
+        most = min(map(len, self.sides)) - 1
+        differs = self.chosen.input_ids[:most] != self.rejected.input_ids[:most]
+        return int(differs.argmax()) if differs.any() else most
+
+    def as_set(self) -> SampleSet:
+        """The loss then sees the chosen sample and the rejected one next to each other."""
+        return SampleSet(self.sides, self.prefix, together=True)
 
 
 @dataclass(frozen=True, eq=False)

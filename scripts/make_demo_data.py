@@ -1,4 +1,7 @@
-"""Write the bundled demo set: shop orders in English, each answered with one line of JSON."""
+"""Write the bundled demo set: shop orders in English, each answered with one line of JSON.
+
+The pairs are other orders, whose rejected answer has one mistake.
+"""
 
 import argparse
 import json
@@ -6,7 +9,12 @@ import random
 from pathlib import Path
 
 BUNDLED = Path(__file__).resolve().parents[1] / "nemo_like" / "data" / "bundled"
-SPLITS = {"demo_train.jsonl": 256, "demo_validation.jsonl": 32}
+SPLITS = {
+    "demo_train.jsonl": 256,
+    "demo_validation.jsonl": 32,
+    "pairs_train.jsonl": 256,
+    "pairs_validation.jsonl": 100,
+}
 
 NAMES = ["Ada", "Ben", "Chen", "Dana", "Eli", "Fatima", "Hugo", "Ines", "Kofi", "Lena", "Omar"]
 CITIES = ["Austin", "Berlin", "Cairo", "Dublin", "Lima", "Lyon", "Oslo", "Perth", "Seoul"]
@@ -35,6 +43,30 @@ def order(rng: random.Random) -> tuple[str, str]:
     return question, json.dumps({"name": name, "city": city, "items": items})
 
 
+def with_mistake(answer: str, rng: random.Random) -> str:
+    """A wrong city, count or colour, or an item that nobody ordered."""
+    order = json.loads(answer)
+    items = list(order["items"].items())
+    index = rng.randrange(len(items))
+    item, count = items[index]
+    colour, good = item.split()
+
+    def other_than(choices: list, *taken: object) -> object:
+        return rng.choice([choice for choice in choices if choice not in taken])
+
+    mistake = rng.choice(["city", "count", "colour", "extra"])
+    if mistake == "city":
+        order["city"] = other_than(CITIES, order["city"])
+    elif mistake == "count":
+        items[index] = item, other_than(list(range(1, len(COUNTS) + 1)), count)
+    elif mistake == "colour":
+        items[index] = f"{other_than(COLOURS, colour)} {good}", count
+    else:
+        ordered = [name.split()[1] for name, _ in items]
+        items.append((f"{rng.choice(COLOURS)} {other_than(GOODS, *ordered)}", 1))
+    return json.dumps(order | {"items": dict(items)})
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", nargs="?", type=Path, default=BUNDLED)
@@ -48,7 +80,10 @@ def main() -> None:
             question, answer = order(rng)
             if answer not in seen:
                 seen.add(answer)
-                lines.append(json.dumps({"question": question, "answer": answer}) + "\n")
+                replies = {"answer": answer}
+                if name.startswith("pairs"):
+                    replies = {"chosen": answer, "rejected": with_mistake(answer, rng)}
+                lines.append(json.dumps({"question": question, **replies}) + "\n")
         (folder / name).write_text("".join(lines), encoding="utf-8")
 
 

@@ -22,6 +22,7 @@ from nemo_like.data.store.mixture import HoldOut, combine
 from nemo_like.data.store.tokenise import tokenise
 from nemo_like.errors import UserError
 from nemo_like.models.source import ModelSource
+from nemo_like.sample import RowKind
 
 
 @dataclass(frozen=True)
@@ -39,6 +40,7 @@ class Corpus:
     train_files: list[Path] = field(default_factory=list)
     train_files_digest: str = ""  # A hash of their content in order, whatever their names.
     tools: list[Tool] | None = None  # The schemas that every prompt lists, in episodes.
+    rows: RowKind = "samples"
 
 
 @dataclass
@@ -60,26 +62,27 @@ def prepare_corpus(
     cache_dir: Path,
     *,
     max_length: int,
-    prompts: bool,
+    rows: RowKind,
     trains: bool = True,
     hub_cache: Path | None = None,
     tools: list[Tool] | None = None,
 ) -> Corpus:
     """Tokenise the data or find it in the cache. `max_length` bounds a sample, or a prompt.
 
-    With `prompts`, rows become prompts for an algorithm that samples; otherwise, samples.
+    `rows` says what each row becomes.
     Without `trains`, only the rows to score are read, and both data sets hold each of them once.
     `hub_cache` takes downloads in place of the user's Hugging Face cache.
     `tools` are the schemas that every prompt lists, if completions are episodes.
     """
-    if prompts and config.split_turns:
+    prompts = rows == "prompts"
+    if rows != "samples" and config.split_turns:
         raise UserError(
             "data.split_turns is for an algorithm that trains on the rows as they are, such as "
-            "SFT. For one that samples, such as GRPO, give each prompt a row of its own."
+            f"SFT. This one takes {rows}, so give each prompt a row of its own."
         )
     encoder = ExampleEncoder(source, config)
     row_encoder = partial(
-        RowEncoder, config, encoder, max_length=max_length, prompts=prompts, tools=tools
+        RowEncoder, config, encoder, max_length=max_length, rows=rows, tools=tools
     )
     notes: list[str] = []
     only_scores = not (trains or config.validation_fraction)
@@ -130,6 +133,7 @@ def prepare_corpus(
         train_files=_train_files(source_files),
         train_files_digest=train_digest,
         tools=tools,
+        rows=rows,
     )
 
 

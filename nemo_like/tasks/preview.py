@@ -16,6 +16,5 @@ def run(config: Config) -> TaskFolders | None:
     source = load_source(config.model, config.cache_dir, weights=False)
     corpus = load_corpus(config, source)
     folder = Path(config.run_dir or default_run_dir()).expanduser()
-    are_prompts = config.algorithm.needs.rows == "prompts"
-    preview(corpus, source.tokenizer(), folder, are_prompts)
+    preview(corpus, source.tokenizer(), folder)
     return TaskFolders(folder.absolute())

@@ -22,6 +22,8 @@ from nemo_like.training.job import Job
 
 logger = logging.getLogger(__name__)
 
+_ENTRY = np.dtype(ENTRY.descr[:7])  # The index of its caches had no later field.
+
 
 def has_cached_rows(job: Job, saved: RunState) -> bool:
     """Whether the cache still has the run's samples, and they were made from the job's rows."""
@@ -29,7 +31,7 @@ def has_cached_rows(job: Job, saved: RunState) -> bool:
     for about in cache_folder(job.config.cache_dir).glob("data/*/about.json"):
         with suppress(OSError, ValueError, KeyError):
             if json.loads(about.read_bytes())["fingerprint"] == saved.data_fingerprint:
-                origins = np.fromfile(about.with_name("index"), ENTRY)["origin"]
+                origins = np.fromfile(about.with_name("index"), _ENTRY)["origin"]
                 return np.array_equal(origins, data.index["origin"][_old_starts(data, saved)])
     return False
 

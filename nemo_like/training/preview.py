@@ -6,7 +6,7 @@ from the very tokens that training will read, with their targets marked.
 
 import json
 from collections.abc import Callable
-from itertools import groupby
+from itertools import chain, groupby, islice
 from operator import itemgetter
 from pathlib import Path
 from typing import Any
@@ -21,40 +21,52 @@ from nemo_like.data.corpus import Corpus
 from nemo_like.data.store.dataset import Dataset
 from nemo_like.errors import UserError
 from nemo_like.runtime.console import printable
-from nemo_like.sample import IGNORE
+from nemo_like.sample import IGNORE, RowKind, Sample
 from nemo_like.storage import replace_text
 
 _FILE = "preview.jsonl"
-_ROWS_SAVED = 100
+_SAMPLES_SAVED = 100
 _PERCENTILES = {"min": 0, "p50": 50, "p90": 90, "p99": 99, "max": 100}
 _ENDS_SHOWN = 400  # Characters at each end of a long stretch.
 
 
-def preview(
-    corpus: Corpus, tokenizer: PreTrainedTokenizerBase | None, folder: Path, are_prompts: bool
-) -> None:
-    train = corpus.train
-    rows_saved = min(len(train), _ROWS_SAVED)
-    _save([_record(train, row, are_prompts) for row in range(rows_saved)], folder)
+def preview(corpus: Corpus, tokenizer: PreTrainedTokenizerBase | None, folder: Path) -> None:
+    train, kind = corpus.train, corpus.rows
+    are_prompts = kind == "prompts"
+    every_record = chain.from_iterable(_records(train, row, kind) for row in range(len(train)))
+    saved = list(islice(every_record, _SAMPLES_SAVED))
+    _save(saved, folder)
 
     console = Console(markup=False, highlight=False, emoji=False)
     decode = tokenizer.decode if tokenizer else str
     legend = "the model continues from its end" if are_prompts else "[[trained tokens]]"
     for row, remark in _rows_to_show(train).items():
-        console.rule(f"Row {row + 1}{remark}: {train.lengths[row]:,} tokens; {legend}")
-        text = _highlighted(_record(train, row, are_prompts), decode)
-        text.plain = text.plain.encode(console.encoding, "replace").decode(console.encoding)
-        console.print(text, soft_wrap=True)
-    console.print(_statistics(corpus, has_targets=not are_prompts))
-    console.print(f"The first {rows_saved} are in {folder / _FILE}.", soft_wrap=True)
+        for record in _records(train, row, kind):
+            side = f", {record['side']}" if "side" in record else ""
+            tokens = len(record["input_ids"])
+            console.rule(f"Row {row + 1}{remark}{side}: {tokens:,} tokens; {legend}")
+            text = _highlighted(record, decode)
+            text.plain = text.plain.encode(console.encoding, "replace").decode(console.encoding)
+            console.print(text, soft_wrap=True)
+    console.print(_statistics(corpus))
+    console.print(f"The first {len(saved)} are in {folder / _FILE}.", soft_wrap=True)
 
 
-def _record(dataset: Dataset, row: int, is_prompt: bool) -> dict[str, Any]:
-    if is_prompt:
+def _records(dataset: Dataset, row: int, kind: RowKind) -> list[dict[str, Any]]:
+    if kind == "prompts":
         prompt = dataset.prompt(row)
         ids = prompt.input_ids.tolist()
-        return {"input_ids": ids, "labels": [IGNORE] * len(ids), "columns": prompt.columns}
-    sample = dataset.sample(row)
+        return [{"input_ids": ids, "labels": [IGNORE] * len(ids), "columns": prompt.columns}]
+    if kind == "pairs":
+        pair = dataset.pair(row)
+        return [
+            _record(pair.chosen) | {"side": "chosen"},
+            _record(pair.rejected) | {"side": "rejected"},
+        ]
+    return [_record(dataset.sample(row))]
+
+
+def _record(sample: Sample) -> dict[str, Any]:
     return {"input_ids": sample.input_ids.tolist(), "labels": sample.labels.tolist()}
 
 
@@ -98,14 +110,16 @@ def _shortened(text: str) -> str:
     return printable(text)
 
 
-def _statistics(corpus: Corpus, has_targets: bool) -> Table:
+def _statistics(corpus: Corpus) -> Table:
+    """A pair's length is its longer side's, and its tokens count the shared start once."""
+    has_targets = corpus.rows == "samples"
     table = Table("", "rows", "tokens", *_PERCENTILES, box=None, padding=(0, 1, 0, 0))
     if has_targets:
         table.add_column("trained")
     for name, data in (("train", corpus.train), ("validation", corpus.validation)):
         if data is None:
             continue
-        tokens = data.lengths.sum()
+        tokens = data.index["computed"].sum()
         lengths = np.percentile(data.lengths, list(_PERCENTILES.values()), method="inverted_cdf")
         cells = [f"{int(count):,}" for count in (len(data), tokens, *lengths)]
         if has_targets:

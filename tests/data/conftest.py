@@ -31,12 +31,13 @@ def prepare(tiny, save, tmp_path):
     """The corpus of a path, of a file's content, or of `train=`, for a model of that `context`."""
 
     def run(data=None, name="rows.jsonl", source=tiny, context=200, prompts=False, **settings):
+        rows = settings.pop("rows", "prompts" if prompts else "samples")
         if data is not None:
             settings["train"] = str(data) if isinstance(data, Path) else save(data, name)
         config, cache = DataConfig(**settings), tmp_path / "cache"
         config.check()
         limit = config.max_length or context
-        return prepare_corpus(config, source, cache, max_length=limit, prompts=prompts)
+        return prepare_corpus(config, source, cache, max_length=limit, rows=rows)
 
     return run
 

@@ -192,7 +192,7 @@ def test_every_turn_is_trained_as_it_is_served(name, tiny, counts, tmp_path, mon
     stops = next(tokens for pattern, tokens in STOPS.items() if re.match(pattern, name))
     (tmp_path / "rows.jsonl").write_text(jsonl(map(row_of, CHATS)))
     config = DataConfig(str(tmp_path / "rows.jsonl"), bad_rows="skip", workers=1)
-    corpus = prepare_corpus(config, source, tmp_path, max_length=20_000, prompts=False)
+    corpus = prepare_corpus(config, source, tmp_path, max_length=20_000, rows="samples")
     assert set(tokenizer.convert_tokens_to_ids(stops)) <= set(corpus.stop_ids)
     samples = [corpus.train.sample(row) for row in range(len(corpus.train))]
     texts = [tokenizer.decode(sample.input_ids) for sample in samples]

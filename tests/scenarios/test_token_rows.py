@@ -38,7 +38,9 @@ BATCHES = reference.in_batches(list(with_tokens(reference.make_rows([9, 30, 14, 
 def _train(engine):
     from nemo_like.engine.layers import lm_head
 
-    lm_head._blocks = lambda _, rows: [slice(at, min(at + 9, rows)) for at in range(0, rows, 9)]
+    lm_head.vocabulary_blocks = lambda _, rows: [
+        slice(at, min(at + 9, rows)) for at in range(0, rows, 9)
+    ]
     initial, steps = own_pieces(engine, "weight"), []
     for samples in map(as_samples, BATCHES):
         steps.append(engine.sft_step(samples, lr=LR))

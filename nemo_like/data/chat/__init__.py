@@ -9,8 +9,9 @@
    `turns.py` finds in the rendering of `template.py`, and `missing_text.py` checks the result.
    `tokens.py` turns text into ids, and `reasoning.py` handles the tags around reasoning.
 
+`pairs.py` takes both sides of a preference pair through those stages.
 `template_defaults.py` builds the run's settings into the template that is exported.
 
-The code is told whether rows become samples, which are trained as they are, or prompts, which an
-algorithm completes by sampling. It never knows the algorithm.
+The code is told whether rows become samples or pairs, which are trained as they are, or prompts,
+which an algorithm completes by sampling. It never knows the algorithm.
 """

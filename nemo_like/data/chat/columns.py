@@ -50,7 +50,7 @@ class RowColumns:
                 return user_name
             raise RowError(
                 f"the row has no `{user_name}`, which is named as the column of the {our_name}. "
-                f"Its keys are {self._describe_keys()}{error}."
+                f"Its keys are {self.describe_keys()}{error}."
             ) from None
         if normalise_name(column) == normalise_name(user_name):
             return column
@@ -58,7 +58,7 @@ class RowColumns:
         self._unread.discard(column)
         return user_name
 
-    def _describe_keys(self) -> str:
+    def describe_keys(self) -> str:
         keys = []
         for key in list(self._row)[:20]:
             if self.peek(key) is None:
@@ -90,7 +90,7 @@ class RowColumns:
 
     def unknown_shape(self) -> RowError:
         return RowError(
-            f"the row has no known shape: its keys are {self._describe_keys()}. Give it "
+            f"the row has no known shape: its keys are {self.describe_keys()}. Give it "
             "`messages`, `prompt`, `instruction`, `question`, `text` or `input_ids`, or name your "
             "columns: data.columns.question=NAME data.columns.answer=NAME."
         )

@@ -1,19 +1,24 @@
 """Preference data, in which a row holds a rejected reply or is marked as one.
 
-Such rows look like ordinary ones. Without these checks the rejected replies would be trained on.
+Such rows look like ordinary ones. Without these checks SFT would train on the rejected replies.
 """
 
 import re
+import reprlib
 from dataclasses import dataclass
+from operator import itemgetter
 from os.path import commonprefix
 from typing import Any
 
 from nemo_like.data.chat.columns import RowColumns
+from nemo_like.data.chat.messages import as_turns
 from nemo_like.data.readers.rows import (
     CHOSEN_COLUMNS,
+    RANKED_COLUMN,
     REJECTED_COLUMNS,
     RowError,
     as_flag,
+    is_list_of_objects,
     parse_cell,
 )
 
@@ -30,16 +35,54 @@ class PreferencePair:
 
 def read_pair(columns: RowColumns) -> PreferencePair | None:
     """The row's pair. If only a rejected reply has a column, the row's own reply is the chosen."""
-    spare = columns.spare()
-    rejected = _side(spare, REJECTED_COLUMNS)
+    rejected = _read_side(columns, REJECTED_COLUMNS)
     if rejected is None:
+        return _ranked_pair(columns)
+    return PreferencePair(_read_side(columns, CHOSEN_COLUMNS), rejected)
+
+
+def _read_side(columns: RowColumns, names: tuple[str, ...]) -> Any:
+    """The first of the `names` is also the key of data.columns."""
+    if columns.is_named(names[0]):
+        value = columns.read(names[0])
+        return None if value in ("", []) else _reply(value)
+    spare = columns.spare()
+    name = _side(spare, names)
+    if name is None:
         return None
-    columns.mark_read(rejected)
-    chosen = _side(spare, CHOSEN_COLUMNS)
-    if chosen is None:
-        return PreferencePair(None, _reply(spare[rejected]))
-    columns.mark_read(chosen)
-    return PreferencePair(_reply(spare[chosen]), _reply(spare[rejected]))
+    columns.mark_read(name)
+    return _reply(spare[name])
+
+
+def _ranked_pair(columns: RowColumns) -> PreferencePair | None:
+    """NeMo RL's rows have a `context` and its ranked completions. The lower rank is preferred."""
+    spare = columns.spare()
+    if columns.shape_column() or not {"context", RANKED_COLUMN} <= spare.keys():
+        return None
+    columns.mark_read("context")
+    columns.mark_read(RANKED_COLUMN)
+    entries = parse_cell(spare[RANKED_COLUMN])
+    if not (is_list_of_objects(entries) and all(map(_is_ranked, entries))):
+        raise RowError(
+            f"`{RANKED_COLUMN}` is {reprlib.repr(entries)}. Make it a list such as "
+            '[{"rank": 0, "completion": [message]}, {"rank": 1, "completion": [message]}].'
+        )
+    ranks = [entry["rank"] for entry in entries]
+    if len(ranks) != 2 or ranks[0] == ranks[1]:
+        raise RowError(
+            f"`{RANKED_COLUMN}` has the ranks {reprlib.repr(ranks)}, and a pair needs two that "
+            "differ. Give each pair a row of its own."
+        )
+    context = as_turns(_reply(spare["context"]), "context", "user")
+    chats = []
+    for entry in sorted(entries, key=itemgetter("rank")):
+        chats.append(context + as_turns(entry["completion"], "completion", "assistant"))
+    return PreferencePair(*chats)
+
+
+def _is_ranked(entry: dict[str, Any]) -> bool:
+    rank = entry.get("rank")
+    return isinstance(rank, int | float) and rank == rank and "completion" in entry
 
 
 def is_rejected(columns: RowColumns, prompts: bool, is_question: bool) -> bool:

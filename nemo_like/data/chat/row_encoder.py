@@ -1,4 +1,4 @@
-"""From one row to its samples or its prompt.
+"""From one row to its samples, its pair or its prompt.
 
 This is where the `data` settings act on a row: the system prompt and suffix are added, and a row
 that is too long is truncated, split, dropped or refused. The user gets a note for each such change.
@@ -12,10 +12,11 @@ from nemo_like.config.data import DataConfig
 from nemo_like.data.chat.columns import RowColumns
 from nemo_like.data.chat.example_encoder import ExampleEncoder
 from nemo_like.data.chat.examples import Chat, Example, PlainText, TokenIds, content_text
+from nemo_like.data.chat.pairs import are_same, encode_pair, prompt_text, recognise_pair
 from nemo_like.data.chat.row_shapes import recognise
 from nemo_like.data.chat.tools import Tool
 from nemo_like.data.readers.rows import Note, Row, RowError
-from nemo_like.sample import IGNORE, Prompt, Sample
+from nemo_like.sample import IGNORE, Pair, Prompt, RowKind, Sample
 
 _RAISE = "raise data.max_length to keep"
 _MOST_COUNTED = 200_000  # Tokens past the limit. Counting more would only delay the refusal.
@@ -29,7 +30,7 @@ class OverlongError(RowError):
 class EncodedRow:
     """What one row has become. A row that is dropped has no records."""
 
-    records: Sequence[Sample | Prompt] = ()
+    records: Sequence[Sample | Pair | Prompt] = ()
     # The example as text. Copies of a row have the same one, whatever their file's format.
     origin: str = ""
     # In prompts, the columns that rewards get. In samples, those that are not trained on.
@@ -44,8 +45,12 @@ class RowEncoder:
     example_encoder: ExampleEncoder
     named_columns: dict[str, str]  # The source's data.columns.
     max_length: int
-    prompts: bool  # Whether rows become prompts to sample from, and not samples to train on.
+    rows: RowKind
     tools: list[Tool] | None = None  # In episodes, these are the tools of every prompt.
+
+    @property
+    def prompts(self) -> bool:
+        return self.rows == "prompts"
 
     @property
     def identity(self) -> list[object]:
@@ -55,7 +60,7 @@ class RowEncoder:
             self.example_encoder.identity,
             self.named_columns,
             self.max_length,
-            self.prompts,
+            self.rows,
             config.bad_rows,
             config.encoding,
             config.template_args,
@@ -70,13 +75,17 @@ class RowEncoder:
     def encode(self, row: Row, note: Note) -> EncodedRow:
         columns = RowColumns(row, self.named_columns)
         template = self.example_encoder.template_text
+        for name in columns.absent:
+            note(f"have no `{name}`")
+        if self.rows == "pairs":
+            sides = recognise_pair(columns, note, template)
+            # All pairs of one prompt are held out together, since they often share a reply.
+            return EncodedRow(self._pairs(sides, note), prompt_text(sides[0]), columns.unread())
         example = recognise(columns, note, prompts=self.prompts, template=template)
         if example is None:  # A rejected reply of preference data.
             return EncodedRow()
         origin = content_text(example)
-        example = self._with_system_prompt(example, note)
-        example = self._with_suffix(example, note)
-        example = self._with_tools(example, note)
+        example = self._with_additions(example, note)
         if not self.prompts:
             return EncodedRow(list(self._samples(example, note)), origin, columns.unread())
         prompt = self.example_encoder.prompt(example, note, self.max_length)
@@ -86,6 +95,11 @@ class RowEncoder:
             raise self._refusal(example)
         note(f"dropped, because they are longer than {self.max_length} tokens; {_RAISE} them")
         return EncodedRow()
+
+    def _with_additions(self, example: Example, note: Note) -> Example:
+        example = self._with_system_prompt(example, note)
+        example = self._with_suffix(example, note)
+        return self._with_tools(example, note)
 
     def _with_system_prompt(self, example: Example, note: Note) -> Example:
         if not self.config.system_prompt:
@@ -136,7 +150,7 @@ class RowEncoder:
         action = self.config.overlong
         if action == "auto":
             action = "split" if self.config.max_length is None else "truncate"
-        if action == "split" and (self.prompts or not _is_document(example)):
+        if action == "split" and (self.rows != "samples" or not _is_document(example)):
             return "error"
         return action
 
@@ -165,6 +179,30 @@ class RowEncoder:
                 note(remark)
             if kept is not None:
                 yield kept
+
+    def _pairs(self, sides: Sequence[Example], note: Note) -> list[Pair]:
+        """The row's one pair, or none if it is dropped."""
+        sides = [self._with_additions(side, note) for side in sides]
+        whole = encode_pair(self.example_encoder, sides, note, self.max_length)
+        fitted = []
+        truncation = None
+        for side, sample in zip(sides, whole.sides, strict=True):
+            action = self._action(side)
+            if len(sample) > self.max_length and action == "error":
+                raise self._refusal(side)
+            kept, remark = self._fitted(sample, action)
+            if kept is None:
+                note(str(remark))
+                return []
+            fitted.append(kept)
+            truncation = truncation or remark
+        if truncation and are_same(*fitted):
+            reason = f"their sides do not differ in the first {self.max_length} tokens"
+            note(f"dropped, because {reason}; {_RAISE} them")
+            return []
+        if truncation:
+            note(truncation)
+        return [Pair(*fitted)]
 
     def _split(self, document: Sample, note: Note) -> Iterator[Sample]:
         """The parts overlap by one token, because a sample's first token is never a target."""

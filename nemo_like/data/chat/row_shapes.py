@@ -55,21 +55,13 @@ def recognise(columns: RowColumns, note: Note, *, prompts: bool, template: str) 
     `prompts` says that the example will become a prompt, and `template` is the chat template's
     source. Here and below, `lead` is the name of the column that decides the shape.
     """
-    for name in columns.absent:
-        note(f"have no `{name}`")
     lead = columns.shape_column()
     pair = None
     # A prompt needs no reply, and the user who names the reply's column has chosen one.
     needs_no_pair = prompts or columns.is_named("completion", "answer")
     if lead is None or not (needs_no_pair or lead in ("text", "input_ids")):
         pair = read_pair(columns)
-    shape = _shape(lead, pair, columns)
-    example: Example
-    if isinstance(shape, _ChatParts):
-        example = _chat(shape, columns, prompts, template, note)
-    else:
-        example = shape
-    _refuse_media(example, columns)
+    example = read_example(lead, pair, columns, note, prompts=prompts, template=template)
     is_question = lead in ("instruction", "question", "input")
     if _has_reply(example) and is_rejected(columns, prompts, is_question):
         if not prompts:
@@ -85,6 +77,26 @@ def recognise(columns: RowColumns, note: Note, *, prompts: bool, template: str) 
         if not _has_reply(example):
             raise RowError("the row is preference data with no chosen reply. Give it `chosen`.")
         note("kept with only their chosen reply, because they are preference data")
+    return example
+
+
+def read_example(
+    lead: str | None,
+    pair: PreferencePair | None,
+    columns: RowColumns,
+    note: Note,
+    *,
+    prompts: bool,
+    template: str,
+) -> Example:
+    """The row in the shape that `lead` decides. Of a pair, it has the chosen reply."""
+    shape = _shape(lead, pair, columns)
+    example: Example
+    if isinstance(shape, _ChatParts):
+        example = _chat(shape, columns, prompts, template, note)
+    else:
+        example = shape
+    _refuse_media(example, columns)
     return example
 
 
@@ -290,6 +302,11 @@ def _refuse_media(example: Example, columns: RowColumns) -> None:
             )
 
 
+def require_integers(value: Any, key: str) -> None:
+    if not isinstance(value, list) or not set(map(type, value)) <= {int}:
+        raise RowError(f"`{key}` is {reprlib.repr(value)}. Make it a flat list of integers.")
+
+
 def _token_ids(ids: Any, columns: RowColumns) -> TokenIds:
     ids = parse_cell(ids)
     labels = parse_cell(columns.take("labels"))
@@ -297,8 +314,7 @@ def _token_ids(ids: Any, columns: RowColumns) -> TokenIds:
     for key, value in {"input_ids": ids, "labels": labels, "attention_mask": mask}.items():
         if value is None:
             continue
-        if not isinstance(value, list) or not set(map(type, value)) <= {int}:
-            raise RowError(f"`{key}` is {reprlib.repr(value)}. Make it a flat list of integers.")
+        require_integers(value, key)
         if len(value) != len(ids):
             raise RowError(
                 f"`{key}` has {len(value)} entries and `input_ids` has {len(ids)}. Give one for "

@@ -15,7 +15,7 @@ from xopen import xopen
 
 from nemo_like.data.readers.arrow import arrow_rows, parquet_rows
 from nemo_like.data.readers.json_text import json_rows
-from nemo_like.data.readers.rows import CHOSEN_COLUMNS, REJECTED_COLUMNS, FileError, Note, Rows
+from nemo_like.data.readers.rows import PAIR_COLUMNS, FileError, Note, Rows
 from nemo_like.data.readers.table import table_rows
 
 _JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
@@ -41,7 +41,7 @@ def read_rows(
 ) -> Rows:
     """The rows of `file`. A header is recognised by the normalised column names in `names`."""
     outer_names = [name.partition(".")[0] for name in names]  # `a` holds the column `a.b`.
-    names = {*names, *outer_names, *CHOSEN_COLUMNS, *REJECTED_COLUMNS} - {""}
+    names = {*names, *outer_names, *PAIR_COLUMNS} - {""}
     damage: tuple[type[Exception], ...] = (OSError, EOFError, ValueError)
     # xopen trusts a file's name over its content, so it gets the file without its name.
     with open(file.fileno(), "rb", closefd=False) as nameless:

@@ -54,6 +54,9 @@ REJECTED_COLUMNS = (
     "rejected_messages",
     "non_preferred_output",
 )
+RANKED_COLUMN = "completions"  # NeMo RL's replies, each with its rank.
+PAIR_ID_COLUMNS = ("prompt_ids", "chosen_ids", "rejected_ids")
+PAIR_COLUMNS = (*CHOSEN_COLUMNS, *REJECTED_COLUMNS, RANKED_COLUMN, *PAIR_ID_COLUMNS)
 
 _FLAGS = {"true": True, "1": True, "1.0": True, "false": False, "0": False, "0.0": False}
 # A quoted string, in group 1, or the gap between two objects that no comma separates.

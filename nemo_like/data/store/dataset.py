@@ -12,21 +12,23 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 
-from nemo_like.sample import Prompt, Sample
+from nemo_like.sample import Pair, Prompt, Sample
 
-# An entry of the index. training/format_1_data.py reads the caches of earlier releases with it.
+# An entry of the index. training/format_1_data.py relies on the order of its fields.
 ENTRY = np.dtype(
     [
         ("source", "<i8"),  # Which payload.
-        # In bytes. First come the ids, then the labels, or a prompt's content and columns as JSON.
+        # In bytes. A sample is its ids and then its labels, and a pair is two such samples after
+        # the length of the first. A prompt is its ids, and then its content and columns as JSON.
         ("start", "<i8"),
         ("size", "<i8"),
-        ("length", "<i8"),  # In tokens.
+        ("length", "<i8"),  # In tokens. That of a pair is its longer sample's.
         ("targets", "<i8"),
         ("content", "<i8"),  # A hash of the bytes.
         ("origin", "<i8"),  # A hash of the example, shared by its copies and by a chat's turns.
+        ("computed", "<i8"),  # Like the length, but a pair has its prefix and both samples' rests.
     ]
 )
 
@@ -34,13 +36,14 @@ _MOST_MAPPED = 32  # Each mapped payload holds a file open, and a process may be
 
 
 class StoredRecord(NamedTuple):
-    """A sample or a prompt that is ready to be written: its bytes, and its part of the entry."""
+    """A row that is ready to be written: its bytes, and its part of the entry."""
 
     data: bytes
     length: int
     targets: int
     content: int
     origin: int
+    computed: int
 
 
 class TokenisedSource:
@@ -58,7 +61,7 @@ class TokenisedSource:
 
 
 class Dataset:
-    """The samples or the prompts of a source or a view. It pickles as its path."""
+    """The samples, pairs or prompts of a source or a view. It pickles as its path."""
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder.absolute()
@@ -84,6 +87,12 @@ class Dataset:
         ids, labels = self._halves(row)
         return Sample(ids, labels.view("<i4"))
 
+    def pair(self, row: int) -> Pair:
+        """For a data set of pairs."""
+        numbers = self._bytes(row).view("<i4")
+        chosen, rejected = np.split(numbers[1:], [2 * numbers[0]])
+        return Pair(Sample(*chosen.reshape(2, -1)), Sample(*rejected.reshape(2, -1)))
+
     def prompt(self, row: int) -> Prompt:
         """For a data set of prompts."""
         ids, rest = self._halves(row)
@@ -102,32 +111,52 @@ class Dataset:
             yield range(start, min(start + size, len(self)))
 
     def _halves(self, row: int) -> tuple[NDArray[np.int32], NDArray[np.uint8]]:
-        source, start, size, length = self.index[row].item()[:4]
+        ids, rest = np.split(self._bytes(row), [4 * self.lengths[row]])
+        return ids.view("<i4"), rest
+
+    def _bytes(self, row: int) -> NDArray[np.uint8]:
+        source, start, size = self.index[row].item()[:3]
         if source < len(self._mapped):
-            data = self._mapped[source][start : start + size].copy()
-        else:
-            data = np.fromfile(self._payloads[source], np.uint8, count=size, offset=start)
-        return data[: 4 * length].view("<i4"), data[4 * length :]
+            return self._mapped[source][start : start + size].copy()
+        return np.fromfile(self._payloads[source], np.uint8, count=size, offset=start)
 
 
-def to_stored(record: Sample | Prompt, origin: int) -> StoredRecord:
-    data = record.input_ids.astype("<i4").tobytes()
+def to_stored(record: Sample | Pair | Prompt, origin: int) -> StoredRecord:
+    if isinstance(record, Pair):
+        chosen, rejected = record.sides
+        data = _as_bytes(
+            [len(chosen)], chosen.input_ids, chosen.labels, rejected.input_ids, rejected.labels
+        )
+        length = max(len(chosen), len(rejected))
+        targets = chosen.target_count + rejected.target_count
+        computed = len(chosen) + len(rejected) - record.prefix
+        return StoredRecord(data, length, targets, short_hash(data), origin, computed)
     if isinstance(record, Sample):
-        data += record.labels.astype("<i4").tobytes()
-        targets = len(record.target_positions)
+        data = _as_bytes(record.input_ids, record.labels)
+        targets = record.target_count
     else:
         values = [record.content, dict(sorted(record.columns.items()))]
         # Parquet's dates and decimals reach a reward as text.
-        data += json.dumps(values, default=str).encode()
+        data = _as_bytes(record.input_ids) + json.dumps(values, default=str).encode()
         targets = 0
-    return StoredRecord(data, len(record.input_ids), targets, short_hash(data), origin)
+    length = len(record.input_ids)
+    return StoredRecord(data, length, targets, short_hash(data), origin, length)
 
 
-def targets_among(samples: list[StoredRecord], token_ids: Collection[int]) -> set[int]:
-    """Those of `token_ids` that are a target in one of the samples."""
-    # The labels follow the ids, and a sample's first label is never a target.
-    labels = b"".join(sample.data[4 * (sample.length + 1) :] for sample in samples)
-    return set(np.unique(np.frombuffer(labels, "<i4")).tolist()).intersection(token_ids)
+def _as_bytes(*arrays: ArrayLike) -> bytes:
+    return np.concatenate(arrays, dtype="<i4").tobytes()
+
+
+def targets_among(
+    records: Iterable[Sample | Pair | Prompt], token_ids: Collection[int]
+) -> set[int]:
+    """Those of `token_ids` that are a target in one of the records."""
+    labels = [np.empty(0, np.int32)]
+    for record in records:
+        for sample in record.sides if isinstance(record, Pair) else [record]:
+            if isinstance(sample, Sample):
+                labels.append(sample.labels[1:])  # The first token is never a target.
+    return set(np.unique(np.concatenate(labels)).tolist()).intersection(token_ids)
 
 
 def short_hash(data: bytes) -> int:
@@ -140,8 +169,8 @@ def write_rows(folder: Path, batches: Iterable[list[StoredRecord]]) -> None:
         start = 0
         for batch in batches:
             entries = []
-            for data, length, targets, content, origin in batch:
-                entries.append((0, start, len(data), length, targets, content, origin))
+            for data, *fields in batch:
+                entries.append((0, start, len(data), *fields))
                 start += payload.write(data)
             index.write(np.array(entries, ENTRY).tobytes())
 

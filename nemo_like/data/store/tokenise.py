@@ -38,6 +38,7 @@ from nemo_like.data.store.dataset import (
 from nemo_like.data.store.report import TokenisingReport
 from nemo_like.data.store.workers import parallel_map
 from nemo_like.errors import UserError
+from nemo_like.sample import Pair, Prompt, Sample
 from nemo_like.storage.file_memo import file_state
 
 _CHUNK_ROWS = 256
@@ -118,10 +119,9 @@ def _write_source(key: str, files: list[Path], encoder: RowEncoder, folder: Path
     results = parallel_map(partial(_encode_chunk, files, encoder), chunks, encoder.config.workers)
 
     def batches() -> Iterator[list[StoredRecord]]:
-        for records, chunk_report in results:
+        for records, chunk_targets, chunk_report in results:
             report.add(chunk_report)
-            if not encoder.prompts:
-                special_targets.update(targets_among(records, encoder.example_encoder.special_ids))
+            special_targets.update(chunk_targets)
             yield records
             reading.show(report.rows)
 
@@ -152,10 +152,11 @@ def _read_chunks(
 
 def _encode_chunk(
     files: list[Path], encoder: RowEncoder, chunk: _Chunk
-) -> tuple[list[StoredRecord], TokenisingReport]:
-    """This runs in a worker."""
+) -> tuple[list[StoredRecord], set[int], TokenisingReport]:
+    """The records, and the special tokens that are their targets. This runs in a worker."""
     file, rows = chunk
-    records = []
+    records: list[Sample | Pair | Prompt] = []
+    stored = []
     report = TokenisingReport(rows=len(rows))
     for place, row in rows:
         remarks: list[str] = []
@@ -170,13 +171,13 @@ def _encode_chunk(
             report.skip_bad_row(file, place, str(error))
             continue
         origin = short_hash(encoded.origin.encode())
-        for record in encoded.records:
-            records.append(to_stored(record, origin))
+        records += encoded.records
+        stored += [to_stored(record, origin) for record in encoded.records]
         report.other_columns.update(encoded.other_columns)
         # A row that gives several samples makes its remark once for each that it is about.
         for remark, samples in Counter(remarks).items():
             report.count(remark, 1, samples, file, place)
-    return records, report
+    return stored, targets_among(records, encoder.example_encoder.special_ids), report
 
 
 def _encode_row(row: Row | RowError, encoder: RowEncoder, note: Note) -> EncodedRow:
