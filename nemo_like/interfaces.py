@@ -4,7 +4,7 @@ Every rank calls each method with the same arguments and gets the same answer, s
 as a single-process program and works in every layout. The answers are a few numbers for each
 sample. Anything that has a value for each token stays on the ranks that need it.
 
-Inside `heartbeat.interruptible()`, a request to stop makes `logprobs` and `sample` raise
+Inside `heartbeat.interruptible()`, a request to stop makes the methods of models and samplers raise
 `heartbeat.Interrupted` on every rank.
 """
 
@@ -65,6 +65,13 @@ class Logprobs(TargetValues):
     sums: NDArray[np.float64]  # Each sample's sum, which every rank has.
 
 
+@dataclass(frozen=True, eq=False)
+class Divergences(TargetValues):
+    """The KL divergence over the whole vocabulary, at the position of each target of a batch."""
+
+    sums: NDArray[np.float64]  # Each sample's sum, which every rank has.
+
+
 # What a loss reads beside the logprobs: one value for each target, or one for each sample.
 LossInputs = Mapping[str, TargetValues | Sequence[float] | NDArray[np.floating]]
 
@@ -83,6 +90,8 @@ class Targets:
     sample_of_target: Tensor  # A position in `samples`.
 
     samples: Tensor  # The number that each of the microbatch's samples has in the batch.
+    # For each target: the KL divergence between teacher and policy, if the objective needs it.
+    divergence: Tensor | None = None
 
     def sum_by_sample(self, values: Tensor) -> Tensor:
         """From one value for each target to one for each of `samples`."""
@@ -104,6 +113,7 @@ class Objective:
     terms: Callable[[Targets], dict[str, Tensor]]
     temperature: float = 1.0
     needs_entropy: bool = False
+    needs_divergence: bool = False  # From the teacher that the algorithm declared.
 
 
 @dataclass(frozen=True)
@@ -156,6 +166,13 @@ class Model(Protocol):
         """The logprobs of the targets, without gradients. A loss can read only a `Batch`'s."""
 
 
+class Policy(Model, Protocol):
+    """The model that is being trained."""
+
+    def divergences(self, samples: Batch | Samples, temperature: float = 1.0) -> Divergences:
+        """Its divergences from the teacher that the algorithm declared, without gradients."""
+
+
 class Trainer(Protocol):
     """Updates the policy's weights, on batches that it has placed."""
 
@@ -206,7 +223,7 @@ class FrozenModels(dict[str, Model]):
 class Models:
     """What an algorithm can ask at any time. Only its `update` is also given the trainer."""
 
-    policy: Model  # The model that is being trained.
+    policy: Policy
     sampler: Sampler
     # Those that the algorithm declared.
     frozen: FrozenModels = field(default_factory=FrozenModels)

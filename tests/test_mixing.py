@@ -75,7 +75,7 @@ def test_a_mixer_gets_whole_samples_under_cp_and_shared_prefixes(base):
 
 
 def bundled_lengths(engine):
-    scheduler = replace(engine.model.scheduler, rope_switch=20)
+    scheduler = replace(engine.model.scheduler, rope_switches=[20])
     ids = np.arange(30, dtype=np.int32)
     samples = [Sample(ids[:length], ids[:length]) for length in (19, 20, 21, 22)]
     results = []

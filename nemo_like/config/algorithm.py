@@ -6,11 +6,12 @@ which algorithm is running.
 
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, Literal, Self
+from typing import Any, Self
 
 from nemo_like.config.dotted import with_settings
 from nemo_like.errors import UserError
 from nemo_like.metrics import Metric
+from nemo_like.sample import RowKind
 
 REFERENCE = "reference"  # The frozen model that has the weights which the run started from.
 
@@ -32,11 +33,19 @@ class SamplingNeeds:
 
 
 @dataclass(frozen=True)
+class TeacherNeeds:
+    """A frozen model with the policy's tokens, from which a loss reads the policy's divergence."""
+
+    name: str  # The value of the key algorithm.teacher, which messages name.
+    revision: str | None = None  # That of algorithm.teacher_revision.
+    reverse: bool = False  # KL(policy || teacher), and not KL(teacher || policy).
+
+
+@dataclass(frozen=True)
 class Needs:
     """All that the rest of the job knows about an algorithm."""
 
-    # Samples are trained as they are, and prompts are completed by the sampler.
-    rows: Literal["samples", "prompts"]
+    rows: RowKind
     # The first one that has a direction is the main validation metric.
     metrics: Sequence[Metric]
     sampling: SamplingNeeds | None = None
@@ -46,10 +55,19 @@ class Needs:
     entropy: bool = False  # Whether its objective needs the entropy.
     lr: float = 2e-5  # The default of optim.lr.
     lora_lr: float = 2e-4  # Adapters need larger steps.
+    teacher: TeacherNeeds | None = None
+    # Whether the starting model scores the pairs before training, for `RunContext.reference`.
+    reference_logprobs: bool = False
 
     def __post_init__(self) -> None:
-        if (self.rows, self.sampling is None) not in (("samples", True), ("prompts", False)):
-            raise ValueError('Declare rows="samples" alone, or rows="prompts" with `sampling`.')
+        if self.rows not in (("prompts",) if self.sampling else ("samples", "pairs")):
+            raise ValueError(
+                'Declare rows="samples" or "pairs" alone, or rows="prompts" with `sampling`.'
+            )
+        if self.rows == "pairs" and self.together < 2:
+            raise ValueError('Declare together=2 with rows="pairs".')
+        if self.reference_logprobs and self.rows != "pairs":
+            raise ValueError('`reference_logprobs` is for rows="pairs". Use `frozen_models`.')
         if not set(self.frozen_models) <= {REFERENCE}:
             raise ValueError(f'The only frozen model is "{REFERENCE}": use ["{REFERENCE}"].')
 
@@ -57,6 +75,12 @@ class Needs:
     def new_tokens(self) -> int:
         """The most that sampling adds to a row."""
         return self.sampling.max_new_tokens if self.sampling else 0
+
+    @property
+    def samples_per_row(self) -> int:
+        if self.sampling:
+            return self.sampling.group_size
+        return 2 if self.rows == "pairs" else 1
 
     @property
     def directions(self) -> dict[str, str]:

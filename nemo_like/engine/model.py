@@ -1,10 +1,10 @@
 """The `Model`: this rank's share of a model's weights, and the logprobs that they give.
 
-The policy and its frozen reference are both of this class. Updating the weights is the trainer's
-job and decoding is the sampler's, so a job that only evaluates builds no optimizer.
+The policy and the frozen models are all of this class. Updating the weights is the trainer's job
+and decoding is the sampler's, so a job that only evaluates builds no optimizer.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -18,6 +18,7 @@ from nemo_like import heartbeat
 from nemo_like.config.model import LoraConfig
 from nemo_like.config.parallel import ParallelConfig
 from nemo_like.engine.interruption import raise_if_interrupted
+from nemo_like.engine.layers.divergence import HeadInput, target_divergences
 from nemo_like.engine.layers.linear import adapters_off
 from nemo_like.engine.layers.lm_head import target_logprobs
 from nemo_like.engine.layers.megatron_config import transformer_config
@@ -29,7 +30,9 @@ from nemo_like.engine.passes import Terms, run_passes
 from nemo_like.engine.scheduling import BatchScheduler, PlacedBatch
 from nemo_like.engine.state.initial_weights import adapt_and_map, load_buffers, load_weights
 from nemo_like.engine.state.weight_mapping import ParameterMapping
-from nemo_like.interfaces import Batch, Logprobs, Model, Targets
+from nemo_like.engine.teacher import Teacher
+from nemo_like.errors import UserError
+from nemo_like.interfaces import Batch, Divergences, Logprobs, Model, Targets
 from nemo_like.models.adapters import InitialAdapters
 from nemo_like.models.families import MegatronArchitecture
 from nemo_like.models.source import ModelSource
@@ -49,7 +52,7 @@ class ModelSetup:
 
 
 class MegatronModel:
-    """See `nemo_like.interfaces.Model`."""
+    """See `nemo_like.interfaces.Policy`."""
 
     def __init__(self, setup: ModelSetup, scheduler: BatchScheduler) -> None:
         self.setup = setup
@@ -63,6 +66,7 @@ class MegatronModel:
         self._load_stages()
         # A trainer sets this, because its updates reach the other replicas in the background.
         self.wait_for_weights: Callable[[], None] | None = None
+        self.teacher: Teacher | None = None
 
     def starting_model(self) -> Model:
         """It is read from the source's files, so it is the starting model after a resume too."""
@@ -84,14 +88,46 @@ class MegatronModel:
     def logprobs(
         self, samples: Batch | Samples, temperature: float = 1.0, replays_routing: bool = True
     ) -> Logprobs:
+        def logprobs_of(hidden: Tensor, targets: ProcessedTargets) -> Tensor:
+            return self.score(hidden, targets, temperature).logprobs
+
+        batch = self._placed(samples)
+        return Logprobs(batch, *self._measure(batch, logprobs_of, replays_routing))
+
+    @torch.no_grad()
+    def divergences(self, samples: Batch | Samples, temperature: float = 1.0) -> Divergences:
+        batch = self._placed(samples)
+        taught = self.teacher_inputs(batch)
+
+        def divergences_of(hidden: Tensor, targets: ProcessedTargets) -> Tensor:
+            hidden = hidden.index_select(0, targets.rows)
+            return self._divergences(hidden, next(taught), targets, temperature)
+
+        return Divergences(batch, *self._measure(batch, divergences_of))
+
+    def teacher_inputs(self, batch: PlacedBatch) -> Iterator[HeadInput]:
+        """Run the teacher now. The last stage then gets its head's input for each microbatch."""
+        if self.teacher is None:
+            raise UserError("The algorithm asked for a divergence. Declare `teacher` in its needs.")
+        return self.teacher.head_inputs(batch)
+
+    def _placed(self, samples: Batch | Samples) -> PlacedBatch:
         if isinstance(samples, Sequence):
-            samples = self.scheduler.place(samples, quick=True)
-        batch = samples
-        assert isinstance(batch, PlacedBatch)
+            return self.scheduler.place(samples, quick=True)
+        assert isinstance(samples, PlacedBatch)
+        return samples
+
+    def _measure(
+        self,
+        batch: PlacedBatch,
+        values_of: Callable[[Tensor, ProcessedTargets], Tensor],
+        replays_routing: bool = True,
+    ) -> tuple[dict[int, NDArray[np.float32]], NDArray[np.float64]]:
+        """A forward pass that gives a value for each target: by sample, and each sample's sum."""
         by_microbatch: list[Tensor] = []
 
         def record(hidden: Tensor, targets: ProcessedTargets) -> Terms:
-            by_microbatch.append(self.score(hidden, targets, temperature).logprobs)
+            by_microbatch.append(values_of(hidden, targets))
             return {}
 
         if batch.global_valid_toks:
@@ -107,11 +143,11 @@ class MegatronModel:
         held = _split_by_sample(by_microbatch, batch)
         sums = np.zeros(len(batch.target_counts))
         if self.topology.leads_loss:
-            for number, logprobs in held.items():
-                sums[number] = logprobs.sum(dtype=np.float64)
+            for number, values in held.items():
+                sums[number] = values.sum(dtype=np.float64)
         if len(sums):
             dist.all_reduce(torch.from_numpy(sums))
-        return Logprobs(batch, held, sums)
+        return held, sums
 
     def score(
         self,
@@ -119,11 +155,13 @@ class MegatronModel:
         targets: ProcessedTargets,
         temperature: float,
         needs_entropy: bool = False,
+        taught: HeadInput | None = None,
     ) -> Targets:
-        """From the last stage's hidden states to what a loss sees."""
+        """From the last stage's hidden states to what a loss sees. `taught` is the teacher's."""
         stage = self.stages[-1]
+        hidden = hidden.index_select(0, targets.rows)
         logprobs, entropy = target_logprobs(
-            hidden.index_select(0, targets.rows),
+            hidden,
             stage.head_weight,
             targets.tokens,
             stage.architecture.vocab,
@@ -132,13 +170,35 @@ class MegatronModel:
             self.topology.tp,
             stage.trained_head_rows,
             stage.logit_transform,
+            keeps_logits=taught is None,
         )
         logprobs = self._from_all_cp_ranks(logprobs, targets)
         if entropy is not None:
             entropy = self._from_all_cp_ranks(entropy, targets)
+        divergence = None
+        if taught is not None:
+            divergence = self._divergences(hidden, taught, targets, temperature)
+        inputs = targets.loss_inputs
         return Targets(
-            logprobs, entropy, targets.loss_inputs, targets.sample_of_target, targets.samples
+            logprobs, entropy, inputs, targets.sample_of_target, targets.samples, divergence
         )
+
+    def _divergences(
+        self, hidden: Tensor, taught: HeadInput, targets: ProcessedTargets, temperature: float
+    ) -> Tensor:
+        """`hidden` has a row for each of this CP rank's targets."""
+        assert self.teacher is not None
+        stage = self.stages[-1]
+        own = HeadInput(hidden, stage.head_weight, stage.logit_transform)
+        divergences = target_divergences(
+            own,
+            taught,
+            self.teacher.reverse,
+            temperature,
+            self.topology.tp,
+            stage.trained_head_rows,
+        )
+        return self._from_all_cp_ranks(divergences, targets)
 
     def prepare_inference(self) -> None:
         self.set_training(False)

@@ -75,8 +75,8 @@ class BatchScheduler:
     shares_prefixes: bool
     counts_every_token: bool  # A router's loss does, so no token may be skipped or shared.
     trains_all_weights: bool
-    # With LongRoPE, a prefix has other values in a sample that is longer than this.
-    rope_switch: int | None = None
+    # With LongRoPE, a prefix has other values in a sample that is longer than the model's switch.
+    rope_switches: Sequence[int] = ()  # The policy's and the teacher's, if they have one.
 
     def place(
         self, items: Samples, needed: Sequence[int] | None = None, quick: bool = False
@@ -120,8 +120,9 @@ class BatchScheduler:
     def _shares(self) -> bool:
         return self.shares_prefixes and not (self.planner.packing.padded or self.counts_every_token)
 
-    def _is_long(self, length: int) -> bool:
-        return self.rope_switch is not None and length > self.rope_switch
+    def _switches_passed(self, length: int) -> int:
+        """Only samples for which this is equal can share a prefix."""
+        return sum(length > switch for switch in self.rope_switches)
 
     def _bundles(
         self, data: GlobalBatch, sets: dict[Bundle, SampleSet], wanted: set[int]
@@ -135,8 +136,8 @@ class BatchScheduler:
         for members, sample_set in sets.items():
             if wanted.isdisjoint(members):
                 continue
-            are_long = {self._is_long(data.lengths[number]) for number in members}
-            prefix = sample_set.prefix if self._shares and len(are_long) == 1 else 0
+            passed = {self._switches_passed(data.lengths[number]) for number in members}
+            prefix = sample_set.prefix if self._shares and len(passed) == 1 else 0
             for number in members:
                 prefixes[number] = prefix
             wanted_members = tuple(filter(wanted.__contains__, members))
@@ -184,13 +185,13 @@ class BatchScheduler:
 
         This changes `microbatch` and `prefixes`. It only removes tokens, so the microbatch fits.
         """
-        short_and_long: tuple[dict[int, Tokens], ...] = ({}, {})
+        by_switches: list[dict[int, Tokens]] = [{} for _ in range(len(self.rope_switches) + 1)]
         for bundle in microbatch:
             if len(bundle) == 1:
                 input_ids = held[bundle[0]].input_ids
-                short_and_long[self._is_long(len(input_ids))][bundle[0]] = input_ids
+                by_switches[self._switches_passed(len(input_ids))][bundle[0]] = input_ids
         microbatch[:] = [bundle for bundle in microbatch if len(bundle) > 1]
-        for singles in short_and_long:
+        for singles in by_switches:
             for bundle, prefix in common_prefixes(singles, self.planner.packing.multiple).items():
                 microbatch.append(bundle)
                 for number in bundle:

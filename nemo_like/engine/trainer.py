@@ -7,9 +7,10 @@ that no algorithm has to.
 import math
 import time
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
+from itertools import repeat
 from typing import Any
 
 import numpy as np
@@ -21,6 +22,7 @@ from torch import Tensor
 from nemo_like.collectives import from_all_ranks
 from nemo_like.config.training import OptimConfig
 from nemo_like.engine.layers.balancing import balance_experts
+from nemo_like.engine.layers.divergence import HeadInput
 from nemo_like.engine.microbatches import ProcessedTargets, process_global_batch
 from nemo_like.engine.model import MegatronModel
 from nemo_like.engine.passes import Terms, run_passes
@@ -139,10 +141,13 @@ class MegatronTrainer:
         stopwatch: Stopwatch | None = None,
     ) -> list[Terms]:
         """Forward, backward and the sum over replicas. Returns each microbatch's terms."""
+        taught: Iterator[HeadInput | None] = repeat(None)
+        if objective.needs_divergence:
+            taught = self.model.teacher_inputs(batch)
 
         def terms_of(hidden: Tensor, targets: ProcessedTargets) -> Terms:
             scored = self.model.score(
-                hidden, targets, objective.temperature, objective.needs_entropy
+                hidden, targets, objective.temperature, objective.needs_entropy, next(taught)
             )
             return _checked(objective.terms(scored), scored)
 
@@ -169,7 +174,10 @@ class MegatronTrainer:
         packing = self.model.scheduler.planner.packing
         batch = PlacedBatch(process_global_batch(samples), microbatches, packing)
         self.model.set_training(True)
-        self.compute_gradients(batch, Objective(_sum_of_logprobs))
+        objective = Objective(_sum_of_logprobs)
+        if self.model.teacher is not None:
+            objective = Objective(_sum_of_divergences, needs_divergence=True)
+        self.compute_gradients(batch, objective)
 
     def _by_sample(
         self, inputs: LossInputs, batch: PlacedBatch
@@ -255,6 +263,11 @@ class MegatronTrainer:
 
 def _sum_of_logprobs(targets: Targets) -> Terms:
     return {LOSS: targets.logprobs.sum()}
+
+
+def _sum_of_divergences(targets: Targets) -> Terms:
+    assert targets.divergence is not None
+    return {LOSS: targets.divergence.sum()}
 
 
 def _checked(terms: Terms, targets: Targets) -> Terms:

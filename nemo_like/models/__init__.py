@@ -3,7 +3,8 @@
 A run starts from a `ModelSource` (source.py), which is a local folder, a download (hub.py) or a
 random model (tiny.py, shrink/). families.py turns its config into an `Architecture`, against
 which the weights (weight_index.py) and the parallel layout (layout.py) are checked. tokenizer.py
-loads its tokenizer, and fingerprint.py tells it from other models.
+loads its tokenizer, fingerprint.py tells it from other models, and teacher.py checks that a second
+model can run beside it.
 
 weight_files.py reads slices of the weights by the model's own names. It finds them through
 headers.py (what the files hold), quantisation.py (FP8 and MXFP4), stored_names.py (transformers'

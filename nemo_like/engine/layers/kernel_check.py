@@ -4,14 +4,14 @@ The compiled ones are compiled here, in the very forms that training and decodin
 step has to wait for the compiler. Attention has its own check, in `attention/kernel_choice.py`.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from itertools import chain
 
 import torch
 from torch import Tensor
 
-from nemo_like.engine.layers import lm_head, matmul, swiglu
+from nemo_like.engine.layers import divergence, lm_head, matmul, swiglu
 from nemo_like.engine.layers.attention import rotary
 from nemo_like.engine.layers.attention.self_attention import Attention, HeadNorm
 from nemo_like.engine.layers.fast_kernel import approve
@@ -36,11 +36,20 @@ _TIGHT_SOFT_CAP = 8.0  # The check's logits reach it, so a kernel that left it o
 _GPUS_WITH_GROUPED_KERNEL = (9, 10)
 
 
-def check_fast_kernels(stages: Sequence[Stage], max_tokens: int, needs_entropy: bool) -> None:
-    """Switch on each fast kernel that this rank's stages use, if it matches. They are in bf16."""
+def check_fast_kernels(
+    stages: Sequence[Stage],
+    max_tokens: int,
+    needs_entropy: bool,
+    teacher_stages: Sequence[Stage] = (),
+) -> None:
+    """Switch on each fast kernel that this rank's stages use, if it matches. They are in bf16.
+
+    A kernel is on for all models or for none, so it has to match in the teacher's shapes too.
+    """
     last_stage = stages[-1]
+    models = [stages, teacher_stages] if teacher_stages else [stages]
     device = last_stage.topology.device
-    tokens = min(max(max_tokens, _FEWEST_TOKENS), _MOST_TOKENS)
+    tokens = _checked_tokens(max_tokens)
     check = partial(approve, device=device)
     normal = partial(torch.randn, dtype=torch.bfloat16, device=device)
 
@@ -49,21 +58,25 @@ def check_fast_kernels(stages: Sequence[Stage], max_tokens: int, needs_entropy: 
         [matmul.add_product, matmul.fp32_bmm],
         partial(_run_products, normal(3, 72, 40), normal(3, 72, 56)),
     )
-    if widths := _swiglu_widths(stages):
+    if widths := sorted(set(chain(*map(_swiglu_widths, models)))):
         check(
             "Compiled SwiGLU",
             [swiglu.swiglu_forward, swiglu.swiglu_backward],
             partial(_run_swiglu, [normal(tokens, 2 * width) for width in widths]),
         )
-    if isinstance(last_stage, MegatronStage):
-        attention = last_stage.decoder.layers[0].self_attention
-        heads = normal(tokens, *attention.heads_shape)
+    rotations = []
+    for *_, stage in models:
+        if isinstance(stage, MegatronStage):
+            attention = stage.decoder.layers[0].self_attention
+            heads = normal(tokens, *attention.heads_shape)
+            rotations.append(partial(_run_rotation, attention, stage.rotary, heads))
+    if rotations:
         check(
             "The compiled rotary embedding",
             [rotary.rotate_forward, rotary.rotate_backward],
-            partial(_run_rotation, attention, last_stage.rotary, heads),
+            partial(_run_each, rotations),
         )
-    elif shapes := _rotated_shapes(stages):
+    if shapes := _rotated_shapes([*stages, *teacher_stages]):
         check(
             "The compiled rotary embedding",
             [rotate_halves],
@@ -71,7 +84,7 @@ def check_fast_kernels(stages: Sequence[Stage], max_tokens: int, needs_entropy: 
         )
     if last_stage.post_process:
         _check_lm_head(last_stage, tokens, needs_entropy)
-    expert_shapes = _expert_shapes(stages)
+    expert_shapes = list(chain(*map(_expert_shapes, models)))
     if expert_shapes and _has_grouped_kernel(device, expert_shapes):
         outputs, inputs = expert_shapes[0]
         check(
@@ -81,26 +94,48 @@ def check_fast_kernels(stages: Sequence[Stage], max_tokens: int, needs_entropy: 
         )
 
 
+def check_divergence_kernels(
+    stage: Stage, teacher_stage: Stage, rows: int, reverse: bool, max_tokens: int
+) -> None:
+    """For the last stages of the policy and the teacher, whose heads share so many rows."""
+    tokens = _checked_tokens(max_tokens)
+    heads = [_random_head(one, tokens, rows) for one in (stage, teacher_stage)]
+    approve(
+        "The compiled divergence",
+        [divergence.block_sums, divergence.block_gradient],
+        partial(_run_divergence, heads[0], heads[1], reverse),
+        stage.topology.device,
+    )
+
+
+def _checked_tokens(max_tokens: int) -> int:
+    return min(max(max_tokens, _FEWEST_TOKENS), _MOST_TOKENS)
+
+
 def _check_lm_head(stage: Stage, tokens: int, needs_entropy: bool) -> None:
-    device = stage.topology.device
-    normal = partial(torch.randn, dtype=torch.bfloat16, device=device)
-    weight = stage.head_weight
-    rows = lm_head.unpadded_rows(weight, stage.architecture.vocab, stage.topology.tp.rank())
+    tp_rank = stage.topology.tp.rank()
+    rows = lm_head.unpadded_rows(stage.head_weight, stage.architecture.vocab, tp_rank)
+    approve(
+        "The compiled LM head",
+        [lm_head.block_sums, lm_head.block_gradient],
+        partial(_run_lm_head, *_random_head(stage, tokens, rows), needs_entropy),
+        stage.topology.device,
+    )
+
+
+def _random_head(stage: Stage, tokens: int, rows: int) -> divergence.HeadInput:
+    """It compiles what the stage's own head would, with that many rows."""
+    normal = partial(torch.randn, dtype=torch.bfloat16, device=stage.topology.device)
     # Each width of block is compiled once. There are two: a whole block, and the last one.
     rows = min(max(rows, 1), lm_head.WIDEST_BLOCK + rows % lm_head.WIDEST_BLOCK)
     # Logits this large make a few tokens likely, without which the softmax would hardly count.
-    width = weight.size(1)
+    width = stage.head_weight.size(1)
     hidden = normal(tokens, width) * 4 * width**-0.5
     # Of the stage's transform, only whether it has a soft cap changes what is compiled.
     transform = lm_head.PLAIN_LOGITS
     if stage.logit_transform.soft_cap is not None:
         transform = lm_head.LogitTransform(soft_cap=_TIGHT_SOFT_CAP)
-    approve(
-        "The compiled LM head",
-        [lm_head.block_sums, lm_head.block_gradient],
-        partial(_run_lm_head, hidden, normal(rows, width), transform, needs_entropy),
-        device,
-    )
+    return divergence.HeadInput(hidden, normal(rows, width), transform)
 
 
 def _swiglu_widths(stages: Sequence[Stage]) -> list[int]:
@@ -120,7 +155,8 @@ def _rotated_shapes(stages: Sequence[Stage]) -> list[tuple[int, int]]:
     """[heads, dim] of the queries and the keys that transformers' layers rotate with our kernel."""
     shapes = set()
     for stage in stages:
-        assert isinstance(stage, TransformersStage)
+        if not isinstance(stage, TransformersStage):
+            continue
         for index, layer in zip(stage.layer_range, stage.layers, strict=True):
             structure = stage.architecture.layer_sizes(index)
             modules = map(layer.get_submodule, structure.attention_modules)
@@ -159,6 +195,10 @@ def _with_gradients(outputs: Sequence[Tensor], inputs: Sequence[Tensor]) -> list
     """The outputs, followed by the gradients of the inputs."""
     output_grads = [output.detach().sin() for output in outputs]  # Any varied values would do.
     return [*outputs, *torch.autograd.grad(outputs, inputs, output_grads)]
+
+
+def _run_each(runs: Sequence[Callable[[], list[Tensor]]]) -> list[Tensor]:
+    return [result for run in runs for result in run()]
 
 
 def _run_products(left: Tensor, right: Tensor) -> list[Tensor]:
@@ -218,6 +258,14 @@ def _run_lm_head(
             outputs.append(entropy)
         results += _with_gradients(outputs, [hidden])
     return results
+
+
+def _run_divergence(
+    student: divergence.HeadInput, teacher: divergence.HeadInput, reverse: bool
+) -> list[Tensor]:
+    hidden = student.hidden.requires_grad_()
+    values = divergence.target_divergences(student, teacher, reverse, temperature=0.7)
+    return _with_gradients([values], [hidden])
 
 
 def _run_grouped(rows: Tensor, matrices: Tensor) -> list[Tensor]:

@@ -36,6 +36,13 @@ class LogitTransform:
     soft_cap: float | None = None
     bias: Tensor | None = None  # This TP rank's rows. Unless it is frozen, it has a `main_grad`.
 
+    def z_constants(self, temperature: float, device: torch.device) -> tuple[Tensor, Tensor | None]:
+        """For `as_z`. As Python numbers, each new temperature would compile the kernels again."""
+        divisor = torch.full((1,), temperature / self.scale, device=device)
+        if self.soft_cap is None:
+            return divisor, None
+        return divisor, torch.full((1,), self.soft_cap / temperature, device=device)
+
 
 PLAIN_LOGITS = LogitTransform()
 
@@ -50,19 +57,17 @@ def target_logprobs(
     tp: dist.ProcessGroup | None = None,
     trained_rows: TrainedTokenRows | None = None,
     transform: LogitTransform = PLAIN_LOGITS,
+    keeps_logits: bool = True,
 ) -> tuple[Tensor, Tensor | None]:
     """The logprob of each of the `tokens`, and the entropy at its position, both in fp32.
 
-    `hidden` is [targets, hidden], and `weight` is this TP rank's rows of the head.
+    `hidden` is [targets, hidden], and `weight` is this TP rank's rows of the head. Without
+    `keeps_logits`, backward recomputes them all, which suits results that may get no gradient.
     """
     if tp is not None and tp.size() == 1:
         tp = None
     tp_rank = 0 if tp is None else tp.rank()
-    # As Python numbers, each new temperature would compile the kernels again.
-    divisor = torch.full((1,), temperature / transform.scale, device=hidden.device)
-    z_cap = None
-    if transform.soft_cap is not None:
-        z_cap = torch.full((1,), transform.soft_cap / temperature, device=hidden.device)
+    divisor, z_cap = transform.z_constants(temperature, hidden.device)
     logprobs, entropy = _TargetLogprobs.apply(
         hidden,
         weight,
@@ -72,6 +77,7 @@ def target_logprobs(
         divisor,
         z_cap,
         needs_entropy,
+        KEPT_BYTES if keeps_logits else 0,
         tp,
         trained_rows,
         None if trained_rows is None else trained_rows.weight,
@@ -118,9 +124,10 @@ class _TargetLogprobs(torch.autograd.Function):
         bias: Tensor | None,
         target_rows: Tensor,  # Each target's row of `weight`. It may lie on another TP rank.
         row_count: int,
-        divisor: Tensor,  # See `_z` for these two.
+        divisor: Tensor,  # See `as_z` for these two.
         z_cap: Tensor | None,
         needs_entropy: bool,
+        kept_bytes: int,
         tp: dist.ProcessGroup | None,
         trained_rows: TrainedTokenRows | None,
         trained_weight: Tensor | None,  # Unused, but autograd must know that it gets a gradient.
@@ -129,9 +136,9 @@ class _TargetLogprobs(torch.autograd.Function):
         # The sums of an empty block come first, because a rank may hold nothing but padding.
         sums_by_block: list[tuple[Tensor, ...]] = [(zeros - torch.inf, zeros, zeros, zeros)]
         kept_logits = []
-        free_bytes = KEPT_BYTES if any(ctx.needs_input_grad) else 0
-        for block in _blocks(hidden, row_count):
-            logits = _block_logits(hidden, weight, bias, block)
+        free_bytes = kept_bytes if any(ctx.needs_input_grad) else 0
+        for block in vocabulary_blocks(hidden, row_count):
+            logits = block_logits(hidden, weight, bias, block)
             free_bytes -= logits.nbytes
             kept_logits.append(logits if free_bytes >= 0 else None)
             columns = target_rows - block.start
@@ -163,29 +170,43 @@ class _TargetLogprobs(torch.autograd.Function):
             by_target += [entropy_grad / divisor, mean_z]
 
         hidden_grad = torch.zeros_like(hidden, dtype=torch.float32)
-        for block, logits in zip(_blocks(hidden, ctx.row_count), kept_logits, strict=True):
+        for block, logits in zip(
+            vocabulary_blocks(hidden, ctx.row_count), kept_logits, strict=True
+        ):
             if logits is None:
-                logits = _block_logits(hidden, weight, bias, block)
+                logits = block_logits(hidden, weight, bias, block)
             columns = target_rows - block.start
             logits_grad = block_gradient(logits, columns, *by_target, divisor=divisor, z_cap=z_cap)
             add_product(logits_grad, weight[block], hidden_grad)
-            if ctx.needs_input_grad[1]:
-                add_product(logits_grad.T, hidden, weight.main_grad[block])
-            if ctx.needs_input_grad[2]:
-                bias.main_grad[block].add_(logits_grad.sum(0, dtype=torch.float32))
-            if ctx.trained_rows is not None:
-                ctx.trained_rows.add_logit_gradient(block, logits_grad, hidden)
-        return hidden_grad.to(hidden.dtype), *[None] * 10
+            add_head_gradients(logits_grad, block, hidden, weight, bias, ctx.trained_rows)
+        return hidden_grad.to(hidden.dtype), *[None] * 11
 
 
-def _blocks(hidden: Tensor, row_count: int) -> list[slice]:
+def add_head_gradients(
+    logits_grad: Tensor,
+    block: slice,
+    hidden: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    trained_rows: TrainedTokenRows | None,
+) -> None:
+    """From the gradient of one block's logits to those of whatever the head trains."""
+    if weight.requires_grad:
+        add_product(logits_grad.T, hidden, vars(weight)["main_grad"][block])
+    if bias is not None and bias.requires_grad:
+        vars(bias)["main_grad"][block].add_(logits_grad.sum(0, dtype=torch.float32))
+    if trained_rows is not None:
+        trained_rows.add_logit_gradient(block, logits_grad, hidden)
+
+
+def vocabulary_blocks(hidden: Tensor, row_count: int) -> list[slice]:
     """Blocks run along the vocabulary, so each row of the weight's gradient is written once."""
     widest = min(BLOCK_ELEMENTS[hidden.device.type] / max(len(hidden), 1), WIDEST_BLOCK)
     width = max(int(widest) // _WIDTH_STEP, 1) * _WIDTH_STEP
     return [slice(start, min(start + width, row_count)) for start in range(0, row_count, width)]
 
 
-def _block_logits(hidden: Tensor, weight: Tensor, bias: Tensor | None, block: slice) -> Tensor:
+def block_logits(hidden: Tensor, weight: Tensor, bias: Tensor | None, block: slice) -> Tensor:
     """[targets, width], before the scale and the soft cap."""
     logits = hidden @ weight[block].T
     if bias is not None:
@@ -193,7 +214,7 @@ def _block_logits(hidden: Tensor, weight: Tensor, bias: Tensor | None, block: sl
     return logits
 
 
-def _z(logits: Tensor, divisor: Tensor, z_cap: Tensor | None) -> Tensor:
+def as_z(logits: Tensor, divisor: Tensor, z_cap: Tensor | None) -> Tensor:
     """A new tensor in fp32, which the caller may overwrite.
 
     `divisor` is the temperature over the scale, and `z_cap` the soft cap over the temperature.
@@ -215,7 +236,7 @@ def block_sums(
     - the sum of z * exp(z - peak), or 0 if the entropy is not needed,
     - the target's own z, or 0 if its column lies outside the block.
     """
-    z = _z(logits, divisor, z_cap)
+    z = as_z(logits, divisor, z_cap)
     nearest, is_inside = _nearest_columns(columns, z.size(1))
     target_z = (z.gather(1, nearest) * is_inside)[:, 0]
     peak = z.amax(1)
@@ -264,7 +285,7 @@ def block_gradient(
     """
 
     def terms_with_p(some_logits: Tensor) -> Tensor:
-        z = _z(some_logits, divisor, z_cap)
+        z = as_z(some_logits, divisor, z_cap)
         factor = -logprob_grad[:, None]
         if entropy_grad is not None and mean_z is not None:
             factor = factor - entropy_grad[:, None] * (z - mean_z[:, None])
@@ -272,7 +293,7 @@ def block_gradient(
 
     def through_cap(z_grad: Tensor, some_logits: Tensor) -> Tensor:
         if z_cap is not None:
-            tanh = _z(some_logits, divisor, z_cap).div_(z_cap)
+            tanh = as_z(some_logits, divisor, z_cap).div_(z_cap)
             z_grad = z_grad.mul_(1 - tanh * tanh)
         return z_grad.to(logits.dtype)
 

@@ -77,16 +77,16 @@ def _calm_deep_layers(tensors: dict[str, torch.Tensor]) -> None:
             tensor *= (_CALM_DEPTH / depth) ** 0.5
 
 
-def write_random_model(config: PreTrainedConfig, folder: Path) -> None:
-    """Write `random_model(config, seed=0)` as transformers saves it."""
+def write_random_model(config: PreTrainedConfig, folder: Path, seed: int = 0) -> None:
+    """Write `random_model(config, seed)` as transformers saves it."""
     with one_thread():
-        model = random_model(config, seed=0)
+        model = random_model(config, seed)
         vars(model)["should_save_on_this_rank"] = lambda *_: True  # By itself, only rank 0 would.
         model.save_pretrained(folder)
     if type(model.config) is not type(config):  # Some text models load only by the whole config.
         config.save_pretrained(folder)
 
 
-def write_shrunk(source: ModelSource, layers: int, tp: int, folder: Path) -> None:
+def write_shrunk(source: ModelSource, layers: int, tp: int, folder: Path, seed: int = 0) -> None:
     """Write the small copy of the source's text model."""
-    write_random_model(shrunk_config(text_config(source.hf_config), layers, tp), folder)
+    write_random_model(shrunk_config(text_config(source.hf_config), layers, tp), folder, seed)
