@@ -4,7 +4,8 @@
 into `Group`s with rewards. Each rank scores only the trajectories that it owns, and the ranks then
 share only the scores.
 
-- `config.py` has the settings, and `groups.py` defines what an algorithm gets.
+- `sampling_config.py` and `config.py` have the settings, and `groups.py` what an algorithm gets.
+- `unscored.py` only samples, for an algorithm that needs no rewards.
 - `scoring.py` calls the reward functions through `rewards.py`, with the text from `replies.py` and
   the answers from `answer_columns.py`.
 - `validation.py` turns scores into validation metrics, and `records.py` into completions to read.

@@ -9,52 +9,23 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
-from nemo_like.config.algorithm import AlgorithmConfig, Needs, SamplingNeeds
+from nemo_like.config.algorithm import Needs
 from nemo_like.config.fields import setting
 from nemo_like.errors import UserError
 from nemo_like.metrics import Metric
+from nemo_like.rollout.sampling_config import SamplingConfig
 
 _SCORING_KEYS = (
     *("rewards", "reward_weights", "format_regex", "pass_reward"),
     *("max_new_tokens", "stop", "temperature", "top_p", "top_k"),
 )
 _EPISODE_KEYS = ("tools", "environment", "max_turns", "max_tool_tokens", "response_template")
-_SHRUNK_NEW_TOKENS = 8
 
 
 @dataclass(frozen=True)
-class RolloutConfig(AlgorithmConfig):
-    """How completions are sampled and scored. See docs/grpo.md#sampling and docs/rewards.md."""
+class RolloutConfig(SamplingConfig):
+    """How completions are played out and scored. See docs/agents.md and docs/rewards.md."""
 
-    group_size: int = setting(
-        8, "The number of completions that are sampled for each prompt.", low=2
-    )
-    max_new_tokens: int = setting(
-        256, "The most tokens in a completion, with all its turns and tool replies.", low=1
-    )
-    temperature: float = setting(
-        1.0, "The temperature of sampling, and of the logprobs that are trained.", low=1e-4
-    )
-    top_p: float = setting(
-        1.0,
-        "Sampling keeps only the likeliest tokens that together hold this share of the "
-        "probability. It applies after `algorithm.top_k`.",
-        low=1e-6,
-        high=1,
-    )
-    top_k: int = setting(
-        0,
-        "Sampling keeps only this many of the likeliest tokens, or all with 0. Logprobs stay "
-        "those of the whole vocabulary.",
-        low=0,
-    )
-    stop: list[str] = setting([], "Strings that end a completion, and stay in it.")
-    kv_cache_gb: float | None = setting(
-        None,
-        "Each rank's budget for keys, values and states in decoding, in GiB.",
-        automatic="most of the GPU's free memory, or 4 on a CPU",
-        low=0,
-    )
     replay_routing: bool | None = setting(
         None,
         "Whether a mixture of experts is trained on the experts that the sampler chose "
@@ -136,16 +107,11 @@ class RolloutConfig(AlgorithmConfig):
 
     @property
     def needs(self) -> Needs:
-        sampling = SamplingNeeds(
-            group_size=self.group_size,
-            max_new_tokens=self.max_new_tokens,
-            kv_cache_bytes=None if self.kv_cache_gb is None else int(self.kv_cache_gb * 2**30),
+        sampling = replace(
+            self.sampling_needs,
             validation_group_sizes=(1, self.pass_at) if self.pass_at else (1,),
-            sorts_vocabulary=self.top_p < 1 and not self.top_k,
             replay_routing=self.replay_routing,
             calls=1 + self.resample_rounds,
-            max_new_tokens_key="algorithm.max_new_tokens",
-            kv_cache_gb_key="algorithm.kv_cache_gb",
         )
         # Gradients that come from rewards are noisy, and need small steps.
         return Needs("prompts", self._metrics(), sampling, lr=1e-6, lora_lr=1e-5)
@@ -232,7 +198,7 @@ class RolloutConfig(AlgorithmConfig):
 
     def for_verify(self, shrinks: bool) -> Self:
         return replace(
-            self,
+            super().for_verify(shrinks),
             rewards=["nemo_like.rewards.arbitrary:arbitrary_reward"],
             reward_weights=None,
             format_regex=None,
@@ -240,10 +206,10 @@ class RolloutConfig(AlgorithmConfig):
             tools=[],
             environment=None,
             replay_routing=False,  # transformers, which is the reference, cannot.
-            max_new_tokens=_SHRUNK_NEW_TOKENS if shrinks else self.max_new_tokens,
         )
 
     def check(self, batch_size: int) -> None:
+        super().check(batch_size)
         for key, specs in (("tools", self.tools), ("environment", [self.environment])):
             for spec in specs:
                 if spec is not None and not all(spec.rpartition(":")):
@@ -267,5 +233,3 @@ class RolloutConfig(AlgorithmConfig):
             re.compile(self.format_regex or "")
         except re.error as error:
             raise UserError(f"algorithm.format_regex is no regular expression: {error}.") from None
-        if "" in self.stop:
-            raise UserError("algorithm.stop holds an empty string. Remove it.")

@@ -9,10 +9,14 @@ from dataclasses import dataclass, field
 import numpy as np
 from numpy.typing import NDArray
 
+from nemo_like.metrics import Metrics
 from nemo_like.rollout.episodes.counts import EpisodeCounts
 from nemo_like.sample import Trajectory
 
 Scores = NDArray[np.float64]  # One for each completion, with NaN where there is none.
+
+# In a request's identity. No resampling gets this far, so validation has random streams of its own.
+VALIDATION_ATTEMPT = 2**31
 
 
 @dataclass
@@ -44,6 +48,18 @@ class Group:
     @property
     def has_signal(self) -> bool:
         return rewards_differ(self.rewards)
+
+
+def completion_metrics(groups: Sequence[Group]) -> Metrics:
+    trajectories = [trajectory for group in groups for trajectory in group.trajectories]
+    lengths = [trajectory.completion_length for trajectory in trajectories]
+    entropy = sum(trajectory.entropy for trajectory in trajectories)
+    return {
+        "rollout/length_mean": finite_mean(lengths),
+        "rollout/length_max": max(lengths),
+        "rollout/truncated": finite_mean([trajectory.truncated for trajectory in trajectories]),
+        "rollout/entropy": entropy / sum(trajectory.target_count for trajectory in trajectories),
+    }
 
 
 def episodes_of(groups: Sequence[Group]) -> list[EpisodeCounts]:

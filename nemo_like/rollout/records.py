@@ -14,6 +14,7 @@ from nemo_like.rollout.groups import Group, Scores
 
 Record = dict[str, Any]
 
+GROUPS_SHOWN = 2  # Of a training step.
 # Validation and wandb's table add these later, so a reward's own columns must avoid them too.
 _ADDED_COLUMNS = ("step", "decoding")
 

@@ -13,7 +13,6 @@ from transformers import PreTrainedTokenizerBase
 
 from nemo_like.data.corpus import Corpus
 from nemo_like.data.store.dataset import Dataset
-from nemo_like.errors import UserError
 from nemo_like.interfaces import VALIDATION_ROWS, Request, Sampler, Sampling
 from nemo_like.metrics import Metrics, Stopwatch
 from nemo_like.rollout.answer_columns import check_answers
@@ -21,17 +20,21 @@ from nemo_like.rollout.config import RolloutConfig
 from nemo_like.rollout.episodes.counts import training_metrics
 from nemo_like.rollout.episodes.episode import EpisodeSetup
 from nemo_like.rollout.episodes.episode_set import EpisodeSet
-from nemo_like.rollout.groups import Group, episodes_of, finite_mean
-from nemo_like.rollout.records import Record, gather_records
+from nemo_like.rollout.groups import (
+    VALIDATION_ATTEMPT,
+    Group,
+    completion_metrics,
+    episodes_of,
+    finite_mean,
+)
+from nemo_like.rollout.records import GROUPS_SHOWN, Record, gather_records
 from nemo_like.rollout.scoring import Scorer, logged_metrics
+from nemo_like.rollout.unscored import sampling_of
 from nemo_like.rollout.validation import ByRow, ValidationScores
 
 logger = logging.getLogger(__name__)
 
-_GROUPS_SHOWN = 2
 _FLAT_STEPS_BEFORE_WARNING = 3
-# No resampling gets this far, so validation has random streams of its own.
-_VALIDATION_ATTEMPT = 2**31
 
 
 @dataclass(frozen=True)
@@ -54,8 +57,7 @@ class Rollouts:
         answer_is_named: bool = False,
         episodes: EpisodeSetup | None = None,
     ) -> None:
-        if config.stop and tokenizer is None:
-            raise UserError("algorithm.stop needs a tokenizer, and model.name has none.")
+        self._sampling = sampling_of(config, corpus, tokenizer)
         self._config = config
         self._corpus = corpus
         self._seed = seed
@@ -75,14 +77,6 @@ class Rollouts:
         )
         self._check_answers()
         self._validation = ValidationScores(config, self._scorer.rewards, self._scorer.weights)
-        self._sampling = Sampling(
-            max_new_tokens=config.max_new_tokens,
-            temperature=config.temperature,
-            stop_ids=frozenset(corpus.stop_ids),
-            stop_strings=tuple(config.stop),
-            top_p=config.top_p,
-            top_k=config.top_k,
-        )
         self._training_sampling = replace(
             self._sampling, reports_routing=config.replay_routing is not False
         )
@@ -109,7 +103,7 @@ class Rollouts:
         self._validation.note_scores(drawn)
         self._warn_of_failed_tools(drawn)
 
-        records = gather_records(groups[:_GROUPS_SHOWN])
+        records = gather_records(groups[:GROUPS_SHOWN])
         self._warn_if_flat(groups, records)
         metrics = self._scorer.metrics(own_groups) | _describe(own_groups)
         metrics["rollout/resampled_groups"] = len(drawn) - len(own_groups)
@@ -211,36 +205,25 @@ class _GroupSource:
             rows_at_once = min(rows_at_once, max(1, self.episodes.episodes_in_a_step // count))
         groups = []
         for rows in self.data.row_ranges(rows_at_once):
-            groups += self.draw(rows, count, sampling, _VALIDATION_ATTEMPT)
+            groups += self.draw(rows, count, sampling, VALIDATION_ATTEMPT)
         return groups
 
     def _episode_set(self, rows: Sequence[int], count: int, attempt: int) -> EpisodeSet | None:
         if self.episodes is None:
             return None
         # An environment that draws its own tasks should set every validation the same ones.
-        steps_done = 0 if attempt == _VALIDATION_ATTEMPT else self.steps_done
+        steps_done = 0 if attempt == VALIDATION_ATTEMPT else self.steps_done
         return EpisodeSet(self.episodes, self.data, rows, count, (self.seed, steps_done, attempt))
 
 
 def _describe(groups: Sequence[Group]) -> Metrics:
     rewards = np.concatenate([group.rewards for group in groups])
     mean_reward = finite_mean(rewards)
-    lengths, truncated = [], []
-    entropy, sampled_tokens = 0.0, 0
-    for group in groups:
-        for trajectory in group.trajectories:
-            lengths.append(trajectory.completion_length)
-            truncated.append(trajectory.truncated)
-            entropy += trajectory.entropy
-            sampled_tokens += trajectory.target_count
     return {
         "reward/mean": mean_reward,
         "reward/std": finite_mean((rewards - mean_reward) ** 2) ** 0.5,
         "reward/unscored": finite_mean(np.isnan(rewards)),
         "reward/groups_without_signal": finite_mean([not group.has_signal for group in groups]),
-        "rollout/length_mean": finite_mean(lengths),
-        "rollout/length_max": max(lengths),
-        "rollout/truncated": finite_mean(truncated),
-        "rollout/entropy": entropy / sampled_tokens,
+        **completion_metrics(groups),
         **training_metrics(episodes_of(groups)),
     }

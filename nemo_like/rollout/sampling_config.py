@@ -1,0 +1,64 @@
+"""The settings of sampling, which mean the same in every algorithm that samples."""
+
+from dataclasses import dataclass, replace
+from typing import Self
+
+from nemo_like.config.algorithm import AlgorithmConfig, SamplingNeeds
+from nemo_like.config.fields import setting
+from nemo_like.errors import UserError
+
+_SHRUNK_NEW_TOKENS = 8
+
+
+@dataclass(frozen=True)
+class SamplingConfig(AlgorithmConfig):
+    """How completions are sampled. See docs/grpo.md#sampling."""
+
+    group_size: int = setting(
+        8, "The number of completions that are sampled for each prompt.", low=2
+    )
+    max_new_tokens: int = setting(
+        256, "The most tokens in a completion, with all its turns and tool replies.", low=1
+    )
+    temperature: float = setting(
+        1.0, "The temperature of sampling, and of the logprobs that are trained.", low=1e-4
+    )
+    top_p: float = setting(
+        1.0,
+        "Sampling keeps only the likeliest tokens that together hold this share of the "
+        "probability. It applies after `algorithm.top_k`.",
+        low=1e-6,
+        high=1,
+    )
+    top_k: int = setting(
+        0,
+        "Sampling keeps only this many of the likeliest tokens, or all with 0. Logprobs stay "
+        "those of the whole vocabulary.",
+        low=0,
+    )
+    stop: list[str] = setting([], "Strings that end a completion, and stay in it.")
+    kv_cache_gb: float | None = setting(
+        None,
+        "Each rank's budget for keys, values and states in decoding, in GiB.",
+        automatic="most of the GPU's free memory, or 4 on a CPU",
+        low=0,
+    )
+
+    @property
+    def sampling_needs(self) -> SamplingNeeds:
+        return SamplingNeeds(
+            group_size=self.group_size,
+            max_new_tokens=self.max_new_tokens,
+            kv_cache_bytes=None if self.kv_cache_gb is None else int(self.kv_cache_gb * 2**30),
+            sorts_vocabulary=self.top_p < 1 and not self.top_k,
+            calls=1,
+            max_new_tokens_key="algorithm.max_new_tokens",
+            kv_cache_gb_key="algorithm.kv_cache_gb",
+        )
+
+    def for_verify(self, shrinks: bool) -> Self:
+        return replace(self, max_new_tokens=_SHRUNK_NEW_TOKENS) if shrinks else self
+
+    def check(self, batch_size: int) -> None:
+        if "" in self.stop:
+            raise UserError("algorithm.stop holds an empty string. Remove it.")
