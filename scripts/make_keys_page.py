@@ -17,6 +17,7 @@ from nemo_like.config import Config
 from nemo_like.config.algorithm import AlgorithmConfig
 from nemo_like.config.fields import KeySpec, is_setting, spec_of
 from nemo_like.rollout.config import RolloutConfig
+from nemo_like.rollout.sampling_config import SamplingConfig
 
 DOCS = Path(__file__).resolve().parents[1] / "docs"
 
@@ -29,6 +30,8 @@ Set any of these as `KEY=VALUE` on the command line, or in a config file, as
 are given here. A default in italics is worked out for each job, and "none" means that the key is
 not set, which you can write as `null`.
 """
+
+SHARED = {"Algorithms that sample": SamplingConfig, "Algorithms with rewards": RolloutConfig}
 
 TYPE_NAMES = {
     bool: "`true`, `false`",
@@ -61,16 +64,18 @@ def config_sections(title: str, schema: type, prefix: str) -> list[str]:
 
 
 def algorithm_sections() -> list[str]:
-    """The keys that come from RolloutConfig stand once, before each algorithm's own."""
-    shared = added_fields(RolloutConfig, fields(AlgorithmConfig))
-    sections = [render_section("Algorithms that sample", RolloutConfig, "algorithm.", shared)]
+    """The keys that algorithms share stand once, before each algorithm's own."""
+    sections, shared = [], []
+    for title, base in SHARED.items():
+        keys = added_fields(base, [*fields(AlgorithmConfig), *shared])
+        sections.append(render_section(title, base, "algorithm.", keys))
+        shared += keys
     for name in ALGORITHMS:
         schema = load_algorithm(name).Config
         section = render_section(name, schema, "algorithm.", added_fields(schema, shared))
-        if issubclass(schema, RolloutConfig):
-            section += (
-                "\nIt also has the keys of all [algorithms that sample](#algorithms-that-sample).\n"
-            )
+        bases = [title for title, base in SHARED.items() if issubclass(schema, base)]
+        if links := [f"[{title.lower()}](#{anchor_of(title)})" for title in bases]:
+            section += f"\nIt also has the keys of all {' and of '.join(links)}.\n"
         sections.append(section)
     return sections
 

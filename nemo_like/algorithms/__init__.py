@@ -3,7 +3,8 @@
 `table.py` lists them, `base.py` says what one consists of, and `api.py` gathers the names that a
 user's own algorithm imports. docs/add-an-algorithm.md works through an example.
 
-`sft.py` and `grpo/` are the built-in ones, and `rollout_algorithm.py` is the base of those that
-sample. `plain.py` says how an algorithm gives `task=verify` a second version of its formulas, as
-`sft_plain.py` does.
+`sft.py`, `dpo.py`, `distill.py` and `grpo/` are the built-in ones. `rollout_algorithm.py` is the
+base of those that learn from rewards, and `reference.py` holds the starting model's logprobs for
+those that learn from pairs. `plain.py` says how an algorithm gives `task=verify` a second version
+of its formulas, as `sft_plain.py` does.
 """

@@ -12,6 +12,7 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, ClassVar
 
 from nemo_like.algorithms.plain import PlainFormulas
+from nemo_like.algorithms.reference import ReferenceLogprobs
 from nemo_like.config.algorithm import AlgorithmConfig
 from nemo_like.errors import UserError
 from nemo_like.interfaces import Models, Trainer
@@ -35,6 +36,8 @@ class RunContext:
     total_steps: int
     batch_size: int
     longest_sample: int  # The most tokens that the job can train in one sample.
+    # It is filled before the first step, if the algorithm needs `reference_logprobs`.
+    reference: ReferenceLogprobs = field(default_factory=ReferenceLogprobs)
 
 
 @dataclass

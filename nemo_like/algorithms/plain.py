@@ -9,7 +9,7 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, TypeAlias
+from typing import TYPE_CHECKING, NamedTuple, TypeAlias
 
 from nemo_like.sample import Sample
 
@@ -18,8 +18,18 @@ if TYPE_CHECKING:  # Reading a config imports its algorithm, and should not have
 
 # One value for each target, by the sample's number. Samples that the job skipped are missing.
 BySample: TypeAlias = Mapping[int, "Tensor"]
-# From a sample's number, logprobs and entropies to each of its targets' part of the batch's loss.
-PlainLoss: TypeAlias = Callable[[int, "Tensor", "Tensor"], "Tensor"]
+
+
+class PlainScores(NamedTuple):
+    """From transformers, with a value for each target of one sample."""
+
+    logprobs: Tensor
+    entropy: Tensor
+    divergence: Tensor  # From the teacher. It is 0 without one.
+
+
+# From a sample's number and scores to its parts of the batch's loss, such as one for each target.
+PlainLoss: TypeAlias = Callable[[int, PlainScores], "Tensor"]
 
 
 @dataclass(frozen=True)
@@ -32,6 +42,13 @@ class PlainCompletion:
     sampler: Tensor  # As the job's sampler gave them.
     policy: Tensor  # From transformers, with the weights that sampled it.
     reference: Tensor | None  # From transformers, if the algorithm has a reference model.
+
+
+@dataclass(frozen=True)
+class PlainStep:
+    rows: Sequence[int]
+    groups: Sequence[Sequence[PlainCompletion]]  # Those that were sampled for the rows, if any.
+    reference_logprobs: Callable[[Sequence[Sample]], BySample]  # If the algorithm has a reference.
 
 
 class PlainUpdate(ABC):
@@ -50,6 +67,5 @@ class PlainUpdate(ABC):
 
 @dataclass(frozen=True)
 class PlainFormulas:
-    # From a step's rows, and the groups that were sampled for them, to its updates in order.
-    updates: Callable[[Sequence[int], Sequence[Sequence[PlainCompletion]]], Sequence[PlainUpdate]]
+    updates: Callable[[PlainStep], Sequence[PlainUpdate]]  # In order.
     temperature: float = 1.0  # Of all the logprobs.

@@ -8,9 +8,10 @@ from typing import TYPE_CHECKING
 
 from nemo_like.algorithms.plain import (
     BySample,
-    PlainCompletion,
     PlainFormulas,
     PlainLoss,
+    PlainScores,
+    PlainStep,
     PlainUpdate,
 )
 from nemo_like.data.store.dataset import Dataset
@@ -21,8 +22,8 @@ if TYPE_CHECKING:
 
 
 def sft_formulas(dataset: Dataset) -> PlainFormulas:
-    def updates(rows: Sequence[int], _: Sequence[Sequence[PlainCompletion]]) -> list[PlainUpdate]:
-        return [_CrossEntropyUpdate([dataset.sample(row) for row in rows])]
+    def updates(step: PlainStep) -> list[PlainUpdate]:
+        return [_CrossEntropyUpdate([dataset.sample(row) for row in step.rows])]
 
     return PlainFormulas(updates)
 
@@ -34,7 +35,7 @@ class _CrossEntropyUpdate(PlainUpdate):
     def loss(self, job_logprobs: BySample, job_inputs: Mapping[str, BySample]) -> PlainLoss:
         count = sum(int((sample.labels[1:] != IGNORE).sum()) for sample in self.samples)
 
-        def cross_entropy(number: int, logprobs: Tensor, entropy: Tensor) -> Tensor:
-            return -logprobs / count
+        def cross_entropy(number: int, scores: PlainScores) -> Tensor:
+            return -scores.logprobs / count
 
         return cross_entropy

@@ -23,6 +23,10 @@ class BuiltIn(NamedTuple):
 # DAPO, Dr. GRPO and GSPO are presets of GRPO's settings, in conf/algorithm/.
 ALGORITHMS = {
     "sft": BuiltIn("nemo_like.algorithms.sft:Sft", "nemo_like.algorithms.sft:SftConfig"),
+    "dpo": BuiltIn("nemo_like.algorithms.dpo:Dpo", "nemo_like.algorithms.dpo:DpoConfig"),
+    "distill": BuiltIn(
+        "nemo_like.algorithms.distill:Distill", "nemo_like.algorithms.distill:DistillConfig"
+    ),
     "grpo": BuiltIn(
         "nemo_like.algorithms.grpo.algorithm:Grpo", "nemo_like.algorithms.grpo.config:GrpoConfig"
     ),

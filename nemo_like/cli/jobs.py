@@ -12,6 +12,7 @@ from nemo_like.cli import schemas
 from nemo_like.cli.folders import launched_run_dir
 from nemo_like.cli.messages import explain
 from nemo_like.cli.origins import origins_of
+from nemo_like.cli.resolvers import bundled_file
 from nemo_like.config import Config
 from nemo_like.config.algorithm import algorithm_keys
 from nemo_like.config.checks import check
@@ -59,6 +60,8 @@ def to_config(composed: DictConfig) -> Config:
     if "data.train" not in config.given and not origins.model_is_preset:
         # The demo rows are only for trying the presets out.
         config = replace(config, data=replace(config.data, train=None))
+    elif "data.train" not in config.given and algorithm.needs.rows == "pairs":
+        config = replace(config, data=replace(config.data, train=bundled_file("pairs_train.jsonl")))
     return config
 
 

@@ -10,7 +10,7 @@ from nemo_like.runtime.world import find_world
 
 
 def register() -> None:
-    OmegaConf.register_new_resolver("bundled", _bundled_file, replace=True)
+    OmegaConf.register_new_resolver("bundled", bundled_file, replace=True)
     OmegaConf.register_new_resolver("either", _either, replace=True)
     OmegaConf.register_new_resolver("at_most", _at_most, replace=True)
     OmegaConf.register_new_resolver("expanduser", os.path.expanduser, replace=True)
@@ -22,7 +22,7 @@ def register() -> None:
     )
 
 
-def _bundled_file(name: str) -> str:
+def bundled_file(name: str) -> str:
     return str(PACKAGE / "data" / "bundled" / name)
 
 

@@ -32,6 +32,8 @@ class ColumnsConfig:
         None,
         "The column that holds the reply to the user's turn. In GRPO, rewards get it as `answer`.",
     )
+    chosen: str | None = setting(None, "The column that holds a pair's preferred reply.")
+    rejected: str | None = setting(None, "The column that holds a pair's other reply.")
     text: str | None = setting(None, "The column that holds plain text.")
     system: str | None = setting(None, "The column that holds a system message.")
     tools: str | None = setting(None, "The column that holds the schemas of tools.")

@@ -27,7 +27,7 @@ class PartitionConfig:
         "This scales the work that `balanced` spends on its search for a better plan. With 0 it "
         "keeps its first plan.",
         low=0,
-        automatic="1, or 0.02 if the algorithm samples",
+        automatic="1, or 0.02 if the algorithm samples or trains on pairs",
     )
     overhead_tokens: int = setting(
         128,

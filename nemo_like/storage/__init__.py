@@ -8,6 +8,14 @@ that holds others' files too. Both rest on locks.py. file_memo.py remembers the 
 """
 
 from nemo_like.storage.locks import hold, locked
-from nemo_like.storage.publish import build_once, remove_folder, replace_text, staged
+from nemo_like.storage.publish import build_once, remove_folder, replace_bytes, replace_text, staged
 
-__all__ = ["build_once", "hold", "locked", "remove_folder", "replace_text", "staged"]
+__all__ = [
+    "build_once",
+    "hold",
+    "locked",
+    "remove_folder",
+    "replace_bytes",
+    "replace_text",
+    "staged",
+]

@@ -14,10 +14,14 @@ from nemo_like.storage.locks import locked
 
 
 def replace_text(path: Path, text: str) -> None:
-    """Write a text file atomically. Of several writers at once, the last one wins."""
+    replace_bytes(path, text.encode())
+
+
+def replace_bytes(path: Path, data: bytes) -> None:
+    """Write a file atomically. Of several writers at once, the last one wins."""
     staging_file = path.with_name(f".{path.name}.{secrets.token_hex(4)}.draft")
     try:
-        staging_file.write_text(text, encoding="utf-8")
+        staging_file.write_bytes(data)
         sync(staging_file)
         staging_file.replace(path)
     finally:

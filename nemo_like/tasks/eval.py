@@ -6,15 +6,17 @@ from pathlib import Path
 from nemo_like.config import Config
 from nemo_like.tasks import TaskFolders
 from nemo_like.training.evaluated_model import choose_model
-from nemo_like.training.evaluation import evaluate
+from nemo_like.training.evaluation import check_reference, evaluate
 from nemo_like.training.job import prepare_job
 from nemo_like.training.ranks import on_all_ranks
-from nemo_like.verify.startup import check_model
+from nemo_like.verify.startup import check_models
 
 
 def run(config: Config) -> TaskFolders:
     requested, model = choose_model(config)
     job = prepare_job(requested)
-    check = partial(check_model, job.config, job.source)
+    if model.reference is not None:
+        check_reference(job, model.reference)
+    check = partial(check_models, job)
     on_all_ranks(job, partial(evaluate, job, model, check))
     return TaskFolders(Path(str(requested.run_dir)).absolute())

@@ -3,14 +3,14 @@
 import logging
 
 from nemo_like.config import Config
-from nemo_like.training.inputs import cache_folder, load_corpus, load_source
+from nemo_like.training.inputs import cache_folder, load_corpus, load_source, load_teacher
 
 logger = logging.getLogger(__name__)
 
 
 def run(config: Config) -> None:
     source = load_source(config.model, config.cache_dir, weights=True)
-    corpus = load_corpus(config, source)
+    corpus = load_corpus(config, source, load_teacher(config, source, weights=True))
     logger.info(
         "Prepared %s rows in %s, and the model in %s. The same overrides now run offline.",
         f"{len(corpus.train):,}",

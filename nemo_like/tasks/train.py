@@ -11,7 +11,7 @@ from nemo_like.tasks import TaskFolders
 from nemo_like.training.job import prepare_job
 from nemo_like.training.ranks import on_all_ranks
 from nemo_like.training.run import final_model_dir, train, with_saved_defaults
-from nemo_like.verify.startup import check_model
+from nemo_like.verify.startup import check_models
 
 
 def run(config: Config) -> TaskFolders:
@@ -22,6 +22,6 @@ def run(config: Config) -> TaskFolders:
         # Both are remembered. The first hashing is too slow for the watchdog.
         job.source.fingerprint()
         _ = job.source.untrained_digest
-    check = partial(check_model, job.config, job.source)
+    check = partial(check_models, job)
     on_all_ranks(job, partial(train, job, check))
     return TaskFolders(run_dir, final_model_dir(config.export, run_dir))

@@ -3,7 +3,7 @@
 - Before the ranks start, run_settings.py takes over what a saved run has decided, and job.py opens
   the model and the data (inputs.py) and resolves the config. ranks.py then starts the ranks.
 - run.py begins or resumes a run (resume.py, format_1_data.py), and loop.py trains it: step.py,
-  schedule.py, best.py and saver.py are the loop's parts.
+  schedule.py, best.py, saver.py and reference_pass.py are the loop's parts.
 - preview.py shows the rows as they will be trained, for task=preview.
 - export.py turns a checkpoint into a model, in a folder that export_folder.py has checked.
 - evaluated_model.py finds what task=eval should score, and evaluation.py scores it. trusted_code.py

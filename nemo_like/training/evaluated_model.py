@@ -19,6 +19,7 @@ from nemo_like.config.dotted import with_settings
 from nemo_like.config.fields import settings
 from nemo_like.config.model import LoraConfig
 from nemo_like.errors import UserError
+from nemo_like.models.source import ModelSource
 from nemo_like.runtime import signals
 from nemo_like.runtime.checkpoints import Checkpoints, identity
 from nemo_like.runtime.launch import run_ranks
@@ -40,7 +41,10 @@ from nemo_like.training.saved_paths import locate_code, locate_data, locate_func
 from nemo_like.training.trusted_code import require_trusted_algorithm, require_trusted_functions
 
 _SIGNS_OF_TRAINING = (".wandb_id", "config.json", "hf", "*/checkpoints")
-_DATA_PATH_KEYS = ("data.train", "data.validation", "data.template", "algorithm.response_template")
+_DATA_PATH_KEYS = (
+    *("data.train", "data.validation", "data.template"),
+    *("algorithm.response_template", "algorithm.teacher"),
+)
 
 
 @dataclass(frozen=True)
@@ -48,6 +52,8 @@ class EvaluatedModel:
     name: str  # For people to read.
     step: int = 0
     adapters: Path | None = None  # The checkpoint that holds them.
+    # The run's starting model, if pairs are scored against it and the policy does not contain it.
+    reference: ModelSource | None = None
 
 
 def choose_model(config: Config) -> tuple[Config, EvaluatedModel]:
@@ -84,10 +90,14 @@ def _within_run(config: Config) -> tuple[Config, EvaluatedModel]:
     scores_named_model = _scores_named_model(config, saved)
     config = _with_settings_of_run(config, saved)
     check(config)
+    reference = None
+    if config.algorithm.needs.reference_logprobs:
+        reference = base_model(saved, config, "Rewards are relative to the run's starting model,")
     if scores_named_model:
         name = re.sub(r"[^\w.-]+", "-", config.model.name).strip("-.")[-100:]
         results = run_dir / f"eval-model-{name}"
-        return replace(config, run_dir=str(results)), EvaluatedModel(config.model.name)
+        model = EvaluatedModel(config.model.name, reference=reference)
+        return replace(config, run_dir=str(results)), model
 
     config = replace(config, run_dir=str(run_dir / f"eval-step-{saved.step:06}"))
     model = EvaluatedModel(f"step {saved.step} of {checkpoint.parent.parent}", saved.step)
@@ -107,7 +117,7 @@ def _within_run(config: Config) -> tuple[Config, EvaluatedModel]:
     config = with_settings(config, {"model.name": str(folder), "model.revision": None})
     if "data.template" not in config.given:  # The export has it, and its file may be gone.
         config = with_settings(config, {"data.template": None})
-    return config, model
+    return config, replace(model, reference=reference)
 
 
 def _scores_named_model(config: Config, saved: RunState) -> bool:

@@ -3,22 +3,28 @@
 The score is the algorithm's own validation, so it can be compared with what training has logged.
 """
 
+import gc
 import json
 import logging
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 
 import torch
 
 from nemo_like import heartbeat
 from nemo_like.algorithms.base import Validation
+from nemo_like.algorithms.reference import ReferenceLogprobs
 from nemo_like.collectives import own_rank
 from nemo_like.config import Config
 from nemo_like.config.data import DataConfig
 from nemo_like.config.fields import as_tree
 from nemo_like.engine.state.checkpoint import SavedWeights
-from nemo_like.errors import RunError
+from nemo_like.errors import RunError, UserError
 from nemo_like.models.adapters import InitialAdapters, adapter_shapes
+from nemo_like.models.layout import check_layout
+from nemo_like.models.source import ModelSource
+from nemo_like.models.teacher import frozen_layout, require_same_tokens
 from nemo_like.runtime.durable import replace_text
 from nemo_like.runtime.report import write_records
 from nemo_like.runtime.run_dir import enter_run_dir, set_aside
@@ -52,9 +58,16 @@ def evaluate(
         saved = SavedWeights(model.adapters).read_whole(shapes)
         adapters = InitialAdapters(shapes, config.seed, saved)
     with rollout_servers(job, run_dir) as fleet:
-        models = make_models(job, load_policy(job, device, adapters), fleet, loads_frozen=False)
+        reference = algorithm.context.reference
+        if model.reference is not None:
+            _score_pairs(reference, model.reference, job, device)
+            gc.collect()  # The policy needs its memory.
+        policy = load_policy(job, device, adapters)
+        models = make_models(job, policy, fleet, loads_frozen=False)
         models.sampler.update_weights(0)
         with heartbeat.interruptible():
+            if config.algorithm.needs.reference_logprobs:
+                reference.score_all(policy.starting_model() if adapters else policy, dataset)
             validation = algorithm.validate(dataset, model.step, models)
     if own_rank() != 0:
         return
@@ -68,6 +81,25 @@ def evaluate(
     logger.info("Evaluated %s on %d rows of %s.", model.name, len(dataset), _data_name(config.data))
     figures = "".join(f"\n  {name}  {value:.4f}" for name, value in validation.metrics.items())
     logger.info("The results are in %s%s", run_dir, figures)
+
+
+def check_reference(job: Job, reference: ModelSource) -> None:
+    """The user may have named a model that is not of the run's kind."""
+    try:
+        require_same_tokens(reference, job.source)
+        check_layout(replace(job.config.parallel, stage_layers=None), reference.architecture)
+    except UserError as error:
+        raise UserError(f"The run's starting model is the reference. {error}") from None
+
+
+def _score_pairs(
+    logprobs: ReferenceLogprobs, source: ModelSource, job: Job, device: torch.device
+) -> None:
+    assert job.corpus.validation is not None
+    config = replace(job.config, parallel=frozen_layout(job.config.parallel, source.architecture))
+    model = load_policy(replace(job, config=config, source=source), device)
+    with heartbeat.interruptible():
+        logprobs.score_all(model, job.corpus.validation)
 
 
 def _write_results(

@@ -247,9 +247,10 @@ def needed_source(checkpoint: Path, config: Config) -> ModelSource | None:
     return _find_source(state, config, has_untrained_tensors, need)
 
 
-def base_model(state: RunState, config: Config) -> ModelSource:
-    """The model that a run's adapters were trained on. All ranks call this."""
-    need = "These adapters were trained on"
+def base_model(
+    state: RunState, config: Config, need: str = "These adapters were trained on"
+) -> ModelSource:
+    """The model that a run started from. `need` begins the refusal. All ranks call this."""
     return _find_source(state, config, lambda source: source.matches(state.model_fingerprint), need)
 
 

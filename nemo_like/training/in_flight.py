@@ -81,3 +81,5 @@ class _BusyModel:
             "The algorithm asked for logprobs in `collect`, which under rollout.max_staleness runs "
             "while the model is being trained. Ask in `update`, or set rollout.max_staleness=0."
         )
+
+    divergences = logprobs

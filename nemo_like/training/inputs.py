@@ -6,6 +6,7 @@ Every task that reads them does so here, so task=prepare fills the very caches t
 import logging
 import os
 import re
+from dataclasses import replace
 from pathlib import Path
 
 from nemo_like.config import Config
@@ -16,6 +17,7 @@ from nemo_like.errors import UserError
 from nemo_like.models.architecture import Architecture
 from nemo_like.models.skeleton import text_config
 from nemo_like.models.source import ModelSource, open_model
+from nemo_like.models.teacher import about_teacher, require_same_tokens
 
 logger = logging.getLogger(__name__)
 
@@ -43,6 +45,24 @@ def load_source(model: ModelConfig, cache_dir: str | None, *, weights: bool) -> 
     return open_model(model, folder, weights=weights, hub_cache=_hub_cache(cache_dir))
 
 
+def load_teacher(config: Config, student: ModelSource, *, weights: bool) -> ModelSource | None:
+    """None if the algorithm has none. Its tokens are checked before its weights are fetched."""
+    needs = config.algorithm.needs.teacher
+    if needs is None:
+        return None
+    if not needs.name:
+        raise UserError("algorithm.teacher is not set. Give a hub name or a model's folder.")
+    model = ModelConfig(needs.name, needs.revision, trust_remote_code=student.trust_remote_code)
+    with about_teacher():
+        teacher = load_source(model, config.cache_dir, weights=False)
+        require_same_tokens(teacher, student)
+        if weights:
+            teacher = load_source(
+                replace(model, revision=teacher.commit), config.cache_dir, weights=True
+            )
+    return teacher
+
+
 def require_data(config: Config) -> None:
     if config.data.train is None and not (config.task == "eval" and config.data.validation):
         raise UserError(
@@ -51,7 +71,7 @@ def require_data(config: Config) -> None:
         )
 
 
-def load_corpus(config: Config, source: ModelSource) -> Corpus:
+def load_corpus(config: Config, source: ModelSource, teacher: ModelSource | None = None) -> Corpus:
     require_data(config)
     needs = config.algorithm.needs
     context = source.architecture.context
@@ -62,27 +82,29 @@ def load_corpus(config: Config, source: ModelSource) -> Corpus:
         source,
         cache_folder(config.cache_dir),
         max_length=(config.data.max_length or context) - needs.new_tokens,
-        prompts=needs.rows == "prompts",
+        rows=needs.rows,
         trains=config.task != "eval",
         hub_cache=_hub_cache(config.cache_dir),
         tools=config.algorithm.tool_schemas(),
     )
     for note in corpus.notes:
         logger.info(note)
-    _check_context(corpus, needs.new_tokens, source.architecture)
+    _check_context(corpus, needs.new_tokens, source.architecture, "model")
+    if teacher is not None:
+        _check_context(corpus, needs.new_tokens, teacher.architecture, "teacher")
     return corpus
 
 
-def _check_context(corpus: Corpus, new_tokens: int, model: Architecture) -> None:
+def _check_context(corpus: Corpus, new_tokens: int, model: Architecture, role: str) -> None:
     longest = int(corpus.train.lengths.max()) + new_tokens
     if corpus.validation is not None:
         longest = max(longest, int(corpus.validation.lengths.max(initial=0)) + new_tokens)
     if longest <= model.context:
         return
-    finding = f"Samples reach {longest} tokens, beyond the model's context of {model.context}."
+    finding = f"Samples reach {longest} tokens, beyond the {role}'s context of {model.context}."
     if model.context_is_limit:
         raise UserError(
-            f"{finding} This model has no fixed positions beyond that. "
+            f"{finding} This {role} has no fixed positions beyond that. "
             f"Use data.max_length={model.context} or less."
         )
     logger.info(finding)

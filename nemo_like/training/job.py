@@ -14,8 +14,8 @@ from nemo_like.estimate.facts import DataFacts, Facts, Machine
 from nemo_like.estimate.planner_setup import make_planner
 from nemo_like.estimate.resolve import check_without_data, resolve
 from nemo_like.estimate.worst_case import WorstCase
-from nemo_like.models.layout import check_layout
 from nemo_like.models.source import ModelSource
+from nemo_like.models.teacher import check_layouts
 from nemo_like.models.weight_index import WeightIndex
 from nemo_like.planning.planner import Planner
 from nemo_like.runtime import console
@@ -23,7 +23,7 @@ from nemo_like.runtime.devices import choose_device, gpu_memory_gb
 from nemo_like.runtime.hardware import check_shared_memory, has_bf16
 from nemo_like.runtime.world import find_world, is_first_rank
 from nemo_like.servers.fleet import prepare_for_servers
-from nemo_like.training.inputs import load_corpus, load_source, require_data
+from nemo_like.training.inputs import load_corpus, load_source, load_teacher, require_data
 
 logger = logging.getLogger(__name__)
 
@@ -35,6 +35,7 @@ class Job:
     corpus: Corpus
     planner: Planner
     worst_case: WorstCase
+    teacher: ModelSource | None = None
 
     @property
     def world_size(self) -> int:
@@ -55,10 +56,12 @@ class Job:
 def prepare_job(requested: Config) -> Job:
     console.configure(speaks=is_first_rank())
     source = load_source(requested.model, requested.cache_dir, weights=False)
+    teacher = load_teacher(requested, source, weights=False)
+    teacher_model = teacher.architecture if teacher else None
     # A layout that suits no machine is refused as such, and not for a lack of GPUs.
-    check_layout(requested.parallel, source.architecture)
+    check_layouts(requested.parallel, source.architecture, teacher_model)
     machine = _find_machine(requested)
-    check_without_data(requested, machine, source.architecture)
+    check_without_data(requested, machine, source.architecture, teacher_model)
     if is_first_rank():
         check_shared_memory()
     require_data(requested)
@@ -69,12 +72,14 @@ def prepare_job(requested: Config) -> Job:
     source = load_source(same_commit, requested.cache_dir, weights=True)
     model = source.architecture  # Only the weights tell whether the LM head is tied.
     _announce_weights(source.weight_index)
-    corpus = load_corpus(requested, source)
+    teacher = load_teacher(requested, source, weights=True)
+    teacher_model = teacher.architecture if teacher else None
+    corpus = load_corpus(requested, source, teacher)
     data = DataFacts.of_corpus(corpus, requested.trainer.batch_size)
 
-    config = resolve(requested, Facts(machine, model, data))
+    config = resolve(requested, Facts(machine, model, data, teacher_model))
     worst_case = WorstCase.of(config.algorithm.needs, data)
-    return Job(config, source, corpus, make_planner(config, model), worst_case)
+    return Job(config, source, corpus, make_planner(config, model), worst_case, teacher)
 
 
 def _announce_weights(index: WeightIndex) -> None:

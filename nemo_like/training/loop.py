@@ -32,6 +32,7 @@ from nemo_like.training.ranks import (
     make_trainer,
     try_largest_microbatch,
 )
+from nemo_like.training.reference_pass import ReferencePass
 from nemo_like.training.saver import Saver
 from nemo_like.training.step import SPEED_METRICS, StepRunner
 
@@ -62,6 +63,10 @@ class Loop:
         self.algorithm = make_algorithm(job, total_steps)
         self.steps = StepRunner(job, state, total_steps, self.last_step, device)
         policy = load_policy(job, device)
+        # Until a checkpoint is loaded the policy is the starting model, so that needs no copy.
+        self.reference_pass = ReferencePass(job, self.algorithm.context.reference, run_dir, state)
+        with suppress(heartbeat.Interrupted):  # `train` then returns at once.
+            self.reference_pass.run(policy, self.steps.rows_of_steps())
         self.trainer = make_trainer(job, policy)
         self.models = make_models(job, policy, fleet)
         self.collector = Collector(self.algorithm, self.models, state, config.rollout.max_staleness)
@@ -97,6 +102,8 @@ class Loop:
         config, state = self.config, self.state
         has_validation = self.job.corpus.validation is not None
         state.validation_due = has_validation and (state.validation_due or state.step == 0)
+        if not self.reference_pass.is_complete:
+            return
         self.collector.update_sampler()  # Step 1's time is not to include a server's start.
         if self.best.needs_starting_score() or state.validation_due:
             self.validate()
@@ -105,6 +112,7 @@ class Loop:
                 return
             with self.profiler():
                 metrics, records = self.steps.run(self.collector, self.trainer)
+            metrics |= self.reference_pass.take_metrics()
             is_final = state.step == self.total_steps
             validates = is_final or _is_due(state.step, config.trainer.validate_every)
             state.validation_due = has_validation and validates
@@ -153,7 +161,11 @@ class Loop:
             export(self.checkpoints.folder(state.step), model_dir, self.config)
             return f"Finished {state.step} steps. The model is in {model_dir}"
         if is_signalled and own_rank() == 0:
-            signals.mark_stopped(self.config.trainer.stop_marker, steps_of_this_job)
+            # A job that has only scored pairs has made progress too, and may be started again.
+            only_scored = not steps_of_this_job and self.reference_pass.scored_pairs
+            signals.mark_stopped(
+                self.config.trainer.stop_marker, None if only_scored else steps_of_this_job
+            )
         cause = "a signal" if is_signalled else "trainer.stop_after"
         outcome = f"Saved step {state.step} and stopped" if state.step else "Stopped before step 1"
         return f"{outcome} for {cause}. run_dir={self.run_dir} resumes."

@@ -7,6 +7,7 @@ Training, evaluation and verification all build their parts here, and so run the
 import logging
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -18,11 +19,13 @@ from nemo_like.algorithms.table import load_algorithm
 from nemo_like.collectives import from_all_ranks, own_rank
 from nemo_like.config import Config
 from nemo_like.config.algorithm import REFERENCE
+from nemo_like.config.model import LoraConfig
 from nemo_like.engine.cpu import adapt_to_cpu
 from nemo_like.engine.decoding.sampler import NativeSampler
-from nemo_like.engine.layers.kernel_check import check_fast_kernels
+from nemo_like.engine.layers.kernel_check import check_divergence_kernels, check_fast_kernels
 from nemo_like.engine.model import MegatronModel, ModelSetup
 from nemo_like.engine.scheduling import BatchScheduler
+from nemo_like.engine.teacher import Teacher
 from nemo_like.engine.topology import Topology, connect, create_topology
 from nemo_like.engine.trainer import MegatronTrainer
 from nemo_like.errors import RunError, UserError
@@ -32,6 +35,7 @@ from nemo_like.interfaces import FrozenModels, Models, Sampler
 from nemo_like.models.adapters import InitialAdapters, initial_adapters
 from nemo_like.models.architecture import Architecture
 from nemo_like.models.source import ModelSource
+from nemo_like.models.teacher import frozen_layout
 from nemo_like.planning.planner import Planner
 from nemo_like.runtime.hardware import cpu_has_bf16, peak_memory_gb
 from nemo_like.runtime.launch import run_ranks
@@ -103,15 +107,39 @@ def make_algorithm(job: Job, total_steps: int) -> Algorithm:
 def load_policy(
     job: Job, device: torch.device, adapters: InitialAdapters | None = None
 ) -> MegatronModel:
-    """This rank's share of the model. Without `adapters`, LoRA starts from new ones."""
+    """This rank's share of the model and any teacher. Without `adapters`, LoRA gets new ones."""
     config = job.config
     topology = join_layout(config, job.source.architecture, device)
     adapters = adapters or initial_adapters(job.source, config.lora, config.seed)
     policy = build_policy(config, job.source, job.planner, topology, adapters)
+    if job.teacher is not None:
+        _add_teacher(policy, job.teacher, config)
     if device.type == "cuda" and config.precision == "bf16":
-        max_tokens = job.planner.packing.max_tokens
-        check_fast_kernels(policy.stages, max_tokens, config.algorithm.needs.entropy)
+        _check_kernels(policy, job.planner.packing.max_tokens, config.algorithm.needs.entropy)
     return policy
+
+
+def _add_teacher(policy: MegatronModel, source: ModelSource, config: Config) -> None:
+    needs = config.algorithm.needs.teacher
+    assert needs
+    if switch := source.architecture.rope_switch:
+        switches = [*policy.scheduler.rope_switches, switch]
+        policy.scheduler = replace(policy.scheduler, rope_switches=switches)
+    parallel = frozen_layout(config.parallel, source.architecture)
+    no_adapters = InitialAdapters({}, config.seed)
+    setup = ModelSetup(source, parallel, LoraConfig(), no_adapters, policy.setup.dtype, False)
+    stages = MegatronModel(setup, policy.scheduler).stages
+    policy.teacher = Teacher(stages, policy.stages[-1], needs.reverse)
+
+
+def _check_kernels(policy: MegatronModel, max_tokens: int, needs_entropy: bool) -> None:
+    teacher = policy.teacher
+    check_fast_kernels(policy.stages, max_tokens, needs_entropy, teacher.stages if teacher else ())
+    if teacher and teacher.head:
+        rows = len(teacher.head[0])
+        check_divergence_kernels(
+            policy.stages[-1], teacher.stages[-1], rows, teacher.reverse, max_tokens
+        )
 
 
 def join_layout(config: Config, architecture: Architecture, device: torch.device) -> Topology:
@@ -131,13 +159,14 @@ def build_policy(
     topology: Topology,
     adapters: InitialAdapters,
 ) -> MegatronModel:
+    rope_switch = source.architecture.rope_switch
     scheduler = BatchScheduler(
         planner,
         topology,
         shares_prefixes=config.packing.share_prompts,
         counts_every_token=config.model.router_aux_coef > 0,
         trains_all_weights=not config.lora.rank,
-        rope_switch=source.architecture.rope_switch,
+        rope_switches=[rope_switch] if rope_switch else [],
     )
     setup = ModelSetup(
         source,

@@ -126,7 +126,7 @@ def _require_same_rows(job: Job, comparison: _Comparison) -> None:
     """The tokens differ. Only a run of format 1 may go on then, if its rows are the same."""
     saved, fresh = comparison.saved, comparison.fresh
     changed = comparison.changed_keys(
-        "data.", "algorithm.name", "algorithm.tools", "algorithm.environment"
+        "data.", "algorithm.name", "algorithm.tools", "algorithm.environment", "algorithm.on_policy"
     )
     changed = [key for key in changed if key not in _FREE_DATA_KEYS]
     cause = "its content has changed"

@@ -108,6 +108,10 @@ class StepRunner:
             line |= renamed_if_taken(metrics, {*line, _MFU.name, ROLLOUTS_TABLE})
         return line, experience.records
 
+    def rows_of_steps(self) -> Iterator[list[int]]:
+        """Those of each step that this job has yet to make."""
+        return self._later_rows(self._state.step, self._state.position, self._state.pending)
+
     def _draw_rows(self, position: int, pending: list[int]) -> tuple[list[int], list[int]]:
         """The next step's rows, and the rest of their lookahead window."""
         rows, pending = self._order.batch(position, pending)

@@ -19,6 +19,8 @@ from nemo_like.algorithms.plain import (
     PlainCompletion,
     PlainFormulas,
     PlainLoss,
+    PlainScores,
+    PlainStep,
     PlainUpdate,
 )
 from nemo_like.rewards.arbitrary import arbitrary_reward
@@ -40,12 +42,10 @@ class _TrainedCompletion:
     reference: Tensor | None  # Of the starting model.
 
 
-def _updates(
-    config: GrpoConfig, rows: Sequence[int], groups: Sequence[Sequence[PlainCompletion]]
-) -> list[PlainUpdate]:
+def _updates(config: GrpoConfig, step: PlainStep) -> list[PlainUpdate]:
     updates: list[PlainUpdate] = []
     is_on_policy = True
-    for minibatch in _minibatches(config, groups) * config.epochs:
+    for minibatch in _minibatches(config, step.groups) * config.epochs:
         updates.append(_ClippedUpdate(config, minibatch, is_on_policy))
         if any(len(completion.sampler) for completion in minibatch):  # Else no weight moves.
             is_on_policy = False
@@ -132,7 +132,8 @@ class _ClippedUpdate(PlainUpdate):
             job_old = job_logprobs
         job_reference = job_inputs.get("reference", {})
 
-        def clipped_loss(number: int, logprobs: Tensor, entropy: Tensor) -> Tensor:
+        def clipped_loss(number: int, scores: PlainScores) -> Tensor:
+            logprobs = scores.logprobs
             completion = self._completions[number]
             if number in job_logprobs:
                 logprobs = job_logprobs[number] + (logprobs - logprobs.detach())
@@ -142,7 +143,7 @@ class _ClippedUpdate(PlainUpdate):
                     reference=job_reference.get(number, completion.reference),
                 )
             # The papers maximise their objective.
-            objective = _objective(self._config, completion, logprobs, entropy)
+            objective = _objective(self._config, completion, logprobs, scores.entropy)
             return -objective / self._denominator(completion)
 
         return clipped_loss
