@@ -25,7 +25,7 @@ def communication_time(
     config: Config, model: Architecture, planner: Planner, step: BatchLengths
 ) -> float:
     """As a multiple of the step's ideal time. None of it is taken to overlap with computation."""
-    cost = sum(map(planner.cost.sample, *step))
+    cost = sum(map(planner.cost.sample, step.lengths, step.targets))
     ideal_time = planner.workload([], []).ideal_time(cost, planner.dp)
     split = config.parallel.tp * config.parallel.cp  # The planner's times are of unsplit layers.
     return split * _flops_of_one_rank(config, model, step) / ideal_time

@@ -24,7 +24,10 @@ class Machine:
 
 @dataclass(frozen=True)
 class DataFacts:
-    """Lengths are in tokens, and are those of the rows before any completion is sampled."""
+    """Lengths are in tokens, and are those of the rows before any completion is sampled.
+
+    A pair's is that of its longer side.
+    """
 
     longest_rows: tuple[int, ...]  # As many training rows as a step takes, the longest first.
     mean_length: float
@@ -32,6 +35,7 @@ class DataFacts:
     validation_rows: int = 0
     longest_validation_row: int = 0
     special_targets: tuple[int, ...] = ()  # The ids of the special tokens that are trained on.
+    largest_pair: int = 0  # In training or validation, with the start that its sides share once.
 
     @classmethod
     def of_lengths(cls, lengths: NDArray, target_counts: NDArray, batch_size: int) -> Self:
@@ -47,6 +51,10 @@ class DataFacts:
     def of_corpus(cls, corpus: Corpus, batch_size: int) -> Self:
         facts = cls.of_lengths(corpus.train.lengths, corpus.train.target_counts, batch_size)
         facts = replace(facts, special_targets=tuple(corpus.special_targets))
+        if corpus.rows == "pairs":
+            datasets = [data for data in (corpus.train, corpus.validation) if data is not None]
+            largest = max(int(data.index["computed"].max()) for data in datasets)
+            facts = replace(facts, largest_pair=largest)
         if corpus.validation is None:
             return facts
         return replace(
@@ -61,3 +69,4 @@ class Facts:
     machine: Machine
     model: Architecture
     data: DataFacts
+    teacher: Architecture | None = None

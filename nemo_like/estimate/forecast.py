@@ -24,8 +24,8 @@ from nemo_like.estimate.planner_setup import make_planner
 from nemo_like.estimate.progress import with_progress
 from nemo_like.estimate.resolve import resolve
 from nemo_like.estimate.sizing import memory_advice
-from nemo_like.estimate.steps import StepLengths
-from nemo_like.estimate.updates import sampled_updates
+from nemo_like.estimate.steps import DrawnStep, PairLengths, StepLengths
+from nemo_like.estimate.updates import as_items, sampled_updates
 from nemo_like.estimate.worst_case import WorstCase
 from nemo_like.planning.partitions import BY_COUNT
 from nemo_like.planning.planner import Planner
@@ -57,7 +57,9 @@ class Forecast:
         self._facts = facts
         self._steps = steps
         self._config = resolve(requested, facts)
-        self._planner = make_planner(self._config, facts.model)
+        planner = make_planner(self._config, facts.model)
+        self._planner, self._heaviest = as_items(self._config, planner, steps.heaviest)
+        self._items = [as_items(self._config, planner, step)[1] for step in steps.first_steps]
 
     def report(self, run_dir: Path) -> None:
         self._announce()
@@ -89,7 +91,7 @@ class Forecast:
 
     def _plan_with_each_partition(self) -> dict[str, list[Plan]]:
         plans: dict[str, list[Plan]] = {name: [] for name in _PARTITIONS}
-        for step in with_progress(self._steps.first_steps, "steps"):
+        for step in with_progress(self._items, "steps"):
             for name in _PARTITIONS:
                 plans[name].append(replace(self._planner, partition=name).plan(*step))
         return plans
@@ -97,7 +99,9 @@ class Forecast:
     def _compare_partitions(self, plans: dict[str, list[Plan]]) -> dict[str, dict[str, Any]]:
         summaries = {}
         for name in _PARTITIONS:
-            summaries[name] = _summarise(self._planner, self._steps.first_steps, plans[name])
+            summaries[name] = _summarise(
+                self._planner, self._steps.first_steps, self._items, plans[name]
+            )
         tables.show_partitions(summaries, self._planner.partition)
         return summaries
 
@@ -105,7 +109,9 @@ class Forecast:
         config, facts = self._config, self._facts
         worst_case = WorstCase.of(config.algorithm.needs, facts.data)
         updates = self._heaviest_updates(plans)
-        stages = estimate_memory(config, facts.model, self._planner, updates, worst_case.rollouts)
+        stages = estimate_memory(
+            config, facts.model, self._planner, updates, worst_case.rollouts, facts.teacher
+        )
         tables.show_memory(config, stages)
         memory_gb = facts.machine.memory_gb
         if memory_gb and max(stage.total for stage in stages) > _USABLE * memory_gb:
@@ -119,10 +125,11 @@ class Forecast:
         if self._config.algorithm.needs.sampling:
             return sampled_updates(self._config, self._planner, heaviest)
         updates = []
-        for step, plan in zip(self._steps.first_steps, plans, strict=True):
-            updates.append(PlannedUpdate(step, plan, step.lengths))
+        for step, items, plan in zip(self._steps.first_steps, self._items, plans, strict=True):
+            updates.append(PlannedUpdate(items, plan, step.lengths))
         if heaviest not in self._steps.first_steps:
-            updates.append(PlannedUpdate(heaviest, self._planner.plan(*heaviest), heaviest.lengths))
+            plan = self._planner.plan(*self._heaviest)
+            updates.append(PlannedUpdate(self._heaviest, plan, heaviest.lengths))
         return updates
 
     def _rank_layouts(self) -> list[LayoutEstimate]:
@@ -153,7 +160,7 @@ class Forecast:
         draw_timelines(
             run_dir / "timeline.png",
             f"Step 1, simulated: {len(steps[0].lengths):,} samples at {layout}",
-            self._planner.workload(*steps[0]),
+            self._planner.workload(*self._items[0]),
             {name: plans[name][0] for name in plans},
         )
 
@@ -167,28 +174,33 @@ def _layout_name(parallel: ParallelConfig) -> str:
     return ", ".join(words)
 
 
-def _as_lengths(step: BatchLengths, plan: Plan) -> list[list[list[int]]]:
-    """The plan with each sample's length in place of its index."""
+def _as_lengths(step: DrawnStep, plan: Plan) -> list[list[list[int]]]:
+    """The plan with each sample's length in place of its index, and with a pair's two lengths."""
+    size = 2 if isinstance(step, PairLengths) else 1
     ranks = []
     for rank in plan:
         microbatches = []
         for microbatch in rank:
-            microbatches.append([step.lengths[index] for index in microbatch])
+            by_item = [step.lengths[size * index : size * (index + 1)] for index in microbatch]
+            microbatches.append(list(chain.from_iterable(by_item)))
         ranks.append(microbatches)
     return ranks
 
 
 def _summarise(
-    planner: Planner, steps: Sequence[BatchLengths], plans: Sequence[Plan]
+    planner: Planner,
+    steps: Sequence[DrawnStep],
+    items_by_step: Sequence[BatchLengths],
+    plans: Sequence[Plan],
 ) -> dict[str, Any]:
     """The means of the plans' metrics over the steps."""
     values: dict[str, list[float]] = {}
     step_costs = []
     longest_by_rank: dict[int, list[int]] = {}
-    for step, plan in zip(steps, plans, strict=True):
-        for name, value in planner.metrics(plan, *step).items():
+    for step, items, plan in zip(steps, items_by_step, plans, strict=True):
+        for name, value in planner.metrics(plan, *items).items():
             values.setdefault(name.removeprefix("plan/"), []).append(value)
-        step_costs.append(sum(map(planner.cost.sample, *step)))
+        step_costs.append(sum(planner.workload(*items).costs))
         for rank, microbatches in enumerate(_as_lengths(step, plan)):
             longest = max(chain.from_iterable(microbatches), default=0)
             longest_by_rank.setdefault(rank, []).append(longest)

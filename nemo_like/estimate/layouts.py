@@ -23,9 +23,8 @@ from nemo_like.estimate.progress import with_progress
 from nemo_like.estimate.repeated_work import repeated_share
 from nemo_like.estimate.resolve import resolve
 from nemo_like.estimate.steps import StepLengths
-from nemo_like.estimate.updates import on_fewer_ranks, sampled_updates
+from nemo_like.estimate.updates import as_items, on_fewer_ranks, sampled_updates
 from nemo_like.estimate.worst_case import WorstCase
-from nemo_like.models.architecture import Architecture
 from nemo_like.models.layout import tp_sizes
 from nemo_like.planning.pipeline import forget_schedules
 from nemo_like.planning.planner import Planner
@@ -67,7 +66,7 @@ def rank_layouts(
 
     Among them are all that fit in `room_gb`, and the smallest.
     """
-    candidates = list(_candidates(facts.model, facts.machine.ranks))
+    candidates = list(_candidates(facts))
     layouts = []
     smallest_gb = math.inf
     simulations: dict[Planner, _Simulation] = {}
@@ -82,14 +81,16 @@ def rank_layouts(
     return sorted(layouts, key=attrgetter("time_over_ideal"))
 
 
-def _candidates(model: Architecture, gpus: int) -> Iterator[ParallelConfig]:
+def _candidates(facts: Facts) -> Iterator[ParallelConfig]:
+    model, gpus = facts.model, facts.machine.ranks
+    experts = model.experts or (facts.teacher.experts if facts.teacher else 0)
     divisors = [size for size in range(1, gpus + 1) if gpus % size == 0]
     most_stages = 1 if model.pipeline_obstacle else model.layers
     for tp, pp, cp in product(tp_sizes(model), divisors, divisors):
         if max(tp, cp) > NODE_GPUS or pp > most_stages or gpus % (tp * pp * cp):
             continue
         for ep in divisors:
-            if (model.experts or 1) % ep == 0:
+            if (experts or 1) % ep == 0:
                 yield ParallelConfig(tp=tp, pp=pp, cp=cp, dp=gpus // (tp * pp * cp), ep=ep)
 
 
@@ -99,7 +100,7 @@ def _resolve_each(requested: Config, facts: Facts, most_gb: float) -> Iterator[C
         # The model may not split this way, or the layout's padding may break packing.max_tokens.
         with suppress(UserError):
             config = resolve(with_settings(requested, {"trainer.recompute": recompute}), facts)
-            if state_gb(config, facts.model) > most_gb:
+            if state_gb(config, facts.model, facts.teacher) > most_gb:
                 return
             yield config
 
@@ -112,12 +113,13 @@ def _estimate_layout(
     if planner not in simulations:
         simulations[planner] = _simulate(config, planner, steps)
     time, updates = simulations[planner]
-    time *= 1 + repeated_share(facts.model, parallel, planner.cost, steps.first_steps[0])
+    _, first_step = as_items(config, planner, steps.first_steps[0])
+    time *= 1 + repeated_share(facts.model, parallel, planner.cost, first_step)
     if config.trainer.recompute:
         time *= _RECOMPUTE_SLOWDOWN
-    time += communication_time(config, facts.model, planner, steps.first_steps[0])
+    time += communication_time(config, facts.model, planner, first_step)
     rollouts = WorstCase.of(config.algorithm.needs, facts.data).rollouts
-    stages = estimate_memory(config, facts.model, planner, updates, rollouts)
+    stages = estimate_memory(config, facts.model, planner, updates, rollouts, facts.teacher)
     return LayoutEstimate(
         tp=parallel.tp,
         pp=parallel.pp,
@@ -136,14 +138,15 @@ def _simulate(config: Config, planner: Planner, steps: StepLengths) -> _Simulati
     time = ideal_time = 0.0
     updates = []
     for whole_step in (steps.first_steps[0], steps.heaviest):
-        stand_in, step = on_fewer_ranks(needs, planner, whole_step)
+        stand_in, samples = on_fewer_ranks(needs, planner, whole_step)
+        stand_in, step = as_items(config, stand_in, samples)
         size = len(step.lengths) * planner.pipeline.pp
         budget = min(planner.budget, _SEARCH_BUDGET, _SEARCH_BUDGET * _SEARCHED_IN_FULL / size)
         plan = replace(stand_in, budget=budget).plan(*step)
         work = stand_in.workload(*step)
         time += work.step_time(plan)
         ideal_time += work.ideal_time(sum(work.costs), stand_in.dp)
-        updates.append(PlannedUpdate(step, plan, step.lengths))
+        updates.append(PlannedUpdate(step, plan, samples.lengths))
     if needs.sampling:
         updates = sampled_updates(config, planner, steps.heaviest)
     return _Simulation(time / ideal_time, updates)

@@ -7,20 +7,22 @@ stages.
 
 import math
 from collections.abc import Sequence
-from dataclasses import astuple, dataclass
+from dataclasses import astuple, dataclass, replace
 from typing import NamedTuple
 
 from nemo_like.config import Config
 from nemo_like.config.algorithm import SamplingNeeds
+from nemo_like.config.model import LoraConfig
 from nemo_like.config.parallel import ParallelConfig
 from nemo_like.engine.cpu.matmul import REORDERED_BYTES
 from nemo_like.engine.decoding.budget import cache_budget
 from nemo_like.engine.decoding.sampling import sampling_bytes
 from nemo_like.engine.layers.lm_head import BLOCK_ELEMENTS, KEPT_BYTES, WIDEST_BLOCK
 from nemo_like.estimate.activations import Activations
-from nemo_like.estimate.parameters import ParameterCounts, count_parameters
+from nemo_like.estimate.parameters import count_parameters
 from nemo_like.models.architecture import Architecture
 from nemo_like.models.layout import layers_by_rank, sums_by_stage
+from nemo_like.models.teacher import frozen_layout
 from nemo_like.planning.decoding import (
     PAGE_TOKENS,
     USUAL_CACHE_BYTES,
@@ -74,15 +76,17 @@ def estimate_memory(
     planner: Planner,
     updates: Sequence[PlannedUpdate],
     rollouts: Sequence[RolloutSize] = (),
+    teacher: Architecture | None = None,
 ) -> list[StageMemory]:
     """For the worst moment of these updates and rollouts, on any DP rank."""
     on_cpu = config.device == "cpu"
-    bytes_by_update = [_training_bytes(config, model, planner, update) for update in updates]
+    bytes_by_update = [_training_bytes(config, model, planner, one, teacher) for one in updates]
     bytes_by_stage = list(zip(*bytes_by_update, strict=True))
     if config.rollout.uses_servers:  # They decode on GPUs of their own.
         rollouts = ()
     bytes_by_rollout = [_sampling_bytes(config, model, rollout) for rollout in rollouts]
     stages = []
+    states = _states_gb(config, model, teacher)
     for stage, parameters in enumerate(count_parameters(config, model)):
         activations, workspace = max(bytes_by_stage[stage], key=sum)
         for of_rollout in bytes_by_rollout:  # Sampling and training take turns.
@@ -92,7 +96,7 @@ def estimate_memory(
             workspace = max(workspace, sampling - activations)
         stages.append(
             StageMemory(
-                *_state_parts(config, parameters),
+                *states[stage],
                 activations=activations / GB,
                 workspace=workspace / GB,
                 process=_PROCESS_BYTES / GB if on_cpu else 0.0,
@@ -101,21 +105,35 @@ def estimate_memory(
     return stages
 
 
-def state_gb(config: Config, model: Architecture) -> float:
+def state_gb(config: Config, model: Architecture, teacher: Architecture | None = None) -> float:
     """What the fullest stage holds before any token comes. It is far quicker to find."""
-    return max(sum(_state_parts(config, counts)) for counts in count_parameters(config, model))
+    return max(map(sum, _states_gb(config, model, teacher)))
 
 
-def _state_parts(config: Config, parameters: ParameterCounts) -> tuple[float, float, float]:
-    """The weights, the gradients and the optimizer's state, in GB."""
-    weight_bytes = bytes_per_number(config.precision)
-    if config.has_reference_model:
-        weight_bytes *= 2
-    return (
-        weight_bytes * parameters.held / GB,
-        4 * parameters.trained / GB,
-        _optimizer_bytes_per_parameter(config) * parameters.optimized / GB,
-    )
+def _states_gb(
+    config: Config, model: Architecture, teacher: Architecture | None
+) -> list[tuple[float, float, float]]:
+    """For each stage, the weights of all models, the gradients and the optimizer's state."""
+    copies = 2 if config.has_reference_model else 1
+    of_teacher = [0.0] * config.parallel.pp
+    if teacher is not None:
+        of_teacher = _teacher_parameters(config, model, teacher)
+    states = []
+    for counts, frozen in zip(count_parameters(config, model), of_teacher, strict=True):
+        weights = bytes_per_number(config.precision) * (copies * counts.held + frozen)
+        optimizer = _optimizer_bytes_per_parameter(config) * counts.optimized
+        states.append((weights / GB, 4 * counts.trained / GB, optimizer / GB))
+    return states
+
+
+def _teacher_parameters(
+    config: Config, student: Architecture, teacher: Architecture
+) -> list[float]:
+    frozen = replace(config, parallel=frozen_layout(config.parallel, teacher), lora=LoraConfig())
+    held = [counts.held for counts in count_parameters(frozen, teacher)]
+    if config.parallel.tp > 1 and teacher.vocab != student.vocab:  # Its head is then cut again.
+        held[-1] += teacher.hidden * student.vocab / config.parallel.tp
+    return held
 
 
 def _optimizer_bytes_per_parameter(config: Config) -> int:
@@ -127,7 +145,11 @@ def _optimizer_bytes_per_parameter(config: Config) -> int:
 
 
 def _training_bytes(
-    config: Config, model: Architecture, planner: Planner, update: PlannedUpdate
+    config: Config,
+    model: Architecture,
+    planner: Planner,
+    update: PlannedUpdate,
+    teacher: Architecture | None,
 ) -> list[_PassBytes]:
     """One entry for each stage."""
     parallel = config.parallel
@@ -146,13 +168,31 @@ def _training_bytes(
     assert parallel.stage_layers
     waiting, tokens, targets = _peaks(planner, update, sums_by_stage(kept, parallel.stage_layers))
     running_tokens = running_share * tokens / parallel.cp
+    in_teacher = 0.0
+    if teacher is not None:  # It runs first and keeps nothing, so one of its layers is its peak.
+        of_teacher = replace(activations, model=teacher)
+        in_teacher = max(teacher.for_each_layer(of_teacher.saved_bytes)) * tokens / parallel.cp
+        in_teacher += max(teacher.for_each_layer(of_teacher.score_bytes))
     stages = []
     for stage, layers in enumerate(layers_by_rank(parallel)):
+        held = waiting[stage] / parallel.cp
         workspace = max(running_tokens * saved[index] + scores[index] for index in layers)
         if stage == parallel.pp - 1:
-            workspace = max(workspace, _lm_head_bytes(config, model, targets / parallel.cp))
-        stages.append(_PassBytes(waiting[stage] / parallel.cp, workspace))
+            workspace = max(
+                workspace, _lm_head_bytes(config, model, targets / parallel.cp, teacher)
+            )
+            if teacher is not None:
+                held += size * teacher.hidden * _taught_targets(config, update, targets)
+        stages.append(_PassBytes(held, max(workspace, in_teacher - held)))
     return stages
+
+
+def _taught_targets(config: Config, update: PlannedUpdate, in_microbatch: int) -> float:
+    """The targets whose teacher states a rank holds at once. A GPU leaves the rest on its host."""
+    targets: float = in_microbatch
+    if config.device == "cpu":
+        targets = max(targets, sum(update.items.targets) / len(update.plan))
+    return targets / config.parallel.cp
 
 
 def _peaks(
@@ -174,11 +214,15 @@ def _peaks(
     return waiting, most_tokens, most_targets
 
 
-def _lm_head_bytes(config: Config, model: Architecture, targets: float) -> float:
+def _lm_head_bytes(
+    config: Config, model: Architecture, targets: float, teacher: Architecture | None
+) -> float:
     size = bytes_per_number(config.precision)
     logits = targets * model.vocab / config.parallel.tp
     block = min(logits, targets * WIDEST_BLOCK, BLOCK_ELEMENTS[config.device])
     hidden_bytes = (4 + 3 * size) * targets * model.hidden
+    if teacher is not None:  # It has a block of each model's logits, and keeps none.
+        return hidden_bytes + (12 + 3 * size) * block
     return hidden_bytes + (4 + 2 * size) * block + min(size * logits, KEPT_BYTES)
 
 

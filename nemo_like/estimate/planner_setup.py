@@ -15,8 +15,8 @@ from nemo_like.planning.packing import Packing
 from nemo_like.planning.pipeline import SimulatedPipeline
 from nemo_like.planning.planner import Planner
 
-# The lengths of sampled completions are not known in advance, so each step waits for the search.
-_BUDGET_WHEN_SAMPLING = 0.02
+# Only plain samples are planned a step ahead. With other rows, each step waits for the search.
+_BUDGET_WHEN_WAITING = 0.02
 # Launching one layer's forward pass takes as long as this many FLOPs: 0.4 ms at 400 TFLOP/s.
 _LAYER_LAUNCH_FLOPS = 1.6e11
 
@@ -47,7 +47,7 @@ def with_planner_defaults(config: Config, model: Architecture) -> Config:
     """The config with partition.budget and partition.floor_tokens, once it has its max_tokens."""
     budget = config.partition.budget
     if budget is None:
-        budget = _BUDGET_WHEN_SAMPLING if config.algorithm.needs.sampling else 1.0
+        budget = 1.0 if config.algorithm.needs.rows == "samples" else _BUDGET_WHEN_WAITING
     floor_tokens = config.partition.floor_tokens
     if floor_tokens is None:
         floor_tokens = _default_floor_tokens(config, model)
@@ -85,5 +85,10 @@ def cost_model(model: Architecture, overhead_tokens: int) -> CostModel:
 
 def keeps_groups_together(config: Config) -> bool:
     """Whether a prompt's completions are planned as one item, which holds the prompt once."""
-    shares = config.packing.share_prompts and not config.model.router_aux_coef
-    return shares and config.packing.name == "packed" and config.partition.name == "balanced"
+    return shares_prefixes(config) and config.partition.name == "balanced"
+
+
+def shares_prefixes(config: Config) -> bool:
+    """Whether samples of one microbatch that begin alike compute that start only once."""
+    packing = config.packing
+    return packing.share_prompts and packing.name == "packed" and not config.model.router_aux_coef

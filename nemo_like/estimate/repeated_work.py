@@ -22,7 +22,7 @@ def repeated_share(
         return 0.0
     weights = sum(model.for_each_layer(partial(_repeated_weights, model, parallel)))
     repeated = 2.0 * weights * sum(step.lengths)
-    step_cost = sum(map(cost.sample, *step))
+    step_cost = sum(map(cost.sample, step.lengths, step.targets))
     attending = [layer for layer in model.layer_structures if layer.attention]
     if attending and attending[0].head_split(parallel.tp) == 1:
         linear_cost = cost.per_token * sum(step.lengths) + cost.per_target * sum(step.targets)

@@ -4,8 +4,10 @@
 task=plan all call it, so a plan has the settings that the run will have.
 """
 
+from dataclasses import replace
+
 from nemo_like.config import Config
-from nemo_like.config.algorithm import algorithm_keys
+from nemo_like.config.algorithm import Needs, algorithm_keys
 from nemo_like.config.dotted import with_settings
 from nemo_like.errors import UserError
 from nemo_like.estimate.facts import DataFacts, Facts, Machine
@@ -14,16 +16,17 @@ from nemo_like.estimate.sizing import check_max_tokens, choose_sizes
 from nemo_like.estimate.worst_case import WorstCase
 from nemo_like.models.adapters import adapter_shapes
 from nemo_like.models.architecture import Architecture
-from nemo_like.models.layout import check_expert_layout, check_layout, split_layers
+from nemo_like.models.layout import check_expert_layout, split_layers
 from nemo_like.models.structure import TransformersArchitecture
+from nemo_like.models.teacher import about_teacher, check_layouts
 
 
 def resolve(requested: Config, facts: Facts) -> Config:
     """The config with every automatic value filled in. Raises a UserError if it cannot run."""
-    check_without_data(requested, facts.machine, facts.model)
+    check_without_data(requested, facts.machine, facts.model, facts.teacher)
     config = _for_staleness(_for_machine(requested, facts.machine))
     needs = config.algorithm.needs
-    target_share = _target_share(facts.data, needs.new_tokens)
+    target_share = _target_share(facts.data, needs)
     config = with_settings(
         config,
         {
@@ -33,16 +36,23 @@ def resolve(requested: Config, facts: Facts) -> Config:
         },
     )
     worst_case = WorstCase.of(needs, facts.data)
-    check_max_tokens(config, worst_case.longest)
-    config = choose_sizes(config, facts.model, worst_case, facts.machine.memory_gb)
+    if facts.model.rope_switch or (facts.teacher and facts.teacher.rope_switch):
+        worst_case = replace(worst_case, largest_pair=0)  # One side may lie past the switch.
+    check_max_tokens(config, worst_case)
+    config = choose_sizes(config, facts.model, worst_case, facts.machine.memory_gb, facts.teacher)
     return with_planner_defaults(config, facts.model)
 
 
-def check_without_data(requested: Config, machine: Machine, model: Architecture) -> None:
+def check_without_data(
+    requested: Config, machine: Machine, model: Architecture, teacher: Architecture | None = None
+) -> None:
     """The refusals of `resolve` that need not wait for the weights or for tokenising."""
     config = _for_staleness(_for_machine(requested, machine))
-    check_layout(config.parallel, model)
+    check_layouts(config.parallel, model, teacher)
     check_expert_layout(config.parallel, model)
+    if teacher is not None:
+        with about_teacher():
+            check_expert_layout(config.parallel, teacher)
     if config.model.router_aux_coef:
         _check_balancing_loss(model)
     if config.lora.rank and not adapter_shapes(model, config.lora):
@@ -93,9 +103,13 @@ def _for_staleness(config: Config) -> Config:
     return with_settings(config, {"algorithm": algorithm})
 
 
-def _target_share(data: DataFacts, new_tokens: int) -> float:
+def _target_share(data: DataFacts, needs: Needs) -> float:
     """The share of all tokens that are trained on, with completions at their longest."""
-    return (new_tokens or data.mean_targets) / (data.mean_length + new_tokens)
+    if needs.sampling:
+        return needs.new_tokens / (data.mean_length + needs.new_tokens)
+    if needs.rows == "pairs":  # The second reply comes on top of the longer side.
+        return data.mean_targets / (data.mean_length + data.mean_targets / 2)
+    return data.mean_targets / data.mean_length
 
 
 def _lora_tokens(config: Config, facts: Facts) -> list[int] | None:

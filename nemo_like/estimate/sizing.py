@@ -16,6 +16,7 @@ from nemo_like.estimate.memory import (
 from nemo_like.estimate.planner_setup import (
     keeps_groups_together,
     make_planner,
+    shares_prefixes,
     with_planner_defaults,
 )
 from nemo_like.estimate.worst_case import AMPLE_TOKENS, WorstCase, largest_microbatches
@@ -28,7 +29,11 @@ _USABLE = 0.8  # The rest is for CUDA, NCCL, fragmentation and the error of the 
 
 
 def choose_sizes(
-    config: Config, model: Architecture, worst_case: WorstCase, memory_gb: float | None
+    config: Config,
+    model: Architecture,
+    worst_case: WorstCase,
+    memory_gb: float | None,
+    teacher: Architecture | None = None,
 ) -> Config:
     """The config with packing.max_tokens and trainer.recompute. `memory_gb` is None on a CPU.
 
@@ -39,14 +44,16 @@ def choose_sizes(
     recomputations = [False, True]
     if config.trainer.recompute is not None:
         recomputations = [config.trainer.recompute]
-    if memory_gb and state_gb(config, model) > _USABLE * memory_gb:
+    if memory_gb and state_gb(config, model, teacher) > _USABLE * memory_gb:
         sizes, recomputations = sizes[-1:], recomputations[-1:]  # No size would fit.
     for recompute in recomputations:
         for size in sizes:
             candidate = with_settings(
                 config, {"packing.max_tokens": size, "trainer.recompute": recompute}
             )
-            if memory_gb is None or _peak_gb(candidate, model, worst_case) <= _USABLE * memory_gb:
+            if memory_gb is None:
+                return candidate
+            if _peak_gb(candidate, model, worst_case, teacher) <= _USABLE * memory_gb:
                 return candidate
     return candidate
 
@@ -58,6 +65,8 @@ def _candidate_sizes(
     if config.packing.max_tokens:
         return [config.packing.max_tokens]
     least = least_max_tokens(config, worst_case.longest)
+    if worst_case.largest_pair:
+        least = _room_for_data(config, worst_case)
     usual = max(least, _room_for_short_rows(config, model))
     if not memory_gb or config.packing.rows:
         return [usual]
@@ -88,6 +97,16 @@ def _room_for(config: Config, length: int) -> int:
     return _least_samples(config) * round_up(length, config.parallel.pad_multiple)
 
 
+def _room_for_data(config: Config, worst_case: WorstCase) -> int:
+    """The tokens of the smallest microbatch that holds any row. A pair may hold its prompt once."""
+    room = _room_for(config, worst_case.longest)
+    if not (worst_case.largest_pair and shares_prefixes(config)):
+        return room
+    multiple = config.parallel.pad_multiple
+    padded = worst_case.largest_pair + 3 * (multiple - 1)  # The prompt and each reply are padded.
+    return min(room, padded - padded % multiple)
+
+
 def _least_samples(config: Config) -> int:
     """The number of samples that a microbatch must be able to hold."""
     return max(config.packing.rows or 1, config.algorithm.needs.together)
@@ -101,14 +120,16 @@ def _room_for_short_rows(config: Config, model: Architecture) -> int:
     return (config.packing.rows or 1) * round_up(length, config.parallel.pad_multiple)
 
 
-def _peak_gb(config: Config, model: Architecture, worst_case: WorstCase) -> float:
+def _peak_gb(
+    config: Config, model: Architecture, worst_case: WorstCase, teacher: Architecture | None
+) -> float:
     planner = make_planner(with_planner_defaults(config, model), model)
     lengths, microbatches = index_microbatches(largest_microbatches(config, worst_case))
     samples = lengths
     if model.has_mixers:  # They run a shared prompt again for each of its samples.
         samples = lengths + _repeated_prompts(config, worst_case, sum(lengths))
     update = PlannedUpdate(BatchLengths(lengths, lengths), [microbatches], samples)
-    stages = estimate_memory(config, model, planner, [update], worst_case.rollouts)
+    stages = estimate_memory(config, model, planner, [update], worst_case.rollouts, teacher)
     return max(stage.total for stage in stages)
 
 
@@ -126,15 +147,18 @@ def _repeated_prompts(config: Config, worst_case: WorstCase, tokens: int) -> lis
     return prompts * (sharers - 1)
 
 
-def check_max_tokens(config: Config, longest: int) -> None:
+def check_max_tokens(config: Config, worst_case: WorstCase) -> None:
     """Refuse a given packing.max_tokens that the longest samples would not fit in."""
     max_tokens = config.packing.max_tokens
-    needed = _room_for(config, longest)
+    longest = worst_case.longest
+    needed = _room_for_data(config, worst_case)
     if max_tokens is None or needed <= max_tokens:
         return
     samples = _least_samples(config)
     contents = f"a sample of {longest} tokens, the longest there can be"
-    if samples > 1 and config.packing.rows:
+    if needed < _room_for(config, longest):
+        contents = f"the largest pair, of {worst_case.largest_pair} tokens with its prompt once"
+    elif samples > 1 and config.packing.rows:
         contents = f"packing.rows={samples} samples of {longest} tokens, the longest there can be"
     elif samples > 1:
         contents = (
@@ -169,7 +193,7 @@ def _harmless_cures(config: Config, model: Architecture, worst_case: WorstCase) 
     assert config.packing.max_tokens
     needs = config.algorithm.needs
     cures = []
-    least = _room_for(config, worst_case.longest)
+    least = _room_for_data(config, worst_case)
     tokens = min(config.packing.max_tokens, worst_case.tokens_per_rank(config))
     if tokens > least:
         cures.append(f"packing.max_tokens={max(least, tokens // 2)}")

@@ -6,12 +6,14 @@ Sampled completions are not known in advance, and each is taken to be as long as
 
 from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from nemo_like.config import Config
 from nemo_like.config.algorithm import SamplingNeeds
+from nemo_like.data.store.dataset import Dataset
 from nemo_like.data.store.order import BatchOrder, Lookahead
 from nemo_like.errors import UserError
 from nemo_like.planning.workload import BatchLengths
@@ -19,15 +21,28 @@ from nemo_like.planning.workload import BatchLengths
 _MOST_DIGITS = 9
 
 
+class PairLengths(NamedTuple):
+    """A value for each sample. Each chosen one is followed by its rejected one."""
+
+    lengths: list[int]
+    targets: list[int]
+    prefixes: list[int]  # The tokens that it shares with the other.
+
+
+DrawnStep = BatchLengths | PairLengths
+
+
 @dataclass(frozen=True)
 class StepLengths:
-    first_steps: list[BatchLengths]  # As many as plan.steps asks for.
-    heaviest: BatchLengths  # It holds the longest row, even if none of the first steps does.
+    first_steps: list[DrawnStep]  # As many as plan.steps asks for.
+    heaviest: DrawnStep  # It holds the longest row, even if none of the first steps does.
     steps_in_run: int
 
 
-def draw_steps(config: Config, lengths: NDArray, target_counts: NDArray) -> StepLengths:
-    """From the length and the number of targets of each training row."""
+def draw_steps(
+    config: Config, lengths: NDArray, target_counts: NDArray, dataset: Dataset | None = None
+) -> StepLengths:
+    """From each training row's length and number of targets, and the rows if there are any."""
     trainer = config.trainer
     order = BatchOrder(len(lengths), trainer.batch_size, config.data.shuffle, config.seed)
     batches = Lookahead(order, lengths, config.partition.lookahead)
@@ -49,12 +64,28 @@ def draw_steps(config: Config, lengths: NDArray, target_counts: NDArray) -> Step
     if len(rows_by_step) < steps_in_run:  # A later step may have the longest row.
         heaviest[lengths[heaviest].argmax()] = lengths.argmax()
 
-    def samples_of(rows: NDArray) -> BatchLengths:
+    def samples_of(rows: NDArray) -> DrawnStep:
+        if needs.rows == "pairs" and dataset is not None:
+            return _of_pairs(dataset, rows)
+        if needs.rows == "pairs":  # Both sides are alike, and share all but their targets.
+            prefixes = lengths[rows] - np.maximum(target_counts[rows], 1)
+            columns = lengths[rows], target_counts[rows], prefixes
+            return PairLengths(*(column.repeat(2).tolist() for column in columns))
         if needs.sampling:
             return _with_completions(lengths[rows], needs.sampling)
         return BatchLengths(lengths[rows].tolist(), target_counts[rows].tolist())
 
     return StepLengths(list(map(samples_of, rows_by_step)), samples_of(heaviest), steps_in_run)
+
+
+def _of_pairs(dataset: Dataset, rows: NDArray) -> PairLengths:
+    step = PairLengths([], [], [])
+    for pair in map(dataset.pair, rows):
+        for sample in pair.sides:
+            step.lengths.append(len(sample))
+            step.targets.append(sample.target_count)
+            step.prefixes.append(pair.prefix)
+    return step
 
 
 def _with_completions(prompt_lengths: NDArray, sampling: SamplingNeeds) -> BatchLengths:

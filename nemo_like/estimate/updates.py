@@ -2,15 +2,18 @@
 
 A whole step can be too large to plan once for each layout. And for an algorithm that samples, a
 step is not one update of plain samples: it has minibatches, whose completions share their prompts.
+Pairs are planned whole.
 """
 
 import math
 from dataclasses import replace
+from typing import Any
 
 from nemo_like.config import Config
 from nemo_like.config.algorithm import Needs
 from nemo_like.estimate.memory import PlannedUpdate
-from nemo_like.estimate.planner_setup import keeps_groups_together
+from nemo_like.estimate.planner_setup import keeps_groups_together, shares_prefixes
+from nemo_like.estimate.steps import DrawnStep, PairLengths
 from nemo_like.planning.bundles import Bundle, Bundler
 from nemo_like.planning.planner import Planner
 from nemo_like.planning.workload import BatchLengths
@@ -20,27 +23,45 @@ _FEWEST_RANKS = 2
 _COMPLETION_LENGTHS_TRIED = 4
 
 
-def on_fewer_ranks(
-    needs: Needs, planner: Planner, step: BatchLengths
-) -> tuple[Planner, BatchLengths]:
+def as_items(config: Config, planner: Planner, step: DrawnStep) -> tuple[Planner, BatchLengths]:
+    """The step as a run gives it to the planner: as its samples, or with one item for each pair."""
+    if not isinstance(step, PairLengths):
+        return planner, step
+    pairs: list[Bundle] = [(start, start + 1) for start in range(0, len(step.lengths), 2)]
+    prefixes = [prefix * shares_prefixes(config) for prefix in step.prefixes]
+    bundler = Bundler(
+        step.lengths, step.targets, prefixes, planner.packing, planner.cost, set(pairs)
+    )
+    pairs = bundler.bundle(pairs, planner.dp, planner.pipeline.pp)
+    return replace(planner, packing=bundler.packing_of_bundles), _items_of(bundler, pairs)
+
+
+def _items_of(bundler: Bundler, bundles: list[Bundle]) -> BatchLengths:
+    return BatchLengths(
+        list(map(bundler.tokens, bundles)),
+        list(map(bundler.target_count, bundles)),
+        list(map(bundler.cost, bundles)),
+    )
+
+
+def on_fewer_ranks(needs: Needs, planner: Planner, step: DrawnStep) -> tuple[Planner, DrawnStep]:
     """A large step's stand-in: some of its DP ranks, with their share of rows of every length."""
     ranks = max(_FEWEST_RANKS, planner.dp * _MANY_SAMPLES // len(step.lengths))
     if ranks >= planner.dp:
         return planner, step
-    samples_per_row = needs.sampling.group_size if needs.sampling else 1
+    samples_per_row = needs.samples_per_row
     row_starts = range(0, len(step.lengths), samples_per_row)
     longest_first = sorted(row_starts, key=step.lengths.__getitem__, reverse=True)
     kept_rows = math.ceil(len(row_starts) * ranks / planner.dp)
-    lengths: list[int] = []
-    targets: list[int] = []
+    kept: list[int] = []
     for number in range(kept_rows):
         start = longest_first[number * len(row_starts) // kept_rows]
-        lengths += step.lengths[start : start + samples_per_row]
-        targets += step.targets[start : start + samples_per_row]
-    return replace(planner, dp=ranks), BatchLengths(lengths, targets)
+        kept += range(start, start + samples_per_row)
+    columns: list[Any] = [column and [column[index] for index in kept] for column in step]
+    return replace(planner, dp=ranks), type(step)(*columns)
 
 
-def sampled_updates(config: Config, planner: Planner, step: BatchLengths) -> list[PlannedUpdate]:
+def sampled_updates(config: Config, planner: Planner, step: DrawnStep) -> list[PlannedUpdate]:
     """The step's heaviest minibatch, with its prompts shared as they are in training.
 
     Shorter completions are tried too, because they may fill a microbatch more tightly.
@@ -70,8 +91,5 @@ def _plan_update(
     for start in range(0, len(lengths), bundle_size):
         groups.append(tuple(range(start, start + bundle_size)))
     bundles = bundler.bundle(groups, planner.dp, planner.pipeline.pp)
-    items = BatchLengths(
-        list(map(bundler.tokens, bundles)), list(map(bundler.target_count, bundles))
-    )
-    plan = planner.plan(*items, list(map(bundler.cost, bundles)), quick=True)
-    return PlannedUpdate(items, plan, lengths)
+    items = _items_of(bundler, bundles)
+    return PlannedUpdate(items, planner.plan(*items, quick=True), lengths)

@@ -28,6 +28,7 @@ class WorstCase:
     longest_trained: int
     update_rows: tuple[int, ...]  # The rows' lengths in an update that is made of the longest.
     rollouts: tuple[RolloutSize, ...]  # The largest in training and in validation.
+    largest_pair: int = 0  # As in `DataFacts`. With 0, a pair is taken to share nothing.
 
     @classmethod
     def of(cls, needs: Needs, data: DataFacts) -> Self:
@@ -38,12 +39,13 @@ class WorstCase:
             longest_trained=longest_row + needs.new_tokens,
             update_rows=data.longest_rows[:rows_per_update],
             rollouts=_largest_rollouts(needs.sampling, data),
+            largest_pair=data.largest_pair,
         )
 
     def tokens_per_rank(self, config: Config) -> int:
         """A DP rank's share of that update, with room for padding."""
         needs = config.algorithm.needs
-        tokens = sum(self.update_rows)
+        tokens = sum(self.update_rows) * needs.samples_per_row
         if needs.sampling:
             tokens = self._tokens_with_completions(config, needs.sampling)
         multiple = config.parallel.pad_multiple

@@ -20,6 +20,7 @@ class BatchLengths(NamedTuple):
 
     lengths: list[int]
     targets: list[int]
+    costs: list[float] | None = None  # Only if the items are bundles; see `Planner.plan`.
 
 
 class Workload:
