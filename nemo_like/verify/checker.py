@@ -16,6 +16,7 @@ from nemo_like.algorithms.plain import (
     PlainCompletion,
     PlainFormulas,
     PlainLoss,
+    PlainStep,
     PlainUpdate,
 )
 from nemo_like.config import Config
@@ -42,13 +43,15 @@ class Checker:
         source: ModelSource,
         formulas: PlainFormulas | None,
         device: torch.device,
+        teacher: ModelSource | None = None,
     ) -> None:
         self._config = config
         self._formulas = formulas
         self._device = device
-        self._plain = PlainTrainer(config, source)
+        self._plain = PlainTrainer(config, source, teacher)
         self._models = {POLICY: self._plain.exact}
-        if REFERENCE in config.algorithm.needs.frozen_models:
+        needs = config.algorithm.needs
+        if REFERENCE in needs.frozen_models or needs.reference_logprobs:
             self._models[REFERENCE] = PlainModel(config, source, torch.float32)
             self._models[REFERENCE].round_weights()
         # With formulas: what this step has sampled, and the updates that it has yet to make.
@@ -113,8 +116,13 @@ class Checker:
     def begin_updates(self, rows: Sequence[int]) -> None:
         """Call between the algorithm's `collect` and its `update`."""
         if self._formulas:
-            self._expected = deque(self._formulas.updates(rows, self._groups))
+            step = PlainStep(rows, self._groups, self._reference_logprobs)
+            self._expected = deque(self._formulas.updates(step))
             self._groups = []
+
+    def _reference_logprobs(self, samples: Sequence[Sample]) -> BySample:
+        assert self._formulas
+        return self._models[REFERENCE].logprobs(samples, self._formulas.temperature)
 
     def check_update(self, update: UpdateRecord) -> None:
         if self._formulas:
@@ -208,7 +216,7 @@ class Checker:
         assert trajectory.sample is not None
         reference = None
         if self._formulas and REFERENCE in self._models:
-            reference = self._models[REFERENCE].logprobs([sample], temperature)[0]
+            reference = self._reference_logprobs([sample])[0]
         return PlainCompletion(
             prompt=sample.input_ids[sample.labels == IGNORE].tolist(),
             tokens=trajectory.completion_ids,

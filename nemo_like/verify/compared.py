@@ -20,6 +20,7 @@ from nemo_like.engine.trainer import MegatronTrainer
 from nemo_like.errors import UserError
 from nemo_like.interfaces import (
     Batch,
+    Divergences,
     Episodes,
     FrozenModels,
     Logprobs,
@@ -27,6 +28,7 @@ from nemo_like.interfaces import (
     Model,
     Models,
     Objective,
+    Policy,
     Request,
     Sampler,
     Sampling,
@@ -56,11 +58,14 @@ class ComparedTrainer:
     ) -> Metrics:
         logprobs: dict[int, Tensor] = {}
         entropies: dict[int, Tensor] = {}
+        divergences: dict[int, Tensor] = {}
 
         def recording_terms(targets: Targets) -> dict[str, Tensor]:
             logprobs.update(_split_by_sample(targets.logprobs, targets))
             if targets.entropy is not None:
                 entropies.update(_split_by_sample(targets.entropy, targets))
+            if targets.divergence is not None:
+                divergences.update(_split_by_sample(targets.divergence, targets))
             return objective.terms(targets)
 
         metrics = self._trainer.update(batch, replace(objective, terms=recording_terms), inputs)
@@ -70,6 +75,7 @@ class ComparedTrainer:
             inputs=self._gather_inputs(batch, inputs or {}),
             logprobs=_gather_by_sample(logprobs),
             entropies=_gather_by_sample(entropies),
+            divergences=_gather_by_sample(divergences),
             metrics=metrics,
             gradients=self._gather_pieces("grad"),
             weights=self._gather_pieces("weight"),
@@ -117,7 +123,7 @@ def compared_models(models: Models, trainer: ComparedTrainer) -> Models:
     frozen = FrozenModels()
     for name, model in models.frozen.items():
         frozen[name] = _ComparedModel(model, name, trainer)
-    policy = _ComparedModel(models.policy, POLICY, trainer)
+    policy = _ComparedPolicy(models.policy, POLICY, trainer)
     return Models(policy, _ComparedSampler(models.sampler, trainer.checker), frozen)
 
 
@@ -137,6 +143,15 @@ class _ComparedModel:
             checker.check_logprobs(self.name, batch, temperature, held, logprobs.sums.tolist())
         wait_for_all()
         return logprobs
+
+
+@dataclass(frozen=True)
+class _ComparedPolicy(_ComparedModel):
+    model: Policy
+
+    def divergences(self, samples: Batch | Samples, temperature: float = 1.0) -> Divergences:
+        """Only those that a loss reads from its targets are compared."""
+        return self.model.divergences(samples, temperature)
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,7 @@ import math
 import re
 from collections.abc import Sequence
 from contextlib import nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -18,8 +18,9 @@ from torch import Tensor
 from torch.nn.utils import parametrize
 
 from nemo_like import heartbeat
-from nemo_like.algorithms.plain import BySample, PlainLoss
+from nemo_like.algorithms.plain import BySample, PlainLoss, PlainScores
 from nemo_like.config import Config
+from nemo_like.config.model import LoraConfig
 from nemo_like.models.adapters import (
     initial_adapters,
     token_lr_factor,
@@ -42,15 +43,25 @@ class PlainResult:
     """Of a forward and backward pass over a batch."""
 
     logprobs: BySample
-    loss_terms: Tensor  # Each target's part of the loss.
+    loss_terms: Tensor  # They add up to the loss.
     gradients: dict[str, Tensor]  # In fp32 and unclipped, by the job's names for them.
 
 
 class PlainModel:
     """It computes in `dtype`. A bf16 job's weights are rounded to bf16 in either case."""
 
-    def __init__(self, config: Config, source: ModelSource, dtype: torch.dtype) -> None:
+    def __init__(
+        self,
+        config: Config,
+        source: ModelSource,
+        dtype: torch.dtype,
+        teacher: ModelSource | None = None,
+    ) -> None:
         self._config = config
+        self._teacher: PlainModel | None = None
+        if teacher is not None:
+            self._teacher = PlainModel(replace(config, lora=LoraConfig()), teacher, dtype)
+            self._teacher.round_weights()
         self._architecture = source.architecture
         self._model = load_plain_model(source, dtype)
         self.trained = self._add_adapters(source, dtype) or dict(self._model.named_parameters())
@@ -72,25 +83,39 @@ class PlainModel:
             return weight.bfloat16()
         return weight
 
-    def score(self, sample: Sample, temperature: float) -> tuple[Tensor, Tensor]:
-        """Each target's logprob, and the entropy at its position."""
+    def score(self, sample: Sample, temperature: float) -> PlainScores:
+        logits = self._logits(sample) / temperature
+        logprobs = _log_softmax(logits)
+        entropy = -(logprobs.exp() * logprobs).sum(-1)
+        tokens = torch.tensor(sample.labels[sample.target_positions + 1]).long()[:, None]
+        divergence = self._divergence(logits, sample, temperature)
+        return PlainScores(logprobs.gather(1, tokens)[:, 0], entropy, divergence)
+
+    def _logits(self, sample: Sample) -> Tensor:
+        """At each target's position."""
         heartbeat.beat()
         positions = torch.from_numpy(sample.target_positions)
         if self._can_skip_logits:
-            logits = self._run(sample, logits_to_keep=positions).logits[0]
-        else:
-            logits = self._run(sample).logits[0, positions]
-        logits = logits.float() / temperature
-        logprobs = logits - logits.logsumexp(-1, keepdim=True)  # log_softmax sums less exactly.
-        entropy = -(logprobs.exp() * logprobs).sum(-1)
-        tokens = torch.tensor(sample.labels).long()[positions + 1, None]
-        return logprobs.gather(1, tokens)[:, 0], entropy
+            return self._run(sample, logits_to_keep=positions).logits[0].float()
+        return self._run(sample).logits[0, positions].float()
+
+    def _divergence(self, logits: Tensor, sample: Sample, temperature: float) -> Tensor:
+        needs = self._config.algorithm.needs.teacher
+        if self._teacher is None or needs is None:
+            return torch.zeros(len(logits))
+        with torch.no_grad():
+            teacher_logits = self._teacher._logits(sample) / temperature
+        vocab = min(logits.size(1), teacher_logits.size(1))  # The rest is padding.
+        student, teacher = _log_softmax(logits[:, :vocab]), _log_softmax(teacher_logits[:, :vocab])
+        if needs.reverse:
+            return (student.exp() * (student - teacher)).sum(-1)
+        return (teacher.exp() * (teacher - student)).sum(-1)
 
     @torch.no_grad()
     def logprobs(self, samples: Sequence[Sample], temperature: float) -> BySample:
         by_sample = {}
         for number, sample in enumerate(samples):
-            by_sample[number], _ = self.score(sample, temperature)
+            by_sample[number] = self.score(sample, temperature).logprobs
         return by_sample
 
     def differentiate(
@@ -109,10 +134,10 @@ class PlainModel:
         loss_terms = []
         for number, sample in enumerate(samples):
             if len(sample.target_positions):
-                logprobs, entropy = self.score(sample, temperature)
-                terms = loss(number, logprobs, entropy)
+                scores = self.score(sample, temperature)
+                terms = loss(number, scores)
                 backward(terms.sum())
-                by_sample[number] = logprobs.detach()
+                by_sample[number] = scores.logprobs.detach()
                 loss_terms.append(terms.detach())
         if self._config.model.router_aux_coef:
             backward(self._config.model.router_aux_coef * self._router_loss(samples))
@@ -121,8 +146,17 @@ class PlainModel:
 
     def _run(self, sample: Sample, **options: Any) -> Any:
         input_ids = torch.tensor(sample.input_ids).long()[None]
-        with MisrouteNearTies() if self._misroutes else nullcontext():
-            return self._model(input_ids=input_ids, use_cache=False, **options)
+        is_known = input_ids < self._architecture.vocab
+
+        def zero_unknown(table: torch.nn.Module, inputs: Any, rows: Tensor) -> Tensor:
+            """A teacher reads zeros for an id that is only padding of the student's vocabulary."""
+            return rows if is_known.all() else rows * is_known[..., None]
+
+        with (
+            self._model.get_input_embeddings().register_forward_hook(zero_unknown),
+            MisrouteNearTies() if self._misroutes else nullcontext(),
+        ):
+            return self._model(input_ids=input_ids * is_known, use_cache=False, **options)
 
     def _router_loss(self, samples: Sequence[Sample]) -> Tensor:
         by_sample = []
@@ -175,6 +209,10 @@ class PlainModel:
         self._model.get_output_embeddings().register_forward_hook(score)
 
 
+def _log_softmax(logits: Tensor) -> Tensor:
+    return logits - logits.logsumexp(-1, keepdim=True)  # torch's own sums less exactly.
+
+
 def _kept_in_fp32(source: ModelSource) -> set[str]:
     """The weights that transformers, and so the job, does not round when it computes in bf16."""
     weights = build_skeleton(source.hf_config, torch.bfloat16).named_parameters()
@@ -196,13 +234,13 @@ class _WithRows(torch.nn.Module):
 class PlainTrainer:
     """`exact` computes in fp32. For a bf16 job, `rounded` shows what bf16 alone loses."""
 
-    def __init__(self, config: Config, source: ModelSource) -> None:
+    def __init__(self, config: Config, source: ModelSource, teacher: ModelSource | None) -> None:
         architecture = self._architecture = source.architecture
-        self.exact = PlainModel(config, source, torch.float32)
+        self.exact = PlainModel(config, source, torch.float32, teacher)
         self.rounded: PlainModel | None = None
         self._masters: dict[str, Tensor] = dict(self.exact.trained)
         if config.precision == "bf16":
-            self.rounded = PlainModel(config, source, torch.bfloat16)
+            self.rounded = PlainModel(config, source, torch.bfloat16, teacher)
             for name, weight in self.exact.trained.items():
                 self._masters[name] = weight.detach().clone()
         self.exact.round_weights()

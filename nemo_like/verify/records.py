@@ -29,6 +29,7 @@ class UpdateRecord:
     inputs: Mapping[str, BySample]
     logprobs: BySample
     entropies: BySample  # Empty unless the objective needs them.
+    divergences: BySample  # Likewise.
     # What came of it:
     metrics: Metrics
     gradients: Pieces  # They are clipped.

@@ -13,12 +13,13 @@ import numpy as np
 
 from nemo_like.config import Config
 from nemo_like.config.data import DataConfig
+from nemo_like.config.dotted import with_settings
 from nemo_like.config.parallel import ParallelConfig
-from nemo_like.models.layout import check_layout
 from nemo_like.models.shrink import VOCAB, write_shrunk
 from nemo_like.models.structure import TransformersArchitecture
+from nemo_like.models.teacher import check_layouts
 from nemo_like.sample import IGNORE
-from nemo_like.training.inputs import load_source
+from nemo_like.training.inputs import load_source, load_teacher
 
 logger = logging.getLogger(__name__)
 
@@ -29,15 +30,22 @@ def shrink(config: Config, folder: Path) -> Config:
     """Write the model and the rows to `folder`, and return the config that uses them."""
     parallel = config.parallel
     source = load_source(config.model, config.cache_dir, weights=False)
-    check_layout(parallel, source.architecture)
-    layers = min(source.architecture.layers, parallel.pp * parallel.vpp + 1)
-    write_shrunk(source, layers, parallel.tp, folder)
+    teacher = load_teacher(config, source, weights=False)
+    check_layouts(parallel, source.architecture, teacher.architecture if teacher else None)
+    most_layers = parallel.pp * parallel.vpp + 1
+    write_shrunk(source, min(source.architecture.layers, most_layers), parallel.tp, folder)
+    if teacher is not None:  # Another seed keeps it from being the student.
+        layers = min(teacher.architecture.layers, most_layers)
+        write_shrunk(teacher, layers, parallel.tp, folder / "teacher", seed=1)
+        keys = {"algorithm.teacher": str(folder / "teacher")}
+        config = with_settings(config, keys | {"algorithm.teacher_revision": None})
 
     batch_size = min(config.trainer.batch_size, _MAX_BATCH_SIZE)
     longest = max(48, 2 * parallel.pad_multiple)
     max_length = longest + config.algorithm.needs.new_tokens
     rows_file = folder / "rows.jsonl"
-    _write_random_rows(rows_file, batch_size * config.verify.steps, longest, config.seed)
+    are_pairs = config.algorithm.needs.rows == "pairs"
+    _write_random_rows(rows_file, batch_size * config.verify.steps, longest, config.seed, are_pairs)
 
     lora = config.lora
     if lora.rank and lora.tokens != []:
@@ -70,11 +78,15 @@ def _small_dp(parallel: ParallelConfig) -> int:
     return min(parallel.dp or 1, 2)
 
 
-def _write_random_rows(path: Path, count: int, longest: int, seed: int) -> None:
+def _write_random_rows(path: Path, count: int, longest: int, seed: int, are_pairs: bool) -> None:
     """The second half of each row is trained."""
     rng = np.random.default_rng(seed)
     with path.open("w") as file:
         for length in rng.integers(4, longest, count):
             ids = rng.integers(1, VOCAB, length).tolist()
-            labels = [IGNORE] * (length // 2) + ids[length // 2 :]
-            print(json.dumps({"input_ids": ids, "labels": labels}), file=file)
+            prompt, reply = ids[: length // 2], ids[length // 2 :]
+            row = {"input_ids": ids, "labels": [IGNORE] * len(prompt) + reply}
+            if are_pairs:
+                other = rng.integers(1, VOCAB, len(reply) - 1).tolist()
+                row = {"prompt_ids": prompt, "chosen_ids": reply, "rejected_ids": other}
+            print(json.dumps(row), file=file)

@@ -19,7 +19,7 @@ from nemo_like.training.ranks import load_policy, make_algorithm, make_models, m
 from nemo_like.verify import limits
 from nemo_like.verify.checker import Checker
 from nemo_like.verify.compared import ComparedTrainer, compared_models
-from nemo_like.verify.startup import check_model
+from nemo_like.verify.startup import check_models
 
 logger = logging.getLogger(__name__)
 
@@ -28,7 +28,7 @@ _HEADER = "step        loss   reference   grad norm   reference  worst gradient 
 
 def verify_jobs(jobs: Sequence[Job], device: torch.device) -> None:
     """The jobs differ only in their precision. A mismatch raises a RunError on rank 0."""
-    check_model(jobs[-1].config, jobs[-1].source, device)
+    check_models(jobs[-1], device)
     verdicts = []
     for job in jobs:
         algorithm = make_algorithm(job, job.config.verify.steps)
@@ -57,20 +57,22 @@ def _verify_job(
 ) -> None:
     config = job.config
     policy = load_policy(job, device)
+    order = job.order
+    rows_of_steps: list[list[int]] = []
+    for _ in range(config.verify.steps):
+        rows_of_steps.append(order.batch(sum(map(len, rows_of_steps))).tolist())
+        if config.algorithm.needs.reference_logprobs:
+            algorithm.context.reference.score(policy, job.corpus.train, rows_of_steps[-1])
     trainer = make_trainer(job, policy)
     checker = None
     if own_rank() == 0:
-        checker = Checker(config, job.source, formulas, device)
+        checker = Checker(config, job.source, formulas, device, job.teacher)
     compared_trainer = ComparedTrainer(trainer, checker)
     models = compared_models(make_models(job, policy), compared_trainer)
 
     logger.info(_HEADER)
-    order = job.order
-    position = 0
-    for step in range(1, config.verify.steps + 1):
+    for step, rows in enumerate(rows_of_steps, 1):
         heartbeat.beat()
-        rows = order.batch(position).tolist()
-        position += len(rows)
         with heartbeat.interruptible():
             experience = algorithm.collect(rows, step, models)
         if checker:

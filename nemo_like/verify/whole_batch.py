@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from nemo_like.algorithms.plain import BySample, PlainLoss
+from nemo_like.algorithms.plain import BySample, PlainLoss, PlainScores
 from nemo_like.interfaces import Targets
 from nemo_like.metrics import LOSS
 from nemo_like.verify import limits
@@ -30,15 +30,16 @@ SKIP_HINT = (
 
 @dataclass(frozen=True)
 class _Evaluation:
-    """The loss, and its derivatives by each sample's logprobs and entropies."""
+    """The loss, and its derivatives by each sample's logprobs, entropies and divergences."""
 
     loss: float
     by_logprobs: Sequence[Tensor]
     by_entropies: Sequence[Tensor]
+    by_divergences: Sequence[Tensor]
 
     @property
     def derivatives(self) -> Tensor:
-        return torch.cat([*self.by_logprobs, *self.by_entropies])
+        return torch.cat([*self.by_logprobs, *self.by_entropies, *self.by_divergences])
 
 
 class WholeBatchObjective:
@@ -61,11 +62,15 @@ class WholeBatchObjective:
         whole = self._whole
         share_of_target = whole.loss / sum(self._counts)
 
-        def linear_loss(number: int, logprobs: Tensor, entropy: Tensor) -> Tensor:
+        def linear_loss(number: int, scores: PlainScores) -> Tensor:
+            logprobs, entropy, divergence = scores
             terms = share_of_target + whole.by_logprobs[number] * (logprobs - logprobs.detach())
             if self._update.objective.needs_entropy:  # An error in the job's then shows as a loss.
                 entropy_gap = entropy - self._update.entropies[number]
                 terms = terms + whole.by_entropies[number] * entropy_gap
+            if self._update.objective.needs_divergence:
+                divergence_gap = divergence - self._update.divergences[number]
+                terms = terms + whole.by_divergences[number] * divergence_gap
             return terms
 
         return linear_loss
@@ -96,21 +101,19 @@ class WholeBatchObjective:
 
     def _evaluate(self, microbatches: Sequence[Sequence[int]]) -> _Evaluation:
         everything = range(len(self._counts))
-        logprobs = self._joined(self._update.logprobs, everything).requires_grad_()
-        entropies = self._joined(self._update.entropies, everything).requires_grad_()
-        loss = 0 * (logprobs.sum() + entropies.sum())  # So both get a gradient, used or not.
+        update = self._update
+        scores = []
+        for values in (update.logprobs, update.entropies, update.divergences):
+            scores.append(self._joined(values, everything).requires_grad_())
+        loss = 0 * torch.cat(scores).sum()  # So all get a gradient, used or not.
         for numbers in microbatches:
-            targets = self._targets(numbers, logprobs, entropies)
-            loss = loss + self._update.objective.terms(targets)[LOSS]
-        by_logprobs, by_entropies = torch.autograd.grad(loss, [logprobs, entropies])
-        return _Evaluation(
-            loss.item(),
-            by_logprobs.cpu().split(self._counts),
-            by_entropies.cpu().split(self._counts),
-        )
+            loss = loss + update.objective.terms(self._targets(numbers, scores))[LOSS]
+        derivatives = torch.autograd.grad(loss, scores)
+        return _Evaluation(loss.item(), *(one.cpu().split(self._counts) for one in derivatives))
 
-    def _targets(self, numbers: Sequence[int], logprobs: Tensor, entropies: Tensor) -> Targets:
-        """The microbatch of these samples. `logprobs` and `entropies` are the whole batch's."""
+    def _targets(self, numbers: Sequence[int], scores: Sequence[Tensor]) -> Targets:
+        """The microbatch of these samples. `scores` are the whole batch's."""
+        logprobs, entropies, divergences = scores
         samples = torch.tensor(list(numbers), dtype=torch.int64)
         counts = torch.tensor(self._counts)
         is_included = torch.isin(torch.repeat_interleave(counts), samples)
@@ -124,6 +127,7 @@ class WholeBatchObjective:
             inputs=inputs,
             sample_of_target=torch.repeat_interleave(counts[samples]).to(self._device),
             samples=samples.to(self._device),
+            divergence=divergences[included] if self._update.objective.needs_divergence else None,
         )
 
     def _joined(self, values: BySample, numbers: Sequence[int]) -> Tensor:
@@ -139,7 +143,9 @@ def _with_skipped_samples(update: UpdateRecord, model: PlainModel) -> UpdateReco
     """transformers fills in what the job did not compute, to show that it really adds nothing."""
     logprobs = dict(update.logprobs)
     entropies = dict(update.entropies)
+    divergences = dict(update.divergences)
     for number, sample in enumerate(update.batch.samples):
         if number not in logprobs:
-            logprobs[number], entropies[number] = model.score(sample, update.objective.temperature)
-    return replace(update, logprobs=logprobs, entropies=entropies)
+            scores = model.score(sample, update.objective.temperature)
+            logprobs[number], entropies[number], divergences[number] = scores
+    return replace(update, logprobs=logprobs, entropies=entropies, divergences=divergences)

@@ -78,7 +78,7 @@ def _plant(fault):
     """The check before step 1 would find the fault first."""
     from nemo_like.verify import steps
 
-    steps.check_model = lambda *_: None
+    steps.check_models = lambda *_: None
     fault()
 
 

@@ -9,8 +9,8 @@ layout, `comparison.py` measures the difference, and `failures.py` deals with ex
 `check.py` is the entry point, and after a fault `alternatives.py` looks for a layout that works.
 """
 
-from nemo_like.verify.startup.check import check_model, try_job_layout
+from nemo_like.verify.startup.check import check_models, try_job_layout
 from nemo_like.verify.startup.comparison import Fault, Verdict
 from nemo_like.verify.startup.failures import Stranded
 
-__all__ = ["Fault", "Stranded", "Verdict", "check_model", "try_job_layout"]
+__all__ = ["Fault", "Stranded", "Verdict", "check_models", "try_job_layout"]

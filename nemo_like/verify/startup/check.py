@@ -18,10 +18,15 @@ import torch
 from transformers.utils import logging as transformers_logging
 
 from nemo_like.config import Config
+from nemo_like.config.algorithm import AlgorithmConfig, Needs
+from nemo_like.config.dotted import with_settings
+from nemo_like.config.model import LoraConfig
 from nemo_like.errors import UserError
 from nemo_like.models.source import ModelSource
 from nemo_like.models.structure import TransformersArchitecture
+from nemo_like.models.teacher import about_teacher
 from nemo_like.runtime.rank import on_abort
+from nemo_like.training.job import Job
 from nemo_like.training.ranks import join_layout
 from nemo_like.verify.startup.alternatives import NOT_SUPPORTED, advise, advise_alone
 from nemo_like.verify.startup.comparison import Fault, Verdict
@@ -32,16 +37,34 @@ from nemo_like.verify.startup.trial import run_trial
 logger = logging.getLogger(__name__)
 
 
-def check_model(config: Config, source: ModelSource, device: torch.device) -> None:
+class _OnlyScoring(AlgorithmConfig):
+    """In place of the job's algorithm, so that a teacher is not asked to decode."""
+
+    @property
+    def needs(self) -> Needs:
+        return Needs("samples", [])
+
+
+def check_models(job: Job, device: torch.device) -> None:
     """All ranks call this. After its UserError their process groups are no longer the job's."""
+    _check_model(job.config, job.source, device, "this config")
+    if job.teacher is not None:
+        frozen = {"algorithm": _OnlyScoring(), "lora": LoraConfig(), "model.router_aux_coef": 0.0}
+        config = with_settings(job.config, frozen | {"trainer.recompute": False})
+        with about_teacher():
+            _check_model(config, job.teacher, device, "the teacher's config")
+
+
+def _check_model(config: Config, source: ModelSource, device: torch.device, what: str) -> None:
     if not isinstance(source.architecture, TransformersArchitecture):
         return
     started = time.perf_counter()
     with _checking(device) as folder:
         verdict = _refuse_unless_it_matches(config, source, device, folder)
     logger.info(
-        "A small model of this config matches transformers in this layout, to %.0e in logprobs "
+        "A small model of %s matches transformers in this layout, to %.0e in logprobs "
         "and %.0e in gradients (%.1f s).",
+        what,
         verdict.logprob_error,
         verdict.gradient_error,
         time.perf_counter() - started,

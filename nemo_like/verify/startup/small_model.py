@@ -11,6 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from nemo_like.algorithms.plain import PlainScores
 from nemo_like.config import Config
 from nemo_like.config.dotted import with_settings
 from nemo_like.config.model import LoraConfig, ModelConfig
@@ -61,8 +62,8 @@ class SmallModel:
                 samples += [sample for sample in sample_set.samples if isinstance(sample, Sample)]
             target_count = sum(sample.target_count for sample in samples)
 
-            def loss(number: int, logprobs: Tensor, entropy: Tensor) -> Tensor:
-                return -logprobs / target_count
+            def loss(number: int, scores: PlainScores) -> Tensor:
+                return -scores.logprobs / target_count
 
             self._expected[draw] = self.plain.differentiate(samples, loss, 1.0)
         return self._expected[draw]
