@@ -13,6 +13,9 @@ torch.set_num_threads(1)  # Tests run side by side.
 
 # Three steps of six, the last one short.
 LENGTHS = [7, 3, 5, 41, 18, 2, 30, 29, 4, 11, 60, 9, 13, 2, 47, 22]
+# Likewise, as the lengths of each pair's prompt, chosen reply and rejected reply.
+PAIR_LENGTHS = [(1, 1, 1), (9, 3, 14), (20, 11, 2), (4, 4, 4), (2, 25, 7), (13, 1, 6), (7, 8, 9)]
+PAIR_LENGTHS += [(30, 2, 3), (3, 17, 18), (5, 6, 1), (1, 12, 5), (16, 9, 9), (6, 2, 21), (8, 5, 3)]
 
 
 def pytest_addoption(parser):
@@ -72,6 +75,35 @@ def caller(tmp_path_factory):
 @pytest.fixture(scope="session")
 def rows():
     return reference.make_rows(LENGTHS)
+
+
+@pytest.fixture(scope="session")
+def pairs():
+    """One has replies that begin alike, and one a reply that is the start of the other."""
+    pairs = reference.make_pairs(PAIR_LENGTHS)
+    pairs[6]["rejected_ids"][:5] = pairs[6]["chosen_ids"][:5]
+    pairs[8]["rejected_ids"][:17] = pairs[8]["chosen_ids"]
+    return pairs
+
+
+@pytest.fixture(scope="session")
+def dpo(pairs, tmp_path_factory):
+    """Overrides that turn `base` into DPO."""
+    data = harness.write_jsonl(tmp_path_factory.mktemp("data") / "pairs.jsonl", pairs)
+    return ["algorithm=dpo", f"data.train={data}", "packing.max_tokens=80"]
+
+
+@pytest.fixture(scope="session")
+def teacher_dir(tmp_path_factory):
+    """Of another family, width and depth than `model_dir`."""
+    sizes = {"hidden_size": 48, "num_hidden_layers": 4, "tie_word_embeddings": False}
+    return reference.make_model(tmp_path_factory.mktemp("teacher"), "qwen3", seed=1, **sizes)
+
+
+@pytest.fixture(scope="session")
+def distill(teacher_dir):
+    """Overrides that turn `base` into distillation."""
+    return ["algorithm=distill", f"algorithm.teacher={teacher_dir}"]
 
 
 @pytest.fixture(scope="session")

@@ -132,7 +132,7 @@ class RankEngine:
     def __init__(self, job, device):
         from nemo_like.training.ranks import load_policy, make_models, make_trainer
 
-        self.config = job.config
+        self.job, self.config = job, job.config
         self.model = load_policy(job, device)
         self.trainer = make_trainer(job, self.model)
         self.models = make_models(job, self.model)

@@ -4,6 +4,7 @@ import json
 
 import numpy as np
 import torch
+from torch.nn.functional import kl_div, logsigmoid
 from transformers import AutoConfig, AutoModelForCausalLM
 
 VOCAB = 101  # TP does not divide it.
@@ -11,7 +12,7 @@ EOS = 2
 TOKEN_LR_FACTOR = 8  # For the rows of lora.tokens, in a model this narrow.
 
 
-def make_model(folder, model_type="llama", dtype=torch.float32, **changes):
+def make_model(folder, model_type="llama", dtype=torch.float32, seed=0, **changes):
     settings = {
         "vocab_size": VOCAB,
         "hidden_size": 32,
@@ -26,7 +27,7 @@ def make_model(folder, model_type="llama", dtype=torch.float32, **changes):
         "bos_token_id": 1,
         "eos_token_id": EOS,
     }
-    torch.manual_seed(0)
+    torch.manual_seed(seed)
     model = AutoModelForCausalLM.from_config(AutoConfig.for_model(model_type, **settings | changes))
     with torch.no_grad():
         # Norms, biases and stored buffers start at values that would hide mistakes.
@@ -69,6 +70,20 @@ def make_rows(lengths, seed=0):
     return rows
 
 
+def make_pairs(lengths, seed=0):
+    """Pre-tokenised pairs, from the lengths of each one's prompt and two replies."""
+    rng = np.random.default_rng(seed)
+    names = "prompt_ids", "chosen_ids", "rejected_ids"
+    return [
+        {name: rng.integers(0, VOCAB, n).tolist() for name, n in zip(names, one, strict=True)}
+        for one in lengths
+    ]
+
+
+def as_row(prompt, reply):
+    return {"input_ids": prompt + reply, "labels": [-100] * len(prompt) + reply}
+
+
 def distributions(model, row, temperature=1.0):
     """The log-distribution at each target's position, and the target tokens."""
     logits = model(torch.tensor([row["input_ids"]])).logits[0, :-1].float()
@@ -83,6 +98,41 @@ def logprobs(model, row, temperature=1.0):
 
 def sft_loss(model, rows):
     return -torch.cat([logprobs(model, row) for row in rows]).mean()
+
+
+def reply_logprobs(model, pairs):
+    """Each reply's logprob and its length, both as [pairs, 2] with the chosen reply first."""
+    sums, counts = [], []
+    for pair in pairs:
+        for reply in pair["chosen_ids"], pair["rejected_ids"]:
+            sums.append(logprobs(model, as_row(pair["prompt_ids"], reply)).double().sum())
+            counts.append(len(reply))
+    return torch.stack(sums).view(-1, 2), torch.tensor(counts).view(-1, 2)
+
+
+def dpo_loss(start, model, pairs, loss="sigmoid", beta=0.1, sft_coef=0.0):
+    """`start` is the reference model."""
+    sums, counts = reply_logprobs(model, pairs)
+    ratios = sums - reply_logprobs(start, pairs)[0].detach()
+    if loss == "ipo":
+        chosen, rejected = (ratios / counts).T
+        losses = (chosen - rejected - 1 / (2 * beta)) ** 2
+    else:
+        losses = -logsigmoid(beta * (ratios[:, 0] - ratios[:, 1]))
+    return losses.mean() - sft_coef * sums[:, 0].sum() / counts[:, 0].sum()
+
+
+def distill_loss(teacher, model, rows, divergence="forward", temperature=1.0):
+    """Rows of either head beyond `VOCAB` are padding."""
+
+    def table(of):
+        whole = torch.cat([distributions(of, row, temperature)[0] for row in rows])
+        return whole[:, :VOCAB].log_softmax(-1)
+
+    p, q = table(teacher).detach(), table(model)
+    if divergence == "reverse":
+        p, q = q, p
+    return kl_div(q, p, reduction="batchmean", log_target=True)
 
 
 def gradients(model, loss):

@@ -9,7 +9,7 @@ import pytest
 import torch
 from torch._dynamo.utils import counters
 
-from nemo_like.engine.layers import kernel_check, lm_head, matmul, swiglu
+from nemo_like.engine.layers import divergence, kernel_check, lm_head, matmul, swiglu
 from nemo_like.engine.layers.attention import rotary
 from nemo_like.engine.layers.fast_kernel import relative_error
 from nemo_like.engine.layers.transformers_stage.rotary import rotate_halves
@@ -75,6 +75,36 @@ def test_the_start_up_check_compiles_all_that_a_job_needs(
     )
     assert approved and not breaks
     assert at_start == at_end == 8  # Both ways: SwiGLU, rotation, and the head's two kinds.
+
+
+def _graphs_before_and_after_distilling(engine):
+    from nemo_like.training.ranks import make_algorithm
+
+    stage, teacher = engine.stages[-1], engine.model.teacher
+    if stage.topology.device.type == "cpu":
+        lm_head.BLOCK_ELEMENTS["cpu"] = lm_head.BLOCK_ELEMENTS["cuda"]
+        kernel_check.check_divergence_kernels(
+            stage, teacher.stages[-1], reference.VOCAB, teacher.reverse, 4096
+        )
+    at_start = counters["stats"]["unique_graphs"]
+    algorithm = make_algorithm(engine.job, 1)
+    engine.trainer.begin_step(1e-3)
+    for lengths in ([2], [3], [5, 60], [700, 300]):
+        samples = as_samples(reference.make_rows(lengths))
+        algorithm.update(samples, engine.models, engine.trainer)
+        engine.model.divergences(samples, 0.5)
+    approved = divergence.block_sums.approved and divergence.block_gradient.approved
+    return approved, dict(counters["graph_break"]), counters["stats"]["unique_graphs"] - at_start
+
+
+def test_the_start_up_check_compiles_the_divergence(base, distill, device):
+    if state.device.installed:
+        pytest.skip("the simulated device has no compiler")
+    options = [f"device={device}", "precision=bf16", "parallel.dp=1", "packing.max_tokens=8192"]
+    [(approved, breaks, new_graphs)] = on_ranks(
+        _graphs_before_and_after_distilling, *base, *distill, *options
+    )
+    assert approved and not breaks and not new_graphs
 
 
 @pytest.mark.in_process

@@ -84,7 +84,7 @@ class Dpo(Algorithm):
             for values in logprobs, targets.inputs["reference"], logprobs.new_ones(len(logprobs)):
                 sums.append(targets.sum_by_sample(values.double()).view(-1, 2))
             by_pair = pair_values(self.config, sums, mean_chosen_count)
-            return {f"train/{name}": by_pair[name].sum().float() / len(data) for name in by_pair}
+            return {f"train/{name}": by_pair[name].sum() / len(data) for name in by_pair}
 
         # Each target gets an equal share of its reply's logprob.
         shares = self._reference(dataset, data).ravel() / counts

@@ -57,4 +57,10 @@ def shown(tiny):
         text = decode(pieces) + "]" * int(trained)
         return text.replace("<|im_start|>", "<").replace("<|im_end|>", ">").replace("\n", " ")
 
-    return lambda dataset: [show(dataset.sample(row)).strip() for row in range(len(dataset))]
+    def show_all(dataset, pairs=False):
+        rows = range(len(dataset))
+        if pairs:
+            return [show(side).strip() for row in rows for side in dataset.pair(row).sides]
+        return [show(dataset.sample(row)).strip() for row in rows]
+
+    return show_all

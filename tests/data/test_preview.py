@@ -1,5 +1,6 @@
 """`task=preview` through the command line."""
 
+import re
 import shutil
 import subprocess
 import sys
@@ -34,3 +35,12 @@ def test_a_preview_of_prompts(tiny, save, tmp_path):
     (saved,) = harness.read_jsonl(run.run_dir / "preview.jsonl")
     assert tiny.tokenizer().decode(saved["input_ids"]).endswith("<|im_start|>assistant\n")
     assert set(saved["labels"]) == {-100}
+
+
+def test_a_preview_of_pairs_shows_both_sides(save, tmp_path):
+    data = save([{"question": "Hi", "chosen": "Yes", "rejected": "No"}])
+    overrides = "task=preview", "algorithm=dpo", "model=tiny", f"data.train={data}", "run_dir=run"
+    run = harness.start(tmp_path, *overrides).finish()
+    assert re.search(r"chosen.*\[\[Yes<.*rejected.*\[\[No<", run.output, re.DOTALL)
+    saved = harness.read_jsonl(run.run_dir / "preview.jsonl")
+    assert [record["side"] for record in saved] == ["chosen", "rejected"]

@@ -1,18 +1,20 @@
 """Jobs on servers that are already running: their updates, their overlap and their faults."""
 
 import copy
+import json
 import os
 import signal
 import subprocess
 import sys
 import threading
+from functools import partial
 from itertools import count
 
 import numpy as np
 import pytest
 import torch
 
-from tests import reference, rewards
+from tests import harness, reference, rewards
 from tests.harness import ROOT, layout, read_jsonl, wait_until, write_jsonl
 from tests.servers.running import (
     GATE,
@@ -106,6 +108,23 @@ def test_updates_equal_plain_torch_and_groups_stay_whole(train, servers, model_d
     assert_history(
         run, reference.train(reference.load(model_dir), recorded_steps(tmp_path), 1e-3, loss)
     )
+
+
+def test_on_policy_distillation_equals_plain_torch(
+    base, server, distill, model_dir, teacher_dir, tmp_path, validation
+):
+    """Without a tokenizer, the records of a step's two groups hold their completions' ids."""
+    options = ["algorithm.on_policy=true", "algorithm.group_size=3", "algorithm.max_new_tokens=8"]
+    options += [f"data.train={tmp_path / 'validation.jsonl'}", validation, *layout("tp=2 dp=2")]
+    options += ["trainer.batch_size=2", "trainer.max_steps=3", "logger.rollouts_every=1"]
+    run = harness.start(tmp_path, *base, *distill, *sampling_on(server), *options, env=WITH_KEY)
+    steps = []
+    for path in sorted(run.finish().run_dir.glob("completions/train-*.jsonl")):
+        steps.append([as_row(x["row"], json.loads(x["completion"])) for x in read_jsonl(path)])
+    assert [len(step) for step in steps] == [6, 3, 6]
+    loss = partial(reference.distill_loss, reference.load(teacher_dir))
+    assert_history(run, reference.train(reference.load(model_dir), steps, 1e-3, loss))
+    assert all(row["rollout/probe_gap"] < 1e-5 for row in run.steps)
 
 
 class StaleGrpo:
