@@ -10,6 +10,7 @@ from harness import HAS_BF16, HERE, MODEL, ON_GPU, question_rows, run_ours, run_
 from transformers import AutoTokenizer
 
 SFT_BATCH, PROMPTS, GROUP, LONG_PROMPT = 32, 4, 8, 600
+PAIRS, PAIR_PART = 8, 256  # Pairs a step, and the tokens of a pair's prompt and of each reply.
 FASTEST, DTYPE = ("bf16", "bfloat16") if HAS_BF16 else ("fp32", "float32")
 GROUPED_ROWS = 50 * SFT_BATCH  # How many transformers' group_by_length sorts at a time.
 
@@ -19,6 +20,7 @@ class Workload:
     rows: list[dict]
     ours: list[str]
     trl: dict
+    pairs: int = 0  # In a step. If there are any, speeds are in pairs and not in tokens.
 
 
 def trl_batch(samples, at_once, args):
@@ -59,21 +61,39 @@ def grpo(rows, args, new_tokens=128):
     return Workload(rows[:count], ours, trl | {"shuffle_dataset": False})
 
 
-def grpo_long(rows, args):
-    """Each question follows worked examples of its own, cut so that the prompt has 600 tokens."""
-    tokenizer, long_rows = AutoTokenizer.from_pretrained(args.model), []
-    count = (args.warmup + args.steps) * PROMPTS
+def with_long_prompts(rows, count, tokens, tokenizer):
+    """Each question follows worked examples of its own, cut to give a prompt of so many tokens."""
+    long_rows = []
     for number, row in enumerate(rows[:count]):
         chat = [{"role": "user", "content": "\n\n" + row["question"]}]
         used = len(tokenizer.apply_chat_template(chat, add_generation_prompt=True)["input_ids"])
         others = rows[count + number :: count][:16]
         examples = "\n\n".join(f"{other['question']}\n{other['answer']}" for other in others)
-        context = tokenizer.decode(tokenizer.encode(examples)[: LONG_PROMPT - used])
+        context = tokenizer.decode(tokenizer.encode(examples)[: max(tokens - used, 0)])
         long_rows.append(row | {"question": context + chat[0]["content"]})
-    return grpo(long_rows, args, new_tokens=32)
+    return long_rows
 
 
-WORKLOADS = {"sft": sft, "grpo": grpo, "grpo_long": grpo_long}
+def grpo_long(rows, args):
+    tokenizer = AutoTokenizer.from_pretrained(args.model)
+    count = (args.warmup + args.steps) * PROMPTS
+    return grpo(with_long_prompts(rows, count, LONG_PROMPT, tokenizer), args, new_tokens=32)
+
+
+def dpo(rows, args):
+    """Replies are worked answers, cut to the prompts' length. So TRL has nothing to pad."""
+    tokenizer = AutoTokenizer.from_pretrained(args.model)
+    count = (args.warmup + args.steps) * PAIRS
+    pairs = with_long_prompts(rows, count, PAIR_PART, tokenizer)
+    for number, pair in enumerate(pairs):
+        for side, first in (("answer", number), ("rejected", count + number)):
+            answers = "\n\n".join(row["answer"] for row in rows[first :: 2 * count][:16])
+            pair[side] = tokenizer.decode(tokenizer.encode(answers)[:PAIR_PART])
+    trl = trl_batch(PAIRS, 1, args) | {"train_sampling_strategy": "sequential"}
+    return Workload(pairs, ["algorithm=dpo", f"trainer.batch_size={PAIRS}"], trl, PAIRS)
+
+
+WORKLOADS = {"sft": sft, "grpo": grpo, "grpo_long": grpo_long, "dpo": dpo}
 
 
 def matmul_peak():
@@ -93,6 +113,17 @@ def total(steps, name):
     return sum(row[name] for row in steps)
 
 
+def with_reference_pass(steps):
+    """We score all pairs before step 1, and TRL in each step. So each of ours is given a share."""
+    share = steps[0].get("time/reference_s", 0) / len(steps)
+    if not share:
+        return steps
+    return [
+        row | {"time/reference_s": share, "time/step_s": row["time/step_s"] + share}
+        for row in steps
+    ]
+
+
 def compare(name, workload, args):
     overrides = ["optim.lr=1e-6", "data.shuffle=false", *workload.ours]
     ours, theirs, peaks = {precision: [] for precision in args.precisions}, [], []
@@ -100,12 +131,14 @@ def compare(name, workload, args):
         peaks.append(matmul_peak())
         for precision, runs in ours.items():
             options = [f"precision={precision}", *overrides, *args.set]
-            runs.append(run_ours(workload.rows, options, args.model)[args.warmup :])
+            steps = with_reference_pass(run_ours(workload.rows, options, args.model))
+            runs.append(steps[args.warmup :])
         theirs.append(run_trl(workload.rows, workload.trl, args.model)[args.warmup :])
     print(name)
-    trl_speed, peak = report(f"TRL, {FASTEST}", theirs), max(peaks)
+    trl_speed, peak = report(f"TRL, {FASTEST}", theirs, workload.pairs), max(peaks)
     for precision, runs in ours.items():
-        print(f"    ratio {report(f'nemo-like, {precision}', runs) / trl_speed:.2f}")
+        speed = report(f"nemo-like, {precision}", runs, workload.pairs)
+        print(f"    ratio {speed / trl_speed:.2f}")
         steps = [row for run in runs for row in run]
         phases = {key: total(steps, key) for key in steps[0] if key.startswith("time/")}
         print("   ", *(f"{key} {value / len(steps):.3f}" for key, value in phases.items()))
@@ -113,13 +146,18 @@ def compare(name, workload, args):
         print(f"    trains at {flops / peak:.0%} of {peak / 1e9:,.0f} GFLOP/s", flush=True)
 
 
-def report(trainer, runs):
+def report(trainer, runs, pairs=0):
     """Print one trainer's medians, and return that of its speed."""
-    speeds = [total(steps, "train/tokens") / total(steps, "time/step_s") for steps in runs]
+    unit, digits = ("pairs", 3) if pairs else ("tokens", 0)
+    speeds = []
+    for steps in runs:
+        work = pairs * len(steps) if pairs else total(steps, "train/tokens")
+        speeds.append(work / total(steps, "time/step_s"))
     tokens = median(total(steps, "train/tokens") / len(steps) for steps in runs)
     memory = median(steps[-1]["memory/peak_gb"] for steps in runs)
+    each = " ".join(f"{speed:,.{digits}f}" for speed in speeds)
     print(
-        f"  {trainer}: {median(speeds):,.0f} tokens/s, from {[round(x) for x in speeds]}; "
+        f"  {trainer}: {median(speeds):,.{digits}f} {unit}/s, from {each}; "
         f"{tokens:,.0f} tokens a step; peak {memory:.2f} GB"
     )
     return median(speeds)

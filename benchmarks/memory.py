@@ -1,12 +1,17 @@
-"""Peak memory in bf16: beside TRL's, over many steps, and over sample lengths."""
+"""Peak memory in bf16: beside TRL's, over steps, sample lengths and vocabularies."""
 
 import argparse
 import random
+import tempfile
+from pathlib import Path
 
 from harness import HERE, question_rows, run_ours, run_trl
+from random_models import QWEN3_0_6B, TINY, write_model
 
 BF16 = "precision=bf16"
 TRL_ROWS = 4
+VOCABULARIES, TAUGHT_TOKENS, STUDENT_WIDTH, TEACHER_WIDTH = (50_000, 150_000), 4096, 64, 128
+GB = 2**30
 
 
 def beside_trl(rows):
@@ -52,15 +57,39 @@ def over_lengths(_):
         print(f"{length} tokens: {step['memory/peak_gb']:.2f} GB, {step['time/step_s']:.0f} s")
 
 
+def over_vocabularies(_):
+    """Distillation in one microbatch. The models are narrow, so that logits would stand out."""
+    rng = random.Random(0)
+    samples = [rng.choices(range(min(VOCABULARIES)), k=513) for _ in range(TAUGHT_TOKENS // 512)]
+    rows = [{"input_ids": ids, "labels": ids} for ids in samples]
+    options = [BF16, "algorithm=distill", "trainer.epochs=3", "packing.max_tokens=8192"]
+    peaks = []
+    for vocab in VOCABULARIES:
+        shape = QWEN3_0_6B | TINY | {"vocab_size": vocab}
+        with tempfile.TemporaryDirectory() as folder:
+            student = write_model(shape | {"hidden_size": STUDENT_WIDTH}, Path(folder, "student"))
+            teacher = write_model(shape | {"hidden_size": TEACHER_WIDTH}, Path(folder, "teacher"))
+            steps = run_ours(rows, [*options, f"algorithm.teacher={teacher}"], student)
+        peaks.append(steps[-1]["memory/peak_gb"])
+        print(f"a vocabulary of {vocab:,}: {peaks[-1]:.3f} GB")
+    # A student's weight takes 18 bytes with its gradient and optimizer state, and a teacher's 2.
+    state = (VOCABULARIES[1] - VOCABULARIES[0]) * (18 * STUDENT_WIDTH + 2 * TEACHER_WIDTH) / GB
+    rest = peaks[1] - peaks[0] - state
+    logits = 2 * TAUGHT_TOKENS * VOCABULARIES[1] / GB
+    print(f"weights, gradients and optimizer grow by {state:.3f} GB, and the rest by {rest:.3f} GB")
+    print(f"that is {rest / logits:.1%} of one model's whole logits in bf16, {logits:.2f} GB")
+
+
 if __name__ == "__main__":
     parts = {
         "trl": beside_trl,
         "steps": over_steps,
         "grpo_steps": over_grpo_steps,
         "lengths": over_lengths,
+        "vocabularies": over_vocabularies,
     }
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("part", choices=parts)
     parser.add_argument("--data", help="JSONL of question/answer rows; default: GSM8K from the hub")
     args = parser.parse_args()
-    parts[args.part](args.part != "lengths" and question_rows(args.data))
+    parts[args.part](args.part not in ("lengths", "vocabularies") and question_rows(args.data))

@@ -52,6 +52,8 @@ def trl_row(row, reward):
         return row
     reply = [{"role": "assistant", "content": row["answer"]}]
     rest = {"answer": row["answer"]} if reward else {"completion": reply}
+    if "rejected" in row:
+        rest = {"chosen": reply, "rejected": [{"role": "assistant", "content": row["rejected"]}]}
     return {"prompt": [{"role": "user", "content": row["question"]}], **rest}
 
 
@@ -89,6 +91,8 @@ def main():
     if reward:
         function = {"dense": dense, "last_word": last_word}[reward]
         trl.GRPOTrainer(reward_funcs=function, args=trl.GRPOConfig(**settings), **common).train()
+    elif "rejected" in rows[0]:
+        trl.DPOTrainer(args=trl.DPOConfig(**settings), **common).train()
     else:
         trainer = trl.SFTTrainer(args=trl.SFTConfig(**settings), **common)
         if compile_layers:  # They share one graph. torch_compile=True would compile each anew.
