@@ -44,27 +44,19 @@ def order(rng: random.Random) -> tuple[str, str]:
 
 
 def with_mistake(answer: str, rng: random.Random) -> str:
-    """A wrong city, count or colour, or an item that nobody ordered."""
+    """Some mistakes shorten the answer, so a model starts out finding those the likelier."""
     order = json.loads(answer)
-    items = list(order["items"].items())
-    index = rng.randrange(len(items))
-    item, count = items[index]
-    colour, good = item.split()
-
-    def other_than(choices: list, *taken: object) -> object:
-        return rng.choice([choice for choice in choices if choice not in taken])
-
-    mistake = rng.choice(["city", "count", "colour", "extra"])
-    if mistake == "city":
-        order["city"] = other_than(CITIES, order["city"])
-    elif mistake == "count":
-        items[index] = item, other_than(list(range(1, len(COUNTS) + 1)), count)
-    elif mistake == "colour":
-        items[index] = f"{other_than(COLOURS, colour)} {good}", count
+    item, count = rng.choice(list(order["items"].items()))
+    mistake = rng.choice(["wrong count", "count in words", "no city", "item left out"])
+    if mistake == "wrong count":
+        order["items"][item] = rng.choice([n for n in range(1, len(COUNTS) + 1) if n != count])
+    elif mistake == "count in words":
+        order["items"][item] = COUNTS[count - 1]
+    elif mistake == "item left out" and len(order["items"]) > 1:
+        del order["items"][item]
     else:
-        ordered = [name.split()[1] for name, _ in items]
-        items.append((f"{rng.choice(COLOURS)} {other_than(GOODS, *ordered)}", 1))
-    return json.dumps(order | {"items": dict(items)})
+        del order["city"]
+    return json.dumps(order)
 
 
 def main() -> None:

@@ -58,7 +58,7 @@ class DpoConfig(AlgorithmConfig):
         ]
         has_reference = self.loss != "simpo"
         return Needs(
-            "pairs", metrics, together=2, reference_logprobs=has_reference, lr=1e-6, lora_lr=1e-5
+            "pairs", metrics, together=2, reference_logprobs=has_reference, lr=5e-6, lora_lr=5e-5
         )
 
     @property
