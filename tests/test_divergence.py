@@ -62,6 +62,16 @@ def test_values_and_gradients_equal_those_of_whole_logits(seed, monkeypatch):
     assert teacher.hidden.grad is None and not teacher.weight.main_grad.any()
 
 
+def test_the_lm_head_merges_many_blocks_as_it_goes(monkeypatch):
+    monkeypatch.setattr(lm_head, "WIDEST_BLOCK", 256)
+    torch.manual_seed(0)
+    rows = 70 * 256
+    head, tokens = random_head(random.Random(0), 9, rows), torch.randint(rows, (9,))
+    got = lm_head.target_logprobs(*head[:2], tokens, rows, 0.7, True, transform=head.transform)
+    table = whole_logprobs(head, rows, 0.7).float()
+    torch.testing.assert_close(got, (table[range(9), tokens], -(table.exp() * table).sum(1)))
+
+
 class LargestTensor(TorchDispatchMode):
     elements = 0
 

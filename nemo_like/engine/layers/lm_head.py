@@ -25,6 +25,8 @@ WIDEST_BLOCK = 8192
 _WIDTH_STEP = 256  # Every block but the last is a multiple of this.
 # The most logits in a block. A CPU wants them in its cache; a GPU wants one width to compile for.
 BLOCK_ELEMENTS = {"cpu": 2**20, "cuda": math.inf}
+# The sums of hundreds of narrow blocks would pin the heap between the logits that are freed.
+_MOST_UNMERGED_BLOCKS = 32
 KEPT_BYTES = 2**27  # This much of the logits is kept for backward, which recomputes the rest.
 
 
@@ -146,7 +148,10 @@ class _TargetLogprobs(torch.autograd.Function):
                 logits, columns, divisor=divisor, z_cap=z_cap, needs_entropy=needs_entropy
             )
             sums_by_block.append(sums)
-        log_total, mean_z, target_z = _combine_blocks(sums_by_block, tp)
+            if len(sums_by_block) > _MOST_UNMERGED_BLOCKS:
+                sums_by_block = [_merged(sums_by_block, None)]
+        peak, total, weighted_total, target_z = _merged(sums_by_block, tp)
+        log_total, mean_z = peak + total.log(), weighted_total / total
 
         ctx.save_for_backward(
             hidden, weight, bias, target_rows, divisor, z_cap, log_total, mean_z, *kept_logits
@@ -247,10 +252,10 @@ def block_sums(
     return peak, exp_z.sum(1), torch.zeros_like(peak), target_z
 
 
-def _combine_blocks(
+def _merged(
     sums_by_block: list[tuple[Tensor, ...]], tp: dist.ProcessGroup | None
-) -> tuple[Tensor, Tensor, Tensor]:
-    """From each block's `block_sums` to log(total), the mean of z and the target's z."""
+) -> tuple[Tensor, ...]:
+    """From several blocks' `block_sums` to those of them all, on all the ranks of `tp`."""
     # Each of these is [blocks, targets].
     peaks, totals, weighted_totals, target_zs = map(torch.stack, zip(*sums_by_block, strict=True))
     peak = peaks.amax(0)
@@ -262,8 +267,7 @@ def _combine_blocks(
     sums = torch.stack([totals * scales, weighted_totals * scales, target_zs]).sum(1)
     if spans_ranks:
         dist.all_reduce(sums, group=tp)
-    total, weighted_total, target_z = sums
-    return peak + total.log(), weighted_total / total, target_z
+    return peak, *sums
 
 
 @compiled
