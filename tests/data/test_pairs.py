@@ -79,6 +79,30 @@ def test_text_gets_no_template_unless_its_column_is_named(prepare, shown):
     assert shown(named.train, pairs=True) == AS_CHAT
 
 
+def test_an_implicit_prompt_in_text_is_reported_and_gets_no_suffix(prepare):
+    corpus = prepare([{"chosen": "问 天空？蓝色", "rejected": "问 天空？绿色"}], prompt_suffix="!")  # noqa: RUF001
+    chosen = corpus.train.pair(0).chosen
+    assert (len(chosen), chosen.target_count) == (20, 7)  # Three bytes a character, and the EOS.
+    notes = "\n".join(corpus.notes)
+    assert "no prompt of their own" in notes and "without data.prompt_suffix" in notes
+
+
+def test_replies_that_look_like_flags_are_replies(prepare, shown):
+    row = {"question": "Hi", "chosen_response": "1", "rejected_response": "False", "answer": "4"}
+    pair = shown(prepare([row]).train, pairs=True)
+    assert pair == ["<user Hi> <assistant [1>]", "<user Hi> <assistant [False>]"]
+
+
+def test_calls_are_calls_in_a_cell_and_belong_to_both_replies_if_their_results_differ(prepare):
+    call = {"role": "assistant", "tool_calls": [{"function": {"name": "f", "arguments": {}}}]}
+    chosen, rejected = ([call, {"role": "tool", "content": text}, reply(text)] for text in "ab")
+    row = {"prompt": [HI], "chosen": chosen, "rejected": rejected}
+    in_cells = row | {"chosen": json.dumps(chosen), "rejected": json.dumps(rejected)}
+    dataset = prepare([row, in_cells], template="chatml_tools", context=400).train
+    first, second = (dataset.pair(number).chosen for number in (0, 1))
+    assert first.labels.tolist() == second.labels.tolist() and first.target_count > 20
+
+
 def test_only_the_turns_after_the_shared_ones_are_scored(prepare, shown):
     start = [HI, reply("Ho"), user("So")]
     row = {"chosen": [*start, YES], "rejected": [*start, NO, user("Eh"), YES]}
@@ -116,6 +140,11 @@ def test_token_ids_are_used_as_given_and_share_their_start(prepare):
         ({"messages": [HI, YES]}, "no rejected reply"),
         ({"prompt": "Hi", "rejected": "No"}, "no chosen reply"),
         ({"question": "Hi", "rejected": "No"}, "no chosen reply"),
+        ({"question": "Hi", "chosen": "", "rejected": "No", "answer": "4"}, "no chosen reply"),
+        ({"messages": [HI, NO], "chosen": None, "rejected": [NO]}, "no chosen reply"),
+        ({"question": None, "chosen": "It is a", "rejected": "It is b"}, "`question` is blank"),
+        ({"text": "Hi", "chosen": "It is a", "rejected": "It is b"}, "data.columns.question=text"),
+        ({"prompt": [HI, reply("B"), HI], "chosen": [HI, YES], "rejected": [HI, NO]}, "earlier"),
         ({"chosen": [HI], "rejected": [HI, NO]}, "no chosen reply"),
         ({"prompt_ids": [1], "chosen_ids": [2]}, "`rejected_ids` is missing"),
         ({"prompt_ids": [1], "chosen_ids": [2], "rejected_ids": [999]}, "999"),

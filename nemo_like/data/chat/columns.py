@@ -5,7 +5,7 @@ one. Reads are remembered, so that the user can be told which columns are not tr
 """
 
 import reprlib
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from nemo_like.data.readers.rows import (
@@ -78,6 +78,11 @@ class RowColumns:
     def is_named(self, *names: str) -> bool:
         """Whether the user said which column holds one of these."""
         return not self._named.keys().isdisjoint(names)
+
+    def first_present(self, names: Iterable[str]) -> str | None:
+        """The row's own name for the first of these columns that it has, even if that is blank."""
+        found = (self._named.get(name) or self._spare.get(name) for name in names)
+        return next(filter(None, found), None)
 
     def shape_column(self) -> str | None:
         """Our name for the column that decides the row's shape. Named columns come first."""

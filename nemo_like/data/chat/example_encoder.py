@@ -101,7 +101,7 @@ class ExampleEncoder:
 
     def samples(self, example: Example, note: Note, max_tokens: int) -> Iterator[Sample]:
         if isinstance(example, TokenIds):
-            ids = self._checked(example.input_ids, "`input_ids`")
+            ids = self._checked(example.input_ids, "the row")
             labels = ids if example.labels is None else self._labels(example.labels)
             yield Sample(ids, labels)
         elif isinstance(example, PlainText):
@@ -172,7 +172,7 @@ class ExampleEncoder:
         return Prompt(ids, asked, chat.columns), reply
 
     def _token_prompt(self, row: TokenIds) -> tuple[Prompt, str | None]:
-        ids = self._checked(row.input_ids, "`input_ids`")
+        ids = self._checked(row.input_ids, "the row")
         labels = self._labels(row.labels or [])
         trained = np.flatnonzero(labels != IGNORE)
         if len(trained):

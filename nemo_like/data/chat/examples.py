@@ -25,6 +25,7 @@ class PlainText:
     prompt: str | None  # None for a document, which is trained whole.
     completion: str | None
     columns: Row
+    is_implicit: bool = False  # The prompt is only what a pair's two texts begin with.
 
 
 @dataclass(frozen=True)

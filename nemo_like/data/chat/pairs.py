@@ -21,7 +21,10 @@ from nemo_like.sample import IGNORE, Pair, Sample
 
 _SIDES = ("chosen", "rejected")
 _SAME = "the chosen and the rejected reply are the same, so neither is preferred. Remove the row."
-_NO_PROMPT = "the pair has no prompt that both replies follow. Give it a `prompt`."
+_NO_PROMPT = (
+    "the pair has no prompt that both replies follow. Give it a `prompt`, or name that column with "
+    "data.columns.question=NAME."
+)
 
 
 def recognise_pair(columns: RowColumns, note: Note, template: str) -> Sequence[Example]:
@@ -29,7 +32,7 @@ def recognise_pair(columns: RowColumns, note: Note, template: str) -> Sequence[E
     if not columns.spare().keys().isdisjoint(PAIR_ID_COLUMNS[1:]):
         return _token_sides(columns)
     pair = read_pair(columns)
-    if pair is None:
+    if pair is None or pair.rejected is None:
         raise _lacks("rejected", columns)
     lead = columns.shape_column()
     if lead in ("text", "input_ids"):  # These have no reply.
@@ -51,6 +54,8 @@ def recognise_pair(columns: RowColumns, note: Note, template: str) -> Sequence[E
         raise RowError("one reply is text and the other is messages. Give both in the same form.")
     if not first.prompt:
         raise RowError(_NO_PROMPT)
+    if first.is_implicit:
+        note("have no prompt of their own, so it is the words that both replies begin with")
     return sides
 
 
@@ -99,6 +104,8 @@ def _after_shared_messages(chats: Sequence[Chat], columns: RowColumns) -> list[C
     if chosen == rejected:
         raise RowError(_SAME)
     start = _shared_messages(chosen, rejected)
+    while start and chosen[start]["role"] == rejected[start]["role"] == "tool":
+        start -= 1  # The same call gave other results, and is part of both replies.
     if chosen[start]["role"] != "assistant" or rejected[start]["role"] != "assistant":
         raise RowError(
             f"the chosen and the rejected chat part at message {start + 1}, which is not the "
@@ -146,7 +153,8 @@ def encode_pair(
         if others and len(sample) <= max_tokens:
             raise RowError(
                 f"the {name} side has several assistant turns, and the chat template rewrites the "
-                "earlier ones, so they are not one sequence. Give each side a single turn."
+                "earlier ones, so they are not one sequence. Give each side a single turn, or "
+                "set data.template to one that keeps them."
             )
         samples.append(sample)
     if isinstance(sides[0], PlainText):

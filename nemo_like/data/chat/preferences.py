@@ -23,11 +23,12 @@ from nemo_like.data.readers.rows import (
 )
 
 _NEGATIVE_LABELS = ("false", "0", "0.0", "-1", "rejected", "undesirable")
+_UNSPACED_SCRIPTS = r"\u0e00-\u0eff\u2e80-\u9fff\uff00-\uffef"  # Thai, Lao, Chinese and Japanese.
 
 
 @dataclass(frozen=True)
 class PreferencePair:
-    """Each side is text, a message or a list of messages. `chosen` may be None."""
+    """Each side is text, a message or a list of messages. One of them may be None."""
 
     chosen: Any
     rejected: Any
@@ -36,9 +37,12 @@ class PreferencePair:
 def read_pair(columns: RowColumns) -> PreferencePair | None:
     """The row's pair. If only a rejected reply has a column, the row's own reply is the chosen."""
     rejected = _read_side(columns, REJECTED_COLUMNS)
-    if rejected is None:
+    if rejected is None and not columns.is_named("chosen"):
         return _ranked_pair(columns)
-    return PreferencePair(_read_side(columns, CHOSEN_COLUMNS), rejected)
+    chosen = _read_side(columns, CHOSEN_COLUMNS)
+    if chosen is None and (name := columns.first_present(CHOSEN_COLUMNS)):
+        raise RowError(f"the row has no chosen reply in its `{name}`. Fill that in.")
+    return PreferencePair(chosen, rejected)
 
 
 def _read_side(columns: RowColumns, names: tuple[str, ...]) -> Any:
@@ -110,7 +114,7 @@ def split_shared_start(chosen: str, rejected: str) -> tuple[str, str]:
     """The prompt that two texts both begin with, up to a whole word, and the rest of `chosen`."""
     shared = commonprefix([chosen, rejected])  # noqa: RUF071 (not paths)
     # Remove the last, partial word. Searching the reversed text from its start takes linear time.
-    length = len(re.sub(r"\A\S*\s*", "", shared[::-1]))
+    length = len(re.sub(rf"\A[^\s{_UNSPACED_SCRIPTS}]*\s*", "", shared[::-1]))
     return chosen[:length], chosen[length:]
 
 
@@ -119,7 +123,9 @@ def _side(spare: dict[str, Any], names: tuple[str, ...]) -> str | None:
     is_pair = "chosen" in spare and "rejected" in spare
     for name in names:
         value = spare.get(name)
-        if value is not None and type(value) is not bool and (is_pair or as_flag(value) is None):
+        may_be_mark = name in ("chosen", "rejected") and not is_pair
+        is_mark = type(value) is bool or (may_be_mark and as_flag(value) is not None)
+        if value is not None and not is_mark:
             return name
     return None
 
@@ -128,8 +134,9 @@ def _reply(value: Any) -> Any:
     """A cell of a table can spell messages. Any other JSON in it is the reply's text."""
     parsed = parse_cell(value)
     first = parsed[0] if isinstance(parsed, list) and parsed else parsed
-    if isinstance(first, dict) and set(first) >= {"role", "content"}:
+    keys = set(first) if isinstance(first, dict) else set()
+    if "role" in keys and keys & {"content", "tool_calls", "function_call"}:
         return parsed
-    if isinstance(first, dict) and set(first) >= {"from", "value"}:
+    if keys >= {"from", "value"}:
         return parsed
     return value

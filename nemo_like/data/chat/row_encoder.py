@@ -122,7 +122,11 @@ class RowEncoder:
     def _with_suffix(self, example: Example, note: Note) -> Example:
         if not (suffix := self.config.prompt_suffix):
             return example
-        if isinstance(example, PlainText) and example.prompt is not None:
+        if (
+            isinstance(example, PlainText)
+            and example.prompt is not None
+            and not example.is_implicit
+        ):
             return replace(example, prompt=example.prompt + suffix)
         if isinstance(example, Chat):
             messages = list(example.messages)

@@ -30,7 +30,14 @@ from nemo_like.data.chat.preferences import (
 )
 from nemo_like.data.chat.rendered_tools import without_tags, without_tool_list
 from nemo_like.data.chat.tools import as_tools
-from nemo_like.data.readers.rows import Note, RowError, as_flag, is_list_of_objects, parse_cell
+from nemo_like.data.readers.rows import (
+    SHAPE_COLUMNS,
+    Note,
+    RowError,
+    as_flag,
+    is_list_of_objects,
+    parse_cell,
+)
 from nemo_like.sample import IGNORE
 
 
@@ -109,8 +116,7 @@ def _shape(
         return _chosen_chat(pair, lead, value)
     if lead is None:
         if pair and isinstance(chosen, str) and isinstance(pair.rejected, str):
-            prompt, completion = split_shared_start(chosen, pair.rejected)
-            return PlainText(prompt, completion, columns.for_rewards())
+            return _implicit_text(chosen, pair.rejected, columns)
         raise columns.unknown_shape()
     if lead == "input_ids":
         return _token_ids(value, columns)
@@ -124,6 +130,18 @@ def _shape(
     if lead in _QUESTION_COLUMNS:
         return _question_and_answer(lead, value, chosen, columns)
     return _conversation(as_messages(value, lead), chosen)
+
+
+def _implicit_text(chosen: str, rejected: str, columns: RowColumns) -> PlainText:
+    """Beside a column for the prompt, a start that the replies share is only a coincidence."""
+    if name := columns.first_present((*SHAPE_COLUMNS, "context")):
+        raise RowError(
+            f"the row has no prompt: its `{name}` is blank, or is not read as a pair's prompt. "
+            f"Fill it in, or set data.columns.question={name}. If both replies begin with the "
+            "prompt, remove that column."
+        )
+    prompt, completion = split_shared_start(chosen, rejected)
+    return PlainText(prompt, completion, columns.for_rewards(), is_implicit=True)
 
 
 def _conversation(messages: list[Message], chosen: Any) -> _ChatParts:
@@ -149,16 +167,22 @@ def _chosen_chat(pair: PreferencePair, lead: str | None, value: Any) -> _ChatPar
     """The turns that both chats of a pair begin with are the prompt."""
     chosen = as_messages(pair.chosen, "chosen")
     length = len(chosen) - 1
+    rejected = []
     if isinstance(pair.rejected, list):
         rejected = as_messages(pair.rejected, "rejected")
         while chosen[:length] != rejected[:length]:
             length -= 1
     context = chosen[:length]
     # The prompt's column may have a system message that the pair lacks.
-    if lead and isinstance(value, list) and chosen[0]["role"] == "user":
-        opening = as_messages(value, lead)[0]
-        if opening["role"] in ("system", "developer"):
+    if lead and isinstance(value, list):
+        opening, *later = as_messages(value, lead)
+        if opening["role"] in ("system", "developer") and chosen[0]["role"] == "user":
             context = [opening, *context]
+        if any(message not in chosen + rejected for message in later[:-1]):
+            raise RowError(
+                f"`{lead}` has earlier turns that the pair's own chats lack. Give those chats all "
+                "the turns, or only their replies."
+            )
     return _ChatParts(context, chosen[length:], held_back=1)
 
 
