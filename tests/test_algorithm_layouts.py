@@ -24,6 +24,7 @@ DISTILL = {
 @pytest.mark.parametrize(
     "settings",
     [
+        "dp=1",
         "tp=2",
         "pp=2 vpp=2",
         "cp=2 trainer.recompute=true",

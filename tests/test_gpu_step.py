@@ -13,6 +13,7 @@ from nemo_like.algorithms.grpo.loss import clipped_objective
 from nemo_like.algorithms.sft import cross_entropy
 from nemo_like.engine.microbatches import process_global_batch
 from nemo_like.engine.scheduling import PlacedBatch
+from nemo_like.interfaces import Objective
 from tests import reference
 from tests.harness import layout, on_ranks
 from tests.simulated_gpu import state
@@ -44,6 +45,8 @@ def measured_passes(engine, microbatches, grpo=False):
     own = [[(index,) for index in range(3 * n, 3 * n + 3)] for n in range(microbatches)]
     batch = PlacedBatch(process_global_batch(samples), own, engine.model.scheduler.planner.packing)
     objective, inputs = cross_entropy(batch), None
+    if engine.model.teacher:
+        objective = Objective(lambda x: {"train/loss": x.divergence.sum()}, needs_divergence=True)
     if grpo:
         config = GrpoConfig(ratio="sequence", kl_coef=0.1, entropy_coef=0.1, dual_clip=3)
         objective = clipped_objective(config, batch.global_valid_toks)
@@ -80,6 +83,11 @@ def test_the_host_never_waits_inside_a_dense_microbatch(base, tmp_path, name, se
     for of_step, added, _ in on_ranks(partial(one_more_pair, with_grpos_loss), *overrides):
         assert len(of_step) <= 1, of_step  # After the last backward pass, to time it.
         assert not added
+
+
+def test_the_host_never_waits_for_a_teachers_microbatch(base, distill):
+    [(_, added, _)] = on_ranks(partial(one_more_pair, False), *base, *distill, *BF16, *layout(""))
+    assert not added
 
 
 @pytest.mark.parametrize(

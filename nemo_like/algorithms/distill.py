@@ -72,7 +72,8 @@ class DistillConfig(SamplingConfig):
 
     @property
     def scoring_settings(self) -> dict[str, Any]:
-        ignored = ("name", "group_size", "kv_cache_gb")
+        # The job tells teachers apart by their weights, and not by their names.
+        ignored = ("name", "teacher", "teacher_revision", "group_size", "kv_cache_gb")
         return {key: value for key, value in vars(self).items() if key not in ignored}
 
     def for_verify(self, shrinks: bool) -> Self:

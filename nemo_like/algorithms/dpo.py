@@ -6,13 +6,14 @@ the starting model. SimPO takes the mean logprob instead. docs/dpo.md has the fo
 
 from __future__ import annotations
 
+import logging
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from nemo_like.algorithms.base import Algorithm, Experience, Validation
+from nemo_like.algorithms.base import Algorithm, Experience, RunContext, Validation
 from nemo_like.algorithms.dpo_plain import dpo_formulas
 from nemo_like.algorithms.plain import PlainFormulas
 from nemo_like.config.algorithm import AlgorithmConfig, Needs
@@ -23,6 +24,8 @@ from nemo_like.metrics import Metric, Metrics
 
 if TYPE_CHECKING:
     from torch import Tensor
+
+logger = logging.getLogger(__name__)
 
 _TIE = 1e-4  # Margins start at 0, and a smaller one than this would be decided by rounding.
 
@@ -68,6 +71,11 @@ class DpoConfig(AlgorithmConfig):
 
 class Dpo(Algorithm):
     Config = DpoConfig
+
+    def __init__(self, config: DpoConfig, context: RunContext) -> None:
+        super().__init__(config, context)
+        if config.loss != "simpo" and config.simpo_gamma != DpoConfig().simpo_gamma:
+            logger.info("algorithm.simpo_gamma applies only with algorithm.loss=simpo.")
 
     def collect(self, rows: Sequence[int], step: int, models: Models) -> Experience:
         return Experience(rows)

@@ -37,9 +37,8 @@ def _explain_unknown_key(key: str, algorithm: str | None) -> str:
         if key in job_keys(name):
             owners.append(name)
     if owners:
-        titles = " or ".join(map(str.upper, owners))
         choices = " or algorithm=".join(owners)
-        return f"{key} is a {titles} setting. Add algorithm={choices}, or remove it."
+        return f"{key} is a setting of another algorithm. Add algorithm={choices}, or remove it."
     if not _is_misspelling(key, known):  # It may be a misspelt key of another algorithm.
         for name in ALGORITHMS:
             known += job_keys(name)

@@ -57,7 +57,8 @@ class SamplingConfig(AlgorithmConfig):
         )
 
     def for_verify(self, shrinks: bool) -> Self:
-        return replace(self, max_new_tokens=_SHRUNK_NEW_TOKENS) if shrinks else self
+        """A shrunk model has no tokenizer, which stop strings would need."""
+        return replace(self, max_new_tokens=_SHRUNK_NEW_TOKENS, stop=[]) if shrinks else self
 
     def check(self, batch_size: int) -> None:
         if "" in self.stop:

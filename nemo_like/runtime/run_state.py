@@ -48,6 +48,8 @@ class RunState:
     work_dir: str = "."  # What the settings' paths are relative to.
     data_files_digest: str | None = None  # Format 1 has none.
     model_commit: str | None = None  # Of a model from the hub.
+    teacher_fingerprint: str | None = None
+    teacher_commit: str | None = None
     reward_code: dict[str, str] = field(default_factory=dict)  # A digest for each reward.
     algorithm_code: str | None = None  # A digest of a user's own algorithm.
     run_id: str = ""  # The same in all the checkpoints of a run, and in no other run.

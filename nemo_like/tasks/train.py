@@ -19,9 +19,11 @@ def run(config: Config) -> TaskFolders:
     requested = with_saved_defaults(replace(config, run_dir=str(run_dir)), run_dir)
     job = prepare_job(requested)
     if is_first_rank():
-        # Both are remembered. The first hashing is too slow for the watchdog.
+        # These are remembered. The first hashing is too slow for the watchdog.
         job.source.fingerprint()
         _ = job.source.untrained_digest
+        if job.teacher is not None:
+            job.teacher.fingerprint()
     check = partial(check_models, job)
     on_all_ranks(job, partial(train, job, check))
     return TaskFolders(run_dir, final_model_dir(config.export, run_dir))

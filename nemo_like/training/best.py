@@ -72,4 +72,6 @@ def _conditions(job: Job, state: RunState) -> dict[str, Any]:
         conditions["reward_code"] = state.reward_code
     if state.algorithm_code:  # A user's own algorithm may compute the metric itself.
         conditions["algorithm_code"] = state.algorithm_code
+    if state.teacher_fingerprint:
+        conditions["teacher"] = state.teacher_fingerprint
     return conditions

@@ -52,8 +52,7 @@ class EvaluatedModel:
     name: str  # For people to read.
     step: int = 0
     adapters: Path | None = None  # The checkpoint that holds them.
-    # The run's starting model, if pairs are scored against it and the policy does not contain it.
-    reference: ModelSource | None = None
+    reference: ModelSource | None = None  # The run's starting model, if pairs need a reference.
 
 
 def choose_model(config: Config) -> tuple[Config, EvaluatedModel]:
@@ -111,7 +110,7 @@ def _within_run(config: Config) -> tuple[Config, EvaluatedModel]:
             config,
             {"lora": saved_lora(saved), "model.name": base.name, "model.revision": base.commit},
         )
-        return config, replace(model, adapters=checkpoint)
+        return config, replace(model, adapters=checkpoint, reference=reference)
 
     folder = _exported(checkpoint, saved.step, run_dir, config).absolute()
     config = with_settings(config, {"model.name": str(folder), "model.revision": None})

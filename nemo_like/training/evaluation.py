@@ -19,6 +19,7 @@ from nemo_like.collectives import own_rank
 from nemo_like.config import Config
 from nemo_like.config.data import DataConfig
 from nemo_like.config.fields import as_tree
+from nemo_like.config.model import LoraConfig
 from nemo_like.engine.state.checkpoint import SavedWeights
 from nemo_like.errors import RunError, UserError
 from nemo_like.models.adapters import InitialAdapters, adapter_shapes
@@ -66,8 +67,12 @@ def evaluate(
         models = make_models(job, policy, fleet, loads_frozen=False)
         models.sampler.update_weights(0)
         with heartbeat.interruptible():
-            if config.algorithm.needs.reference_logprobs:
-                reference.score_all(policy.starting_model() if adapters else policy, dataset)
+            if config.algorithm.needs.reference_logprobs and model.reference is None:
+                logger.info(
+                    "Without a run the model is its own reference, so every margin is 0. To score "
+                    "it against a run's starting model, add run_dir=RUN."
+                )
+                reference.score_all(policy, dataset)
             validation = algorithm.validate(dataset, model.step, models)
     if own_rank() != 0:
         return
@@ -96,7 +101,8 @@ def _score_pairs(
     logprobs: ReferenceLogprobs, source: ModelSource, job: Job, device: torch.device
 ) -> None:
     assert job.corpus.validation is not None
-    config = replace(job.config, parallel=frozen_layout(job.config.parallel, source.architecture))
+    parallel = frozen_layout(job.config.parallel, source.architecture)
+    config = replace(job.config, parallel=parallel, lora=LoraConfig())
     model = load_policy(replace(job, config=config, source=source), device)
     with heartbeat.interruptible():
         logprobs.score_all(model, job.corpus.validation)

@@ -65,9 +65,11 @@ def load_teacher(config: Config, student: ModelSource, *, weights: bool) -> Mode
 
 def require_data(config: Config) -> None:
     if config.data.train is None and not (config.task == "eval" and config.data.validation):
+        are_pairs = config.algorithm.needs.rows == "pairs"
+        bundled = "'data.train=${bundled:pairs_train.jsonl}'" if are_pairs else "data=demo"
         raise UserError(
             f"data.train is not set, so there are no rows for model.name={config.model.name}. "
-            "Give a file, glob, folder or hub name, or data=demo for the bundled rows."
+            f"Give a file, glob, folder or hub name, or {bundled} for the bundled rows."
         )
 
 
@@ -103,10 +105,10 @@ def _check_context(corpus: Corpus, new_tokens: int, model: Architecture, role: s
         return
     finding = f"Samples reach {longest} tokens, beyond the {role}'s context of {model.context}."
     if model.context_is_limit:
-        raise UserError(
-            f"{finding} This {role} has no fixed positions beyond that. "
-            f"Use data.max_length={model.context} or less."
-        )
+        cure = f"Use data.max_length={model.context} or less"
+        if new_tokens >= model.context:
+            cure += ", and an algorithm.max_new_tokens below that"
+        raise UserError(f"{finding} This {role} has no fixed positions beyond that. {cure}.")
     logger.info(finding)
 
 

@@ -63,18 +63,18 @@ class Loop:
         self.algorithm = make_algorithm(job, total_steps)
         self.steps = StepRunner(job, state, total_steps, self.last_step, device)
         policy = load_policy(job, device)
+        self.trainer = make_trainer(job, policy)
+        self.models = make_models(job, policy, fleet)
+        self.collector = Collector(self.algorithm, self.models, state, config.rollout.max_staleness)
+        if device.type == "cuda":
+            try_largest_microbatch(job, self.trainer)
         # Until a checkpoint is loaded the policy is the starting model, so that needs no copy.
         self.reference_pass = ReferencePass(job, self.algorithm.context.reference, run_dir, state)
         with suppress(heartbeat.Interrupted):  # `train` then returns at once.
             self.reference_pass.run(policy, self.steps.rows_of_steps())
-        self.trainer = make_trainer(job, policy)
-        self.models = make_models(job, policy, fleet)
-        self.collector = Collector(self.algorithm, self.models, state, config.rollout.max_staleness)
         resumes = state.step in self.checkpoints.steps()
         if resumes:
             load_state(self.trainer.optimizer, self.checkpoints.folder(state.step), state.updates)
-        if device.type == "cuda":
-            try_largest_microbatch(job, self.trainer)
 
         self.checkpoints.tidy(state.step)
         self.saver = Saver(job, state, self.trainer.optimizer, self.checkpoints, device)

@@ -27,7 +27,7 @@ from nemo_like.training.format_1_data import (
     with_new_samples,
 )
 from nemo_like.training.job import Job
-from nemo_like.training.run_settings import is_algorithm_of
+from nemo_like.training.run_settings import TEACHER_REVISION, is_algorithm_of
 
 logger = logging.getLogger(__name__)
 
@@ -67,6 +67,8 @@ def starting_state(job: Job, checkpoint: Path | None) -> RunState:
     saved = read_state(checkpoint)
     if saved.model_commit and job.config.model.revision == saved.model_commit:
         fresh.settings["model.revision"] = saved.settings["model.revision"]  # As it was typed.
+    if saved.teacher_commit and fresh.settings.get(TEACHER_REVISION) == saved.teacher_commit:
+        fresh.settings[TEACHER_REVISION] = saved.settings[TEACHER_REVISION]
     changes = _changes(saved, fresh)
     saved = _require_same_run(job, _Comparison(checkpoint, saved, fresh, changes))
     logger.info("Resuming from step %d.", saved.step)
@@ -79,6 +81,8 @@ def starting_state(job: Job, checkpoint: Path | None) -> RunState:
         model_fingerprint=fresh.model_fingerprint,
         model_locator=fresh.model_locator,
         model_commit=fresh.model_commit,
+        teacher_fingerprint=fresh.teacher_fingerprint,
+        teacher_commit=fresh.teacher_commit,
         settings=fresh.settings,
         given=fresh.given,
         work_dir=fresh.work_dir,
@@ -157,6 +161,8 @@ def _fresh_state(job: Job) -> RunState:
         model_fingerprint=job.source.fingerprint(),
         model_locator=job.source.locator,
         model_commit=job.source.commit,
+        teacher_fingerprint=job.teacher.fingerprint() if job.teacher else None,
+        teacher_commit=job.teacher.commit if job.teacher else None,
         settings={key: value for key, value, _ in settings(config) if key != "run_dir"},
         given=sorted(config.given),
         work_dir=os.getcwd(),
@@ -176,6 +182,8 @@ def _changes(saved: RunState, fresh: RunState) -> dict[str, str]:
             changes[f"code of {spec}"] = f"the code of the reward {spec}"
     if saved.algorithm_code not in (None, fresh.algorithm_code):
         changes["code"] = f"the code of the algorithm {fresh.settings['algorithm.name']}"
+    if saved.teacher_fingerprint != fresh.teacher_fingerprint:
+        changes["teacher"] = "the teacher's weights or config"
     return changes
 
 

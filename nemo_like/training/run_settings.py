@@ -21,6 +21,7 @@ _KEPT_ON_RESUME = ("optim.lr", "data.max_length", "data.overlong", "lora.tokens"
 _KEPT_FOR_EVALUATION = ("data.", "seed", "precision")
 _VALIDATION_KEYS = {"data.validation", "data.validation_fraction"}
 _BUNDLED = "nemo_like/data/bundled"
+TEACHER_REVISION = "algorithm.teacher_revision"
 
 
 def for_resume(requested: Config, saved: RunState) -> Config:
@@ -43,7 +44,7 @@ def for_resume(requested: Config, saved: RunState) -> Config:
         algorithm_keys(chosen),
         requested.trainer.batch_size,
     )
-    return with_settings(requested, kept)
+    return _with_teachers_commit(with_settings(requested, kept), saved)
 
 
 def for_evaluation(requested: Config, saved: RunState) -> Config:
@@ -61,7 +62,17 @@ def for_evaluation(requested: Config, saved: RunState) -> Config:
     if is_algorithm_of(saved, requested.algorithm.name):
         inherited = algorithm_settings(requested.algorithm, saved.settings)
     algorithm = requested.algorithm.for_evaluation(inherited, algorithm_keys(chosen))
-    return replace(with_settings(requested, kept), algorithm=algorithm)
+    config = replace(with_settings(requested, kept), algorithm=algorithm)
+    return _with_teachers_commit(config, saved)
+
+
+def _with_teachers_commit(config: Config, saved: RunState) -> Config:
+    """The teacher's branch on the hub may have moved since the run began."""
+    teacher = config.algorithm.needs.teacher
+    of_run = saved.settings.get("algorithm.teacher"), saved.settings.get(TEACHER_REVISION)
+    if teacher and saved.teacher_commit and (teacher.name, teacher.revision) == of_run:
+        return with_settings(config, {TEACHER_REVISION: saved.teacher_commit})
+    return config
 
 
 def is_algorithm_of(saved: RunState, name: str) -> bool:

@@ -108,7 +108,7 @@ def test_its_keys_tell_the_jobs_of_a_sweep_apart():
         (f"{SPEC} +algorithm.smothing=1", "Did you mean algorithm.smoothing"),
         (f"{SPEC} algorithm.smoothing=2", "algorithm.smoothing=2.0 is out of range"),
         (f"{SPEC} algorithm.smoothing=much", "algorithm.smoothing: Value 'much'"),
-        (f"{SPEC} algorithm.clip_low=0.1", "algorithm.clip_low is a GRPO setting"),
+        (f"{SPEC} algorithm.clip_low=0.1", "algorithm.clip_low is a setting of another algorithm"),
         ("sft algorithm.name=grpo", "Use algorithm=grpo"),
         ("algos/mine.py:Taught", "algorithm.teacher has no default"),
         ("algos/mine.py:Odd", "its Config cannot be a schema. shape"),

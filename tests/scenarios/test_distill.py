@@ -5,7 +5,10 @@ import shutil
 
 import pytest
 
+from nemo_like.config.fields import settings
 from nemo_like.models.tiny import byte_tokenizer
+from nemo_like.runtime.run_state import RunState
+from nemo_like.training.run_settings import for_evaluation, for_resume
 from tests import harness, reference
 from tests.harness import layout, read_jsonl, write_jsonl
 from tests.runs import SCHEDULE, weights
@@ -47,6 +50,32 @@ def test_eval_of_a_model_equals_plain_torch(train, distill, model_dir, teacher_d
 def test_verify_passes(train, job):
     output = train(*job, "task=verify", *layout("pp=2")).output
     assert output.count(" in model.") == 3 and "Verified" in output
+
+
+@pytest.mark.gpu
+def test_verify_passes_with_a_gpus_fast_kernels(train, distill, cuda):
+    output = train(*distill, "task=verify", "device=cuda", "precision=bf16", "parallel.dp=1").output
+    assert "Verified" in output and "divergence" not in output  # A kernel that fails is named.
+
+
+def test_a_resume_notices_another_teacher(train, teacher_dir, rows, tmp_path):
+    teacher = shutil.copytree(teacher_dir, tmp_path / "teacher")
+    options = ["algorithm=distill", f"algorithm.teacher={teacher}", "checkpoint.best=val/loss"]
+    options.append(f"data.validation={write_jsonl(tmp_path / 'held_out.jsonl', rows[:2])}")
+    train(*options, "trainer.stop_after=1")
+    reference.make_model(teacher, seed=2)
+    output = train(*options).output
+    assert "Changed the teacher's weights" in output and "checkpoint.best starts again" in output
+
+
+def test_a_run_keeps_the_commit_of_a_teacher_from_the_hub():
+    requested = harness.compose("algorithm=distill", "algorithm.teacher=some/teacher")
+    saved = RunState("", "", "", {key: value for key, value, _ in settings(requested)})
+    saved.teacher_commit = "abc"
+    other = harness.compose("algorithm=distill", "algorithm.teacher=other/teacher")
+    for derive in (for_resume, for_evaluation):
+        assert derive(requested, saved).algorithm.teacher_revision == "abc"
+        assert derive(other, saved).algorithm.teacher_revision is None
 
 
 def _turn_the_divergence_round():

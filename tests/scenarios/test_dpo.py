@@ -141,7 +141,7 @@ def test_a_signal_while_the_pairs_are_scored_loses_none_of_them(train, job, whol
     assert_identical(train(*job), whole)
 
 
-@pytest.mark.parametrize("more", [[], LORA])
+@pytest.mark.parametrize("more", [[], [*LORA, "lora.tokens=[3,60]"]])
 def test_eval_scores_a_run_against_its_starting_model(train, job, more):
     trained = train(*job, *more, "trainer.max_steps=3", "optim.warmup_steps=0")
     train(*job, "task=eval", *layout("pp=2"))
@@ -162,9 +162,11 @@ def test_the_plan_is_what_training_runs_with_each_prompt_once(train, dpo, pairs)
     assert run.steps[0]["train/computed_tokens"] == once
 
 
-@pytest.mark.parametrize("settings", ["tp=2 algorithm.sft_coef=0.5", "algorithm.loss=simpo cp=2"])
-def test_verify_passes(train, dpo, settings):
-    output = train(*dpo, "task=verify", *layout(settings)).output
+@pytest.mark.parametrize("settings", ["tp=2 algorithm.loss=simpo", "precision=bf16"])
+def test_verify_passes(train, dpo, device, settings):
+    output = train(
+        *dpo, "task=verify", f"device={device}", "algorithm.sft_coef=0.5", *layout(settings)
+    ).output
     assert output.count(" in model.") == 3 and "Verified" in output
 
 
