@@ -122,11 +122,7 @@ class RowEncoder:
     def _with_suffix(self, example: Example, note: Note) -> Example:
         if not (suffix := self.config.prompt_suffix):
             return example
-        if (
-            isinstance(example, PlainText)
-            and example.prompt is not None
-            and not example.is_implicit
-        ):
+        if isinstance(example, PlainText) and not (example.prompt is None or example.is_implicit):
             return replace(example, prompt=example.prompt + suffix)
         if isinstance(example, Chat):
             messages = list(example.messages)
