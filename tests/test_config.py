@@ -20,7 +20,7 @@ def _forbid_loading():
         ),
         ("+optim.learning_rate=1", "optim.learning_rate is not a setting"),
         ("lr=1", "lr is not a setting. Did you mean optim.lr?"),
-        ("algorithm.group_size=4", "Add algorithm=grpo"),
+        ("algorithm.group_size=4", "Add algorithm=distill or algorithm=grpo"),
         ("partition=fancy", "round_robin"),
         ("trainer.batch_size=many", "trainer.batch_size: Value 'many'"),
         ("trainer.batch_size=0", "trainer.batch_size=0 is out of range. Use a value of at least 1"),

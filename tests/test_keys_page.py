@@ -28,7 +28,7 @@ def test_the_page_lists_exactly_the_keys_and_each_has_a_meaning():
             keys.add(key)
     listed = re.findall(r"^\| `([\w.]+)` \|", PAGE.read_text("utf-8"), re.MULTILINE)
     assert set(listed) == keys
-    assert listed.count("algorithm.group_size") == 1
+    assert listed.count("algorithm.max_new_tokens") == 1
 
 
 def test_links_to_the_page_name_its_sections():

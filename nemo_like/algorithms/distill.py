@@ -22,7 +22,6 @@ from nemo_like.data.store.dataset import Dataset
 from nemo_like.interfaces import VALIDATION_ROWS, Models, Objective, Targets, Trainer
 from nemo_like.metrics import LOSS, Metric
 from nemo_like.rollout.sampling_config import SamplingConfig
-from nemo_like.rollout.unscored import UnscoredRollouts
 from nemo_like.sample import Samples
 
 if TYPE_CHECKING:
@@ -96,6 +95,9 @@ class Distill(Algorithm):
         super().__init__(config, context)
         self._completions = None
         if config.on_policy:
+            # Reading a config imports this module, and should not have to wait for torch.
+            from nemo_like.rollout.unscored import UnscoredRollouts
+
             self._completions = UnscoredRollouts(
                 config, context.corpus, context.source.tokenizer(), context.seed
             )
