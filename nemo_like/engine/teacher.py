@@ -44,8 +44,10 @@ class Teacher:
         states: list[Tensor] = []
 
         def keep(hidden: Tensor, targets: ProcessedTargets) -> Terms:
+            rows = hidden.index_select(0, targets.rows)
+            on_host = torch.empty(rows.shape, dtype=rows.dtype, pin_memory=rows.is_cuda)
             # The copy back is queued behind this one, so the host need not wait for either.
-            states.append(hidden.index_select(0, targets.rows).to("cpu", non_blocking=True))
+            states.append(on_host.copy_(rows, non_blocking=True))
             return {}
 
         if batch.global_valid_toks:
