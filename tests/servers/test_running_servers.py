@@ -110,13 +110,15 @@ def test_updates_equal_plain_torch_and_groups_stay_whole(train, servers, model_d
     )
 
 
+@pytest.mark.parametrize("staleness", [0, 1])
 def test_on_policy_distillation_equals_plain_torch(
-    base, server, distill, model_dir, teacher_dir, tmp_path, validation
+    base, server, distill, model_dir, teacher_dir, tmp_path, validation, staleness
 ):
     """Without a tokenizer, the records of a step's two groups hold their completions' ids."""
     options = ["algorithm.on_policy=true", "algorithm.group_size=3", "algorithm.max_new_tokens=8"]
     options += [f"data.train={tmp_path / 'validation.jsonl'}", validation, *layout("tp=2 dp=2")]
     options += ["trainer.batch_size=2", "trainer.max_steps=3", "logger.rollouts_every=1"]
+    options.append(f"rollout.max_staleness={staleness}")
     run = harness.start(tmp_path, *base, *distill, *sampling_on(server), *options, env=WITH_KEY)
     steps = []
     for path in sorted(run.finish().run_dir.glob("completions/train-*.jsonl")):
@@ -124,7 +126,7 @@ def test_on_policy_distillation_equals_plain_torch(
     assert [len(step) for step in steps] == [6, 3, 6]
     loss = partial(reference.distill_loss, reference.load(teacher_dir))
     assert_history(run, reference.train(reference.load(model_dir), steps, 1e-3, loss))
-    assert all(row["rollout/probe_gap"] < 1e-5 for row in run.steps)
+    assert [row["rollout/staleness"] for row in run.steps] == [0, staleness, staleness]
 
 
 class StaleGrpo:
