@@ -38,8 +38,7 @@ def from_owners(groups_by_rank):
 
 
 def as_row(prompt, trajectory):
-    tokens = trajectory.completion_ids
-    return {"input_ids": prompt + tokens, "labels": [-100] * len(prompt) + tokens}
+    return reference.as_row(prompt, trajectory.completion_ids)
 
 
 def tokens_of(groups):

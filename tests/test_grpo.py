@@ -39,7 +39,7 @@ def recorded_steps(folder):
 
 
 def as_row(row, ids):
-    return {"input_ids": PROMPTS[row] + ids, "labels": [-100] * len(PROMPTS[row]) + ids}
+    return reference.as_row(PROMPTS[row], ids)
 
 
 class PlainGrpo:

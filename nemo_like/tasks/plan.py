@@ -16,7 +16,7 @@ def run(config: Config) -> TaskFolders | None:
         return None
     machine = target_machine(config)
     source = load_source(config.model, config.cache_dir, weights=False)
-    teacher = load_teacher(config, source, weights=False)
+    teacher = load_teacher(config, source)
     teacher_model = teacher.architecture if teacher else None
     check_without_data(config, machine, source.architecture, teacher_model)
     if config.plan.lengths is None:

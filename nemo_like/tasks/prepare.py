@@ -3,14 +3,23 @@
 import logging
 
 from nemo_like.config import Config
-from nemo_like.training.inputs import cache_folder, load_corpus, load_source, load_teacher
+from nemo_like.training.inputs import (
+    cache_folder,
+    load_corpus,
+    load_source,
+    load_teacher,
+    with_weights,
+)
 
 logger = logging.getLogger(__name__)
 
 
 def run(config: Config) -> None:
     source = load_source(config.model, config.cache_dir, weights=True)
-    corpus = load_corpus(config, source, load_teacher(config, source, weights=True))
+    teacher = load_teacher(config, source)
+    if teacher is not None:
+        teacher = with_weights(teacher, config.cache_dir)
+    corpus = load_corpus(config, source, teacher)
     logger.info(
         "Prepared %s rows in %s, and the model in %s. The same overrides now run offline.",
         f"{len(corpus.train):,}",

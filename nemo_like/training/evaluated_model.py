@@ -99,7 +99,8 @@ def _within_run(config: Config) -> tuple[Config, EvaluatedModel]:
         return replace(config, run_dir=str(results)), model
 
     config = replace(config, run_dir=str(run_dir / f"eval-step-{saved.step:06}"))
-    model = EvaluatedModel(f"step {saved.step} of {checkpoint.parent.parent}", saved.step)
+    description = f"step {saved.step} of {checkpoint.parent.parent}"
+    model = EvaluatedModel(description, saved.step, reference=reference)
     if "model.implementation" not in config.given:
         implementation = saved.settings.get("model.implementation", "auto")
         config = with_settings(config, {"model.implementation": implementation})
@@ -110,13 +111,13 @@ def _within_run(config: Config) -> tuple[Config, EvaluatedModel]:
             config,
             {"lora": saved_lora(saved), "model.name": base.name, "model.revision": base.commit},
         )
-        return config, replace(model, adapters=checkpoint, reference=reference)
+        return config, replace(model, adapters=checkpoint)
 
     folder = _exported(checkpoint, saved.step, run_dir, config).absolute()
     config = with_settings(config, {"model.name": str(folder), "model.revision": None})
     if "data.template" not in config.given:  # The export has it, and its file may be gone.
         config = with_settings(config, {"data.template": None})
-    return config, replace(model, reference=reference)
+    return config, model
 
 
 def _scores_named_model(config: Config, saved: RunState) -> bool:

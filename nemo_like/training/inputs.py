@@ -6,7 +6,6 @@ Every task that reads them does so here, so task=prepare fills the very caches t
 import logging
 import os
 import re
-from dataclasses import replace
 from pathlib import Path
 
 from nemo_like.config import Config
@@ -45,8 +44,8 @@ def load_source(model: ModelConfig, cache_dir: str | None, *, weights: bool) -> 
     return open_model(model, folder, weights=weights, hub_cache=_hub_cache(cache_dir))
 
 
-def load_teacher(config: Config, student: ModelSource, *, weights: bool) -> ModelSource | None:
-    """None if the algorithm has none. Its tokens are checked before its weights are fetched."""
+def load_teacher(config: Config, student: ModelSource) -> ModelSource | None:
+    """The algorithm's teacher, if it has one, with its tokens checked and without its weights."""
     needs = config.algorithm.needs.teacher
     if needs is None:
         return None
@@ -56,11 +55,14 @@ def load_teacher(config: Config, student: ModelSource, *, weights: bool) -> Mode
     with about_teacher():
         teacher = load_source(model, config.cache_dir, weights=False)
         require_same_tokens(teacher, student)
-        if weights:
-            teacher = load_source(
-                replace(model, revision=teacher.commit), config.cache_dir, weights=True
-            )
     return teacher
+
+
+def with_weights(teacher: ModelSource, cache_dir: str | None) -> ModelSource:
+    """They come from the commit whose tokens were checked."""
+    model = ModelConfig(teacher.name, teacher.commit, trust_remote_code=teacher.trust_remote_code)
+    with about_teacher():
+        return load_source(model, cache_dir, weights=True)
 
 
 def require_data(config: Config) -> None:

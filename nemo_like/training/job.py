@@ -23,7 +23,13 @@ from nemo_like.runtime.devices import choose_device, gpu_memory_gb
 from nemo_like.runtime.hardware import check_shared_memory, has_bf16
 from nemo_like.runtime.world import find_world, is_first_rank
 from nemo_like.servers.fleet import prepare_for_servers
-from nemo_like.training.inputs import load_corpus, load_source, load_teacher, require_data
+from nemo_like.training.inputs import (
+    load_corpus,
+    load_source,
+    load_teacher,
+    require_data,
+    with_weights,
+)
 
 logger = logging.getLogger(__name__)
 
@@ -56,7 +62,7 @@ class Job:
 def prepare_job(requested: Config) -> Job:
     console.configure(speaks=is_first_rank())
     source = load_source(requested.model, requested.cache_dir, weights=False)
-    teacher = load_teacher(requested, source, weights=False)
+    teacher = load_teacher(requested, source)
     teacher_model = teacher.architecture if teacher else None
     # A layout that suits no machine is refused as such, and not for a lack of GPUs.
     check_layouts(requested.parallel, source.architecture, teacher_model)
@@ -72,8 +78,9 @@ def prepare_job(requested: Config) -> Job:
     source = load_source(same_commit, requested.cache_dir, weights=True)
     model = source.architecture  # Only the weights tell whether the LM head is tied.
     _announce_weights(source.weight_index)
-    teacher = load_teacher(requested, source, weights=True)
-    teacher_model = teacher.architecture if teacher else None
+    if teacher is not None:
+        teacher = with_weights(teacher, requested.cache_dir)
+        teacher_model = teacher.architecture
     corpus = load_corpus(requested, source, teacher)
     data = DataFacts.of_corpus(corpus, requested.trainer.batch_size)
 

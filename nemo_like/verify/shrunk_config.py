@@ -30,7 +30,7 @@ def shrink(config: Config, folder: Path) -> Config:
     """Write the model and the rows to `folder`, and return the config that uses them."""
     parallel = config.parallel
     source = load_source(config.model, config.cache_dir, weights=False)
-    teacher = load_teacher(config, source, weights=False)
+    teacher = load_teacher(config, source)
     check_layouts(parallel, source.architecture, teacher.architecture if teacher else None)
     most_layers = parallel.pp * parallel.vpp + 1
     write_shrunk(source, min(source.architecture.layers, most_layers), parallel.tp, folder)
