@@ -54,3 +54,26 @@ def test_the_gradient_is_near_that_of_fp32(base, family, subtests, changes, sett
     for name, ranks in each_on_ranks(first_step, jobs).items():
         with subtests.test(name):
             assert_rounds_like_transformers(models[name], ranks)
+
+
+def _gradients_of_copies(engine):
+    """Of one row, and of 128 copies of it. A power of two scales the loss without rounding."""
+    gradients = []
+    for copies in (1, 128):
+        engine.sft_step(as_samples(reference.make_rows([32]) * copies), lr=0.0)
+        gradients.append(own_pieces(engine, "grad"))
+    return gradients
+
+
+def test_rounding_does_not_build_up_over_a_long_microbatch(base, tmp_path, subtests):
+    settings = layout("precision=bf16 optim.clip_grad=0 packing.max_tokens=4096")
+    settings.append("packing.share_prompts=false")  # Or the copies would be computed once.
+    jobs = {}
+    for model_type in ("llama", "stablelm"):  # They have an RMS norm and a layer norm.
+        folder = reference.make_model(tmp_path / model_type, model_type=model_type)
+        jobs[model_type] = [*base, f"model.name={folder}", *settings]
+    for model_type, ranks in each_on_ranks(_gradients_of_copies, jobs).items():
+        once, copied = map(assemble, zip(*ranks, strict=True))
+        with subtests.test(model_type):
+            for name, gradient in once.items():
+                assert (copied[name] - gradient).norm() < 0.02 * gradient.norm(), name

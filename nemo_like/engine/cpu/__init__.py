@@ -11,26 +11,27 @@ checkpoints, so that a job can be checked on a laptop. This is all that differs 
    instructions, so there they are computed in fp32.
 3. `matmul.py`: oneDNN reorders a weight for every matmul, which is much of a decoding step's time.
    Inside `constant_weights`, which the sampler enters, it does so once.
+4. `layer_norm.py`: torch sums the gradient of a bf16 norm's weight in bf16. It is summed in fp32.
 
 This is chosen by the device of its input:
 
-4. `rms_norm.py`: torch's RMS norm keeps two fp32 copies of its input on a CPU. Ours keeps none.
+5. `rms_norm.py`: torch's RMS norm keeps two fp32 copies of its input on a CPU. Ours keeps none.
 
 These are constants, kept beside the code that they tune:
 
-5. `BLOCK_ELEMENTS` in `layers/lm_head.py`: a block of logits is small enough for the CPU's cache.
-6. `_NORM_BLOCK` in `state/optimizer.py`: the gradient norm is summed in short blocks, because a
+6. `BLOCK_ELEMENTS` in `layers/lm_head.py`: a block of logits is small enough for the CPU's cache.
+7. `_NORM_BLOCK` in `state/optimizer.py`: the gradient norm is summed in short blocks, because a
    long sum loses digits on a CPU.
-7. The message tags in `decoding/pipelining.py` and `delivery.py`: on a CPU, activations travel over
+8. The message tags in `decoding/pipelining.py` and `delivery.py`: on a CPU, activations travel over
    the same gloo groups as sampled tokens and samples do, so tags keep them apart.
 
 In the rest, the CPU takes a portable path that GPUs need too:
 
-8. Attention is `layers/attention/portable.py`, as it is for fp32 on a GPU. Flash needs CUDA.
-9. Every `FastKernel` keeps its plain form, as it does on a GPU where the fast form fails its check.
-10. `DataParallel` in `state/data_parallel.py` exchanges whole buffers and overlaps nothing, as it
+9. Attention is `layers/attention/portable.py`, as it is for fp32 on a GPU. Flash needs CUDA.
+10. Every `FastKernel` keeps its plain form, as it does on a GPU where the fast form fails its check.
+11. `DataParallel` in `state/data_parallel.py` exchanges whole buffers and overlaps nothing, as it
     does for a single replica. gloo's reduce-scatter and all-gather would copy the model.
-11. Steps that only CUDA needs are skipped: pinning memory and waiting for streams (`transfer.py`,
+12. Steps that only CUDA needs are skipped: pinning memory and waiting for streams (`transfer.py`,
     `state/optimizer.py`, `state/snapshot.py`), and setting up NCCL (`topology.py`).
 
 The memory estimate imports this package, so nothing in it may import megatron.
@@ -38,6 +39,7 @@ The memory estimate imports this package, so nothing in it may import megatron.
 
 import torch
 
+from nemo_like.engine.cpu.layer_norm import sum_norm_gradients_in_fp32
 from nemo_like.engine.cpu.matmul import replace_kernels
 from nemo_like.engine.cpu.megatron_tensors import redirect_megatron_tensors
 
@@ -47,5 +49,7 @@ def adapt_to_cpu(precision: str, has_bf16_instructions: bool) -> None:
     redirect_megatron_tensors()
     if precision != "bf16":
         replace_kernels(torch.float32)
-    elif not has_bf16_instructions:
+        return
+    sum_norm_gradients_in_fp32()
+    if not has_bf16_instructions:
         replace_kernels(torch.bfloat16)
