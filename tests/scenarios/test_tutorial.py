@@ -59,7 +59,7 @@ def check_training(train, folder):
             losses[row["step"]] = row["val/loss"]
     quoted = dict(re.findall(r"step (\d+)/.*val/loss (\S+)", train.quoted_output))
     assert list(map(str, losses)) == list(quoted)
-    # Another CPU rounds differently, or trains in bf16, so the later figures need only be near.
+    # Another CPU rounds differently, or trains in fp32, so the later figures need only be near.
     assert losses[0] == pytest.approx(float(quoted["0"]), rel=0.02)
     assert losses[15] == pytest.approx(float(quoted["15"]), abs=0.3)
     assert losses[0] > losses[5] > losses[15]
