@@ -28,7 +28,7 @@ These are constants, kept beside the code that they tune:
 In the rest, the CPU takes a portable path that GPUs need too:
 
 9. Attention is `layers/attention/portable.py`, as it is for fp32 on a GPU. Flash needs CUDA.
-10. Every `FastKernel` keeps its plain form, as it does on a GPU where the fast form fails its check.
+10. Every `FastKernel` keeps its plain form, as on a GPU where the fast form fails its check.
 11. `DataParallel` in `state/data_parallel.py` exchanges whole buffers and overlaps nothing, as it
     does for a single replica. gloo's reduce-scatter and all-gather would copy the model.
 12. Steps that only CUDA needs are skipped: pinning memory and waiting for streams (`transfer.py`,
