@@ -47,6 +47,7 @@ CHATS = {
     "NeMo RL": {"context": [HI], "completions": ranked((1, "No"), (0, "Yes"))},
     "Orca": {"Question": "Hi", "system": "", "Chosen": "Yes", " REJECTED ": "No"},
     "ms-swift": {"messages": [HI, YES], "rejected_response": "No"},
+    "ms-swift, whole chats": {"messages": [HI, YES], "rejected_messages": [HI, NO]},
     "OpenAI": {
         "input": {"messages": [HI]},
         "preferred_output": [YES],
@@ -103,6 +104,15 @@ def test_calls_are_calls_in_a_cell_and_belong_to_both_replies_if_their_results_d
     assert first.labels.tolist() == second.labels.tolist() and first.target_count > 20
 
 
+def test_ms_swifts_chats_may_part_before_their_last_turns(prepare, shown):
+    chosen, rejected = [HI, YES, user("So"), YES], [HI, NO, user("So"), NO]
+    rows = [{"messages": chosen, "rejected_messages": rejected}]
+    assert shown(prepare(rows).train, pairs=True) == [
+        "<user Hi> <assistant [Yes>] <user So> <assistant [Yes>]",
+        "<user Hi> <assistant [No>] <user So> <assistant [No>]",
+    ]
+
+
 def test_only_the_turns_after_the_shared_ones_are_scored(prepare, shown):
     start = [HI, reply("Ho"), user("So")]
     row = {"chosen": [*start, YES], "rejected": [*start, NO, user("Eh"), YES]}
@@ -149,6 +159,7 @@ def test_token_ids_are_used_as_given_and_share_their_start(prepare):
         ({"prompt_ids": [1], "chosen_ids": [2]}, "`rejected_ids` is missing"),
         ({"prompt_ids": [1], "chosen_ids": [2], "rejected_ids": [999]}, "999"),
         ({"chosen": "Yes", "rejected": "No"}, "no prompt"),
+        ({"prompt": " ", "chosen": "Yes", "rejected": "No"}, "no prompt"),
         ({"chosen": [HI, YES], "rejected": [user("Ho"), NO]}, "part at message 1"),
         ({"context": [HI], "completions": ranked((0, "a"), (0, "b"))}, "two that differ"),
         ({"context": [HI], "completions": ranked((0, "a"), (1, "b"), (2, "c"))}, "row of its own"),

@@ -52,7 +52,7 @@ def recognise_pair(columns: RowColumns, note: Note, template: str) -> Sequence[E
         return _after_shared_messages([first, second], columns)
     if not (isinstance(first, PlainText) and isinstance(second, PlainText)):
         raise RowError("one reply is text and the other is messages. Give both in the same form.")
-    if not first.prompt:
+    if not (first.prompt and first.prompt.strip()):
         raise RowError(_NO_PROMPT)
     if first.is_implicit:
         note("have no prompt of their own, so it is the words that both replies begin with")

@@ -178,7 +178,9 @@ def _chosen_chat(pair: PreferencePair, lead: str | None, value: Any) -> _ChatPar
         opening, *later = as_messages(value, lead)
         if opening["role"] in ("system", "developer") and chosen[0]["role"] == "user":
             context = [opening, *context]
-        if any(message not in chosen + rejected for message in later[:-1]):
+        # In ms-swift's rows that column is the pair's other chat, which may part from this one.
+        is_other_side = not rejected and bool(later) and later[-1]["role"] == "assistant"
+        if not is_other_side and any(message not in chosen + rejected for message in later[:-1]):
             raise RowError(
                 f"`{lead}` has earlier turns that the pair's own chats lack. Give those chats all "
                 "the turns, or only their replies."
