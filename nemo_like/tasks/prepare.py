@@ -15,8 +15,9 @@ logger = logging.getLogger(__name__)
 
 
 def run(config: Config) -> None:
+    source = load_source(config.model, config.cache_dir, weights=False)
+    teacher = load_teacher(config, source)  # Its tokens are checked before any weights are fetched.
     source = load_source(config.model, config.cache_dir, weights=True)
-    teacher = load_teacher(config, source)
     if teacher is not None:
         teacher = with_weights(teacher, config.cache_dir)
     corpus = load_corpus(config, source, teacher)

@@ -53,6 +53,7 @@ class EvaluatedModel:
     step: int = 0
     adapters: Path | None = None  # The checkpoint that holds them.
     reference: ModelSource | None = None  # The run's starting model, if pairs need a reference.
+    teacher_fingerprint: str | None = None  # Of the run's teacher.
 
 
 def choose_model(config: Config) -> tuple[Config, EvaluatedModel]:
@@ -92,15 +93,16 @@ def _within_run(config: Config) -> tuple[Config, EvaluatedModel]:
     reference = None
     if config.algorithm.needs.reference_logprobs:
         reference = base_model(saved, config, "Rewards are relative to the run's starting model,")
+    of_run = EvaluatedModel("", reference=reference, teacher_fingerprint=saved.teacher_fingerprint)
     if scores_named_model:
         name = re.sub(r"[^\w.-]+", "-", config.model.name).strip("-.")[-100:]
         results = run_dir / f"eval-model-{name}"
-        model = EvaluatedModel(config.model.name, reference=reference)
+        model = replace(of_run, name=config.model.name)
         return replace(config, run_dir=str(results)), model
 
     config = replace(config, run_dir=str(run_dir / f"eval-step-{saved.step:06}"))
     description = f"step {saved.step} of {checkpoint.parent.parent}"
-    model = EvaluatedModel(description, saved.step, reference=reference)
+    model = replace(of_run, name=description, step=saved.step)
     if "model.implementation" not in config.given:
         implementation = saved.settings.get("model.implementation", "auto")
         config = with_settings(config, {"model.implementation": implementation})

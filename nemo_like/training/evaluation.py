@@ -97,6 +97,19 @@ def check_reference(job: Job, reference: ModelSource) -> None:
         raise UserError(f"The run's starting model is the reference. {error}") from None
 
 
+def check_teacher(job: Job, fingerprint: str, *, is_named: bool) -> None:
+    """The run's teacher may be a folder that has been written again since."""
+    if job.teacher is None or job.teacher.matches(fingerprint):
+        return
+    change = f"{job.teacher.name} is not the teacher that the run learnt from"
+    if not is_named:
+        raise UserError(
+            f"{change}: its weights or config have changed. Restore it, or add "
+            f"algorithm.teacher={job.teacher.name} to score against it as it is now."
+        )
+    logger.warning("%s, so val/loss cannot be compared with the run's.", change)
+
+
 def _score_pairs(
     logprobs: ReferenceLogprobs, source: ModelSource, job: Job, device: torch.device
 ) -> None:

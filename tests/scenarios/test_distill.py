@@ -58,12 +58,16 @@ def test_verify_passes_with_a_gpus_fast_kernels(train, distill, cuda):
     assert "Verified" in output and "divergence" not in output  # A kernel that fails is named.
 
 
-def test_a_resume_notices_another_teacher(train, teacher_dir, rows, tmp_path):
+def test_a_resume_and_an_eval_notice_another_teacher(train, teacher_dir, rows, tmp_path):
     teacher = shutil.copytree(teacher_dir, tmp_path / "teacher")
     options = ["algorithm=distill", f"algorithm.teacher={teacher}", "checkpoint.best=val/loss"]
     options.append(f"data.validation={write_jsonl(tmp_path / 'held_out.jsonl', rows[:2])}")
     train(*options, "trainer.stop_after=1")
     reference.make_model(teacher, seed=2)
+    evaluation = ["task=eval", "run_dir=run", "logger=none"]
+    refused = harness.start(tmp_path, *evaluation).finish(status=2)
+    assert f"add algorithm.teacher={teacher}" in refused.output
+    assert "is not the teacher that the run learnt from" in train(*options, "task=eval").output
     output = train(*options).output
     assert "Changed the teacher's weights" in output and "checkpoint.best starts again" in output
 
@@ -118,3 +122,8 @@ def test_a_teacher_that_does_not_suit_is_refused_before_its_weights_are_read(
         ([f"algorithm.teacher={teacher_dir}", *layout("pp=5")], "algorithm.teacher: parallel.pp"),
     ]:
         assert message in train("algorithm=distill", *options, status=2).output
+
+    (student / "model.safetensors").unlink()
+    options = ["algorithm=distill", f"algorithm.teacher={other}", f"model.name={student}"]
+    for task in ("train", "prepare"):
+        assert "has other tokens" in train(*options, f"task={task}", status=2).output
