@@ -5,7 +5,7 @@ computed into the classes of `records.py`, and send it to `checker.py`. The chec
 with `plain_model.py`, and judges the difference by `limits.py`. The loss comes from the algorithm's
 plain formulas or, if it has none, from `whole_batch.py`. `shrunk_config.py` replaces a model that
 is too large by a small one. The plain model is loaded by `plain_loading.py`, and `near_ties.py`
-makes its bf16 pass allow for a router's rounding.
+makes the bf16 limits allow for a router's rounding.
 
 `startup/` is a shorter check, which every job with transformers' layers makes before step 1.
 """

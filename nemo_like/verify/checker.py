@@ -186,12 +186,10 @@ class Checker:
         """The update's line and its faults. `input_errors` are held to the limit for logprobs."""
         plain = self._plain
         exact = plain.exact.differentiate(update.batch.samples, loss, temperature)
-        rounded = None
-        if plain.rounded:
-            rounded = plain.rounded.differentiate(update.batch.samples, loss, temperature)
+        rounded = plain.inexact_results(update.batch.samples, loss, temperature)
 
         faults = []
-        limit = limits.for_logprobs(exact.logprobs, rounded.logprobs if rounded else None)
+        limit = limits.for_logprobs(exact.logprobs, [result.logprobs for result in rounded])
         errors = {"new": limits.logprob_error(update.logprobs, exact.logprobs), **input_errors}
         for name, error in errors.items():
             faults += limits.fault(f"the {name} logprobs", error, limit)
@@ -233,7 +231,7 @@ class Checker:
         if self._plain.rounded is None:
             return limits.LOGPROBS
         exact = exact or self._plain.exact.logprobs(samples, temperature)
-        return limits.for_logprobs(exact, self._plain.rounded.logprobs(samples, temperature))
+        return limits.for_logprobs(exact, [self._plain.rounded.logprobs(samples, temperature)])
 
     def _report(self, line: str, faults: list[str]) -> None:
         self._faults += faults

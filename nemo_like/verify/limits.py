@@ -2,7 +2,8 @@
 
 A job in fp32 has fixed limits. In bf16 no fixed limit suits all models and batches, so each limit
 grows by a multiple of what transformers itself loses in bf16 on the same batch. Throughout, `exact`
-is from transformers in fp32, and `rounded` from transformers in bf16, or None for a job in fp32.
+is from transformers in fp32. `rounded` is empty for a job in fp32. Otherwise it has the result in
+bf16 and, for a model with experts, one with near ties switched. The larger error counts.
 """
 
 import math
@@ -66,8 +67,9 @@ def sum_error(sums: Sequence[float], logprobs: BySample) -> float:
     return norm([gaps])
 
 
-def for_logprobs(exact: BySample, rounded: BySample | None) -> float:
-    return LOGPROBS + ROUNDING_MULTIPLE * logprob_error(rounded or {}, exact)
+def for_logprobs(exact: BySample, rounded: Sequence[BySample]) -> float:
+    error = max((logprob_error(logprobs, exact) for logprobs in rounded), default=0.0)
+    return LOGPROBS + ROUNDING_MULTIPLE * error
 
 
 def for_loss(loss: float) -> float:
@@ -85,7 +87,7 @@ def compare(
     gradients: Mapping[str, Tensor],
     clip: float,
     exact: PlainResult,
-    rounded: PlainResult | None,
+    rounded: Sequence[PlainResult],
 ) -> tuple[str, list[str]]:
     """An update's row of figures, and its faults. The job's `gradients` are clipped."""
     job_loss = metrics[LOSS]
@@ -95,14 +97,16 @@ def compare(
     unclipping = max(1.0, (job_norm + 1e-6) / clip) if clip else 1.0
     deviations = _deviations(gradients, exact.gradients, unclipping)
 
-    loss_limit = for_loss(plain_loss)
-    norm_limit = SCALAR * plain_norm
+    loss_error = norm_error = 0.0
     rounding = dict.fromkeys(deviations, 0.0)
-    if rounded is not None:
-        loss_limit += ROUNDING_MULTIPLE * (rounded.loss_terms - exact.loss_terms).abs().sum().item()
-        norm_limit += norm(rounded.gradients[name] - exact.gradients[name] for name in gradients)
-        for name, deviation in _deviations(rounded.gradients, exact.gradients).items():
-            rounding[name] = deviation.error
+    for result in rounded:
+        loss_error = max(loss_error, (result.loss_terms - exact.loss_terms).abs().sum().item())
+        gaps = (result.gradients[name] - exact.gradients[name] for name in gradients)
+        norm_error = max(norm_error, norm(gaps))
+        for name, deviation in _deviations(result.gradients, exact.gradients).items():
+            rounding[name] = max(rounding[name], deviation.error)
+    loss_limit = for_loss(plain_loss) + ROUNDING_MULTIPLE * loss_error
+    norm_limit = SCALAR * plain_norm + norm_error
 
     vectors = {name for name, gradient in gradients.items() if gradient.dim() == 1}
     faults = fault("the loss", abs(job_loss - plain_loss), loss_limit)

@@ -33,7 +33,7 @@ from nemo_like.models.skeleton import build_skeleton
 from nemo_like.models.source import ModelSource
 from nemo_like.models.structure import TransformersArchitecture
 from nemo_like.sample import Sample
-from nemo_like.verify.near_ties import MisrouteNearTies
+from nemo_like.verify.near_ties import ChooseRunnersUp, MisrouteNearTies
 from nemo_like.verify.plain_loading import load_plain_model
 from nemo_like.verify.records import Pieces
 
@@ -238,6 +238,7 @@ class PlainTrainer:
         architecture = self._architecture = source.architecture
         self.exact = PlainModel(config, source, torch.float32, teacher)
         self.rounded: PlainModel | None = None
+        self._has_experts = any(model.architecture.experts for model in (source, teacher) if model)
         self._masters: dict[str, Tensor] = dict(self.exact.trained)
         if config.precision == "bf16":
             self.rounded = PlainModel(config, source, torch.bfloat16, teacher)
@@ -256,6 +257,18 @@ class PlainTrainer:
             groups.append(group)
         betas = optim.betas[0], optim.betas[1]
         self._optimizer = torch.optim.AdamW(groups, 0.0, betas, optim.eps, optim.weight_decay)
+
+    def inexact_results(
+        self, samples: Sequence[Sample], loss: PlainLoss, temperature: float
+    ) -> list[PlainResult]:
+        """What rounding alone can make of a batch. For a job in fp32 there are none."""
+        if self.rounded is None:
+            return []
+        results = [self.rounded.differentiate(samples, loss, temperature)]
+        if self._has_experts:
+            with ChooseRunnersUp():
+                results.append(self.exact.differentiate(samples, loss, temperature))
+        return results
 
     def adopt_gradients(self, pieces: Pieces) -> dict[str, Tensor]:
         """Take the job's gradients for the next update, and return them by the job's names.

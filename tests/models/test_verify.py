@@ -10,7 +10,7 @@ from transformers import AutoConfig
 from nemo_like.config.model import ModelConfig
 from nemo_like.models.skeleton import build_skeleton
 from nemo_like.models.source import open_model
-from nemo_like.verify.near_ties import MisrouteNearTies
+from nemo_like.verify.near_ties import ChooseRunnersUp, MisrouteNearTies
 from nemo_like.verify.plain_loading import load_plain_model
 from tests import harness, released
 from tests.harness import layout
@@ -122,6 +122,10 @@ def test_only_nearly_tied_choices_are_misrouted(to_scores):
     with MisrouteNearTies():
         _, experts = torch.topk(to_scores(logits), k=2, dim=-1, sorted=False)
     assert experts.sort().values.tolist() == [[0, 3], [1, 3]]
+    with ChooseRunnersUp():
+        weights, experts = torch.topk(to_scores(logits), k=2, dim=-1, sorted=False)
+    assert experts.sort().values.tolist() == [[0, 2], [1, 3]]
+    assert torch.equal(weights, to_scores(logits).gather(1, experts))
 
 
 def test_a_near_tie_between_two_groups_also_misroutes_an_expert():
