@@ -75,7 +75,8 @@ def test_each_node_of_a_slurm_job_starts_and_stops_a_server(tmp_path):
     overrides = [
         *("model=tiny", "precision=fp32", "algorithm=grpo", "logger=none", "trainer.batch_size=4"),
         f"data.train={write_jsonl(tmp_path / 'rows.jsonl', rows)}",
-        *("algorithm.max_new_tokens=200", "algorithm.group_size=2", "algorithm.stop=[e,a]"),
+        *("algorithm.max_new_tokens=200", "algorithm.stop=[e,a]"),
+        "algorithm.group_size=8",  # Servers are unseeded, and a third of completions meet no stop.
         f"algorithm.rewards=[{rewards.__file__}:dense]",
         *OWN_SERVERS,
         "rollout.max_staleness=1",
