@@ -52,9 +52,12 @@ def peak_memory_gb(device_type: str) -> float:
 
 def claim_share(device_type: str, local_rank: int, local_size: int) -> torch.device:
     """Take this rank's GPU, and its share of the cores."""
+    threads = torch.get_num_threads()  # By default, the physical cores that this process may use.
     if "OMP_NUM_THREADS" not in os.environ:
-        # torch's default is the physical cores that this process may use.
-        torch.set_num_threads(max(1, torch.get_num_threads() // local_size))
+        threads = max(1, threads // local_size)
+    # Even an unchanged count is set, because that rebuilds torch's thread pool after a fork. If
+    # several new threads did so at once, as those of transformers' loader would, one could fail.
+    torch.set_num_threads(threads)
     if device_type == "cuda":
         index = local_rank % torch.cuda.device_count()  # srun may show a task only its own.
         torch.cuda.set_device(index)
