@@ -1,10 +1,10 @@
 """`Config`, the typed schema of a whole job, which is put together from one dataclass a section.
 
-The sections are in data.py, model.py, parallel.py, planning.py, sampler.py, training.py and
-outputs.py, and algorithm.py has the base of each algorithm's own section. They declare each key
-with `setting` from fields.py. checks.py refuses bad values, and `make docs` writes docs/keys.md
-from the same fields. A config is frozen, so dotted.py derives a new one wherever a key has to
-differ.
+The sections are in data.py, model.py, lora.py, parallel.py, planning.py, sampler.py, training.py
+and outputs.py, and algorithm.py has the base of each algorithm's own section. They declare each
+key with `setting` from fields.py. checks.py refuses bad values, and `make docs` writes
+docs/keys.md from the same fields. A config is frozen, so dotted.py derives a new one wherever a
+key has to differ.
 """
 
 from dataclasses import dataclass, field
@@ -12,7 +12,8 @@ from dataclasses import dataclass, field
 from nemo_like.config.algorithm import REFERENCE, AlgorithmConfig
 from nemo_like.config.data import DataConfig
 from nemo_like.config.fields import not_a_setting, setting
-from nemo_like.config.model import LoraConfig, ModelConfig
+from nemo_like.config.lora import LoraConfig
+from nemo_like.config.model import ModelConfig
 from nemo_like.config.outputs import CheckpointConfig, ExportConfig, LoggerConfig
 from nemo_like.config.parallel import PackingConfig, ParallelConfig
 from nemo_like.config.planning import PartitionConfig, PlanConfig

@@ -10,7 +10,7 @@ from typing import Any
 from nemo_like.config import Config
 from nemo_like.config.algorithm import AlgorithmConfig
 from nemo_like.config.fields import KeySpec, settings
-from nemo_like.config.model import LoraConfig
+from nemo_like.config.lora import LoraConfig
 from nemo_like.config.outputs import LoggerConfig
 from nemo_like.config.parallel import PackingConfig
 from nemo_like.config.training import OptimConfig

@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from nemo_like import heartbeat
-from nemo_like.config.model import LoraConfig
+from nemo_like.config.lora import LoraConfig
 from nemo_like.config.parallel import ParallelConfig
 from nemo_like.engine.interruption import raise_if_interrupted
 from nemo_like.engine.layers.divergence import HeadInput, target_divergences

@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from nemo_like.config import Config
 from nemo_like.config.algorithm import SamplingNeeds
-from nemo_like.config.model import LoraConfig
+from nemo_like.config.lora import LoraConfig
 from nemo_like.config.parallel import ParallelConfig
 from nemo_like.engine.cpu.matmul import REORDERED_BYTES
 from nemo_like.engine.decoding.budget import cache_budget

@@ -16,7 +16,7 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedConfig
 
-from nemo_like.config.model import LoraConfig
+from nemo_like.config.lora import LoraConfig
 from nemo_like.models.architecture import Architecture, Shapes
 from nemo_like.models.peft_names import PeftNames
 from nemo_like.models.skeleton import text_config

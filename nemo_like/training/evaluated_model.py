@@ -17,7 +17,7 @@ from nemo_like.config.algorithm import AlgorithmConfig
 from nemo_like.config.checks import check
 from nemo_like.config.dotted import with_settings
 from nemo_like.config.fields import settings
-from nemo_like.config.model import LoraConfig
+from nemo_like.config.lora import LoraConfig
 from nemo_like.errors import UserError
 from nemo_like.models.source import ModelSource
 from nemo_like.runtime import signals

@@ -19,7 +19,7 @@ from nemo_like.collectives import own_rank
 from nemo_like.config import Config
 from nemo_like.config.data import DataConfig
 from nemo_like.config.fields import as_tree
-from nemo_like.config.model import LoraConfig
+from nemo_like.config.lora import LoraConfig
 from nemo_like.engine.state.checkpoint import SavedWeights
 from nemo_like.errors import RunError, UserError
 from nemo_like.models.adapters import InitialAdapters, adapter_shapes

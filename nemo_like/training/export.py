@@ -16,7 +16,7 @@ from torch import Tensor
 from nemo_like.collectives import from_all_ranks, own_rank, rank_count, wait_for_all
 from nemo_like.config import Config
 from nemo_like.config.fields import settings
-from nemo_like.config.model import LoraConfig
+from nemo_like.config.lora import LoraConfig
 from nemo_like.config.outputs import ExportConfig
 from nemo_like.data.chat.template_defaults import with_defaults
 from nemo_like.engine.state.checkpoint import SavedWeights

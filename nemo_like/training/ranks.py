@@ -19,7 +19,7 @@ from nemo_like.algorithms.table import load_algorithm
 from nemo_like.collectives import from_all_ranks, own_rank
 from nemo_like.config import Config
 from nemo_like.config.algorithm import REFERENCE
-from nemo_like.config.model import LoraConfig
+from nemo_like.config.lora import LoraConfig
 from nemo_like.engine.cpu import adapt_to_cpu
 from nemo_like.engine.decoding.sampler import NativeSampler
 from nemo_like.engine.layers.kernel_check import check_divergence_kernels, check_fast_kernels

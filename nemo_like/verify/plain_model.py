@@ -20,7 +20,7 @@ from torch.nn.utils import parametrize
 from nemo_like import heartbeat
 from nemo_like.algorithms.plain import BySample, PlainLoss, PlainScores
 from nemo_like.config import Config
-from nemo_like.config.model import LoraConfig
+from nemo_like.config.lora import LoraConfig
 from nemo_like.models.adapters import (
     initial_adapters,
     token_lr_factor,

@@ -9,7 +9,8 @@ from peft import PeftModel
 from safetensors.torch import save_file
 from transformers import AutoModelForCausalLM, AutoModelForImageTextToText
 
-from nemo_like.config.model import LoraConfig, ModelConfig
+from nemo_like.config.lora import LoraConfig
+from nemo_like.config.model import ModelConfig
 from nemo_like.models.adapters import adapter_shapes, initial_adapters, merge_adapter, peft_adapter
 from nemo_like.models.source import open_model
 from nemo_like.models.structure import read_structure

@@ -7,7 +7,8 @@ import torch
 from peft import PeftModel
 from safetensors.torch import load_file, save_file
 
-from nemo_like.config.model import LoraConfig, ModelConfig
+from nemo_like.config.lora import LoraConfig
+from nemo_like.config.model import ModelConfig
 from nemo_like.models.source import open_model
 from tests import reference
 from tests.harness import assemble, layout, on_ranks, own_pieces

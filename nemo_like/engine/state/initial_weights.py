@@ -7,7 +7,7 @@ from collections.abc import Iterable
 
 import torch
 
-from nemo_like.config.model import LoraConfig
+from nemo_like.config.lora import LoraConfig
 from nemo_like.engine.layers.megatron_stage import MegatronStage
 from nemo_like.engine.layers.stage import Stage
 from nemo_like.engine.layers.transformers_stage.stage import TransformersStage

@@ -6,7 +6,7 @@ megatron fuses several of those tensors into one parameter, and has its own name
 import re
 from enum import Enum, auto
 
-from nemo_like.config.model import LoraConfig
+from nemo_like.config.lora import LoraConfig
 from nemo_like.engine.layers.linear import ColumnLinear, RowLinear
 from nemo_like.engine.layers.megatron_stage import MegatronStage
 from nemo_like.engine.state.weight_mapping import ParameterMapping, RowBand

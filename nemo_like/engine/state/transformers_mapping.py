@@ -5,7 +5,7 @@ They already have Hugging Face's names, so each is one slice of one tensor.
 
 import torch
 
-from nemo_like.config.model import LoraConfig
+from nemo_like.config.lora import LoraConfig
 from nemo_like.engine.layers.transformers_stage.linear import ParallelLinear
 from nemo_like.engine.layers.transformers_stage.stage import TransformersStage
 from nemo_like.engine.layers.transformers_stage.weights import WeightShare, allocate_share

@@ -14,7 +14,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from nemo_like.collectives import from_all_ranks, own_rank
-from nemo_like.config.model import LoraConfig
+from nemo_like.config.lora import LoraConfig
 from nemo_like.engine.state.weight_mapping import ParameterMapping, TensorPiece
 from nemo_like.engine.topology import Topology
 from nemo_like.models.adapters import adapter_names, adapter_shapes, merge_adapter, trained_tokens

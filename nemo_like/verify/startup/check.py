@@ -20,7 +20,7 @@ from transformers.utils import logging as transformers_logging
 from nemo_like.config import Config
 from nemo_like.config.algorithm import AlgorithmConfig, Needs
 from nemo_like.config.dotted import with_settings
-from nemo_like.config.model import LoraConfig
+from nemo_like.config.lora import LoraConfig
 from nemo_like.errors import UserError
 from nemo_like.models.source import ModelSource
 from nemo_like.models.structure import TransformersArchitecture

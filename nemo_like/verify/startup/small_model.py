@@ -14,7 +14,8 @@ from torch import Tensor
 from nemo_like.algorithms.plain import PlainScores
 from nemo_like.config import Config
 from nemo_like.config.dotted import with_settings
-from nemo_like.config.model import LoraConfig, ModelConfig
+from nemo_like.config.lora import LoraConfig
+from nemo_like.config.model import ModelConfig
 from nemo_like.errors import RunError
 from nemo_like.models.adapters import InitialAdapters
 from nemo_like.models.shrink import VOCAB, shrunk_config, write_random_model
