@@ -31,3 +31,8 @@ class ModelConfig:
     router_aux_coef: float = setting(
         0.0, "The weight of the load-balancing loss in a mixture of experts.", low=0
     )
+    add_tokens: list[str] = setting(
+        [],
+        "Special tokens to add to the tokenizer. Their rows of the embedding and the LM head start "
+        "as the mean row, and are trained under LoRA too.",
+    )
