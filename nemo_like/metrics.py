@@ -4,6 +4,7 @@ Whoever produces a metric declares these things, so that the training loop and t
 know none by name.
 """
 
+import math
 import time
 from collections import defaultdict
 from collections.abc import Collection, Iterator
@@ -29,6 +30,10 @@ class Metric:
     # A validation metric with a direction can be named by checkpoint.best.
     better: Literal["lower", "higher"] | None = None
     headline: str | None = None  # How the console shows it, such as "reward {:.3f}".
+    # The console warns once in a job, when the value first reaches `warn_at`. The text is formatted
+    # like the headline, and should name the cure.
+    warn_at: float = math.inf
+    warning: str | None = None
 
 
 def plain_numbers(metrics: Metrics) -> Metrics:

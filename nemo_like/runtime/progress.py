@@ -3,6 +3,8 @@
 A bar that redraws itself would fill a job's log file with control characters.
 """
 
+import logging
+import math
 import sys
 import time
 from collections.abc import Mapping, Sequence
@@ -12,6 +14,8 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
 
 from nemo_like.metrics import Metric
 
+logger = logging.getLogger(__name__)
+
 
 class ProgressDisplay:
     def __init__(self, done: int, total: int, metrics: Sequence[Metric]) -> None:
@@ -19,6 +23,7 @@ class ProgressDisplay:
         self._total = total
         self._metrics = metrics
         self._started = time.monotonic()
+        self._warned: set[str] = set()
         self._bar = None
         if sys.stdout.isatty():
             text = TextColumn("{task.description}")
@@ -38,10 +43,18 @@ class ProgressDisplay:
             print(f"step {step}/{self._total}  {text}", flush=True)
         if self._bar is not None:
             self._bar.update(self._task, completed=step, description=text, refresh=True)
+        self._warn(row)
 
     def close(self) -> None:
         if self._bar is not None:
             self._bar.stop()
+
+    def _warn(self, row: Mapping[str, float]) -> None:
+        for metric in self._metrics:
+            value = row.get(metric.name, math.nan)
+            if metric.warning and value >= metric.warn_at and metric.name not in self._warned:
+                self._warned.add(metric.name)
+                logger.warning("Step %d: %s", row["step"], metric.warning.format(value))
 
     def _headline(self, row: Mapping[str, float]) -> str:
         parts = []
