@@ -128,6 +128,13 @@ class Sampling:
     top_k: int = 0  # 0 keeps all.
     # Whether a mixture of experts should be trained on the sampler's choices, if it can tell them.
     reports_routing: bool = False
+    max_length: int | None = None  # A further limit, on a prompt and its completion together.
+
+    def room_after(self, prompt_length: int) -> int:
+        """The most tokens in a completion of a prompt of this length."""
+        if self.max_length is None:
+            return self.max_new_tokens
+        return min(self.max_new_tokens, self.max_length - prompt_length)
 
 
 @dataclass(frozen=True)

@@ -45,7 +45,7 @@ class ScriptedEpisodes:
                 turn = self.tokenizer.encode(text + "<|im_end|>", add_special_tokens=False)
                 tokens += turn
                 reply = episodes.respond((0, member), turn).result().tolist()
-                if not 0 < len(reply) < sampling.max_new_tokens - len(tokens):
+                if not 0 < len(reply) < sampling.room_after(len(prompt)) - len(tokens):
                     break
                 replies.append(slice(len(tokens), len(tokens) + len(reply)))
                 tokens += reply

@@ -18,7 +18,7 @@ from tests.test_gpu_step import BF16
 
 PROMPTS = [row["input_ids"] for row in reference.make_rows([5, 21, 3, 17, 9], seed=6)]
 REQUESTS = [Request(np.int32(prompt), (row,)) for row, prompt in enumerate(PROMPTS)]
-SAMPLING = Sampling(60, 1.0, frozenset(range(15)), reports_routing=True)
+SAMPLING = Sampling(60, 1.0, frozenset(range(15)), reports_routing=True, max_length=70)
 COUNT = 3
 
 
@@ -69,12 +69,13 @@ def replay(key, trajectory):
     prompt = PROMPTS[key[0]] + ending(*key)
     ids, labels, turn, cost = list(prompt), [-100] * len(prompt), [], 0
     tokens, truncated = trajectory.completion_ids, True
-    while (done := len(ids) - len(prompt)) < SAMPLING.max_new_tokens:
+    room = min(SAMPLING.max_new_tokens, SAMPLING.max_length - len(prompt))
+    while (done := len(ids) - len(prompt)) < room:
         for values in (ids, labels, turn):
             values.append(tokens[done])
         if turn[-1] in SAMPLING.stop_ids:
             reply, turn = reply_to(turn).tolist(), []
-            if not reply or done + 1 + len(reply) >= SAMPLING.max_new_tokens:
+            if not reply or done + 1 + len(reply) >= room:
                 truncated = bool(reply)
                 break
             ids, labels, cost = ids + reply, labels + [-100] * len(reply), cost + 1 + len(reply)

@@ -7,9 +7,12 @@ Only the second is given the trainer, so a signal can cut the first one short an
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, ClassVar
+
+import numpy as np
+from numpy.typing import NDArray
 
 from nemo_like.algorithms.plain import PlainFormulas
 from nemo_like.algorithms.reference import ReferenceLogprobs
@@ -17,6 +20,7 @@ from nemo_like.config.algorithm import AlgorithmConfig
 from nemo_like.errors import UserError
 from nemo_like.interfaces import Models, Trainer
 from nemo_like.metrics import Metrics, plain_numbers
+from nemo_like.rollout.groups import finite_mean
 
 if TYPE_CHECKING:  # Reading a config imports its algorithm, and should not have to wait for these.
     from nemo_like.config.data import DataConfig
@@ -105,3 +109,11 @@ class Algorithm(ABC):
         for source, part in self.context.corpus.validation_parts.items():
             rows[f"{metric}/{source}"] = slice(part.start, part.stop)
         return rows
+
+    def validation_means(self, values: Mapping[str, NDArray[np.float64]]) -> Metrics:
+        """From each metric's value for each row, or NaN, to its means over `validation_rows`."""
+        metrics = {}
+        for metric, by_row in values.items():
+            for name, rows in self.validation_rows(metric).items():
+                metrics[name] = finite_mean(by_row[rows])
+        return metrics

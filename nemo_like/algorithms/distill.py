@@ -9,7 +9,7 @@ from __future__ import annotations
 import logging
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Any, Self, cast
 
 import numpy as np
 
@@ -21,8 +21,9 @@ from nemo_like.config.fields import setting
 from nemo_like.data.store.dataset import Dataset
 from nemo_like.interfaces import VALIDATION_ROWS, Models, Objective, Targets, Trainer
 from nemo_like.metrics import LOSS, Metric
+from nemo_like.rollout.groups import validation_lengths
 from nemo_like.rollout.sampling_config import SamplingConfig
-from nemo_like.sample import Samples
+from nemo_like.sample import Samples, Trajectory
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -72,7 +73,9 @@ class DistillConfig(SamplingConfig):
     @property
     def scoring_settings(self) -> dict[str, Any]:
         # The job tells teachers apart by their weights, and not by their names.
-        ignored = ("name", "teacher", "teacher_revision", "group_size", "kv_cache_gb")
+        ignored = ["name", "teacher", "teacher_revision", "group_size", "kv_cache_gb"]
+        if not (self.on_policy and self.sample_limit):
+            ignored.append("sample_limit")
         return {key: value for key, value in vars(self).items() if key not in ignored}
 
     def for_verify(self, shrinks: bool) -> Self:
@@ -127,11 +130,14 @@ class Distill(Algorithm):
     def validate(self, dataset: Dataset, step: int, models: Models) -> Validation:
         sums, counts = np.zeros((2, len(dataset)))
         records = []
+        completions = []
         samples: Samples
         for rows in dataset.row_ranges(VALIDATION_ROWS):
             if self._completions:
-                samples, shown = self._completions.for_validation(models.sampler, dataset, rows)
+                sets, shown = self._completions.for_validation(models.sampler, dataset, rows)
+                samples = sets
                 records += shown
+                completions += [cast(Trajectory, one.samples[0]) for one in sets]
             else:
                 samples = [dataset.sample(row) for row in rows]
             divergences = models.policy.divergences(samples, self.config.temperature)
@@ -139,6 +145,8 @@ class Distill(Algorithm):
         metrics = {}
         for name, part in self.validation_rows("val/loss").items():
             metrics[name] = sums[part].sum() / max(counts[part].sum(), 1)
+        if completions:
+            metrics |= self.validation_means(validation_lengths(completions))
         return Validation(metrics, records)
 
     def plain_formulas(self) -> PlainFormulas:

@@ -14,7 +14,7 @@ from nemo_like.rollout.config import RolloutConfig
 from nemo_like.rollout.episodes.chat import EpisodeChat
 from nemo_like.rollout.episodes.episode import EpisodeSetup
 from nemo_like.rollout.episodes.toolbox import Toolbox
-from nemo_like.rollout.groups import Group, finite_mean
+from nemo_like.rollout.groups import Group
 from nemo_like.rollout.rollouts import Rollouts
 
 
@@ -48,10 +48,7 @@ class RolloutAlgorithm(Algorithm):
 
     def validate(self, dataset: Dataset, step: int, models: Models) -> Validation:
         values, records = self._rollouts.for_validation(models.sampler, dataset, step)
-        metrics = {}
-        for metric, by_row in values.items():
-            for name, rows in self.validation_rows(metric).items():
-                metrics[name] = finite_mean(by_row[rows])
+        metrics = self.validation_means(values)
         return Validation(metrics, records, is_unscored=metrics["val/unscored"] == 1)
 
 
@@ -64,6 +61,6 @@ def _episode_setup(config: RolloutConfig, context: RunContext) -> EpisodeSetup |
             context.source, context.data_config, context.corpus.tools, config.response_template
         ),
         Toolbox(config),
-        longest_prompt=context.longest_sample - config.max_new_tokens,
+        longest_prompt=context.longest_sample - config.needs.new_tokens,
         episodes_in_a_step=context.batch_size * config.group_size,
     )

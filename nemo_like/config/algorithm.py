@@ -21,7 +21,7 @@ class SamplingNeeds:
     """The most that an algorithm asks of the sampler."""
 
     group_size: int  # Completions for each training row.
-    max_new_tokens: int
+    max_new_tokens: int | None  # With None, a completion may fill its sample up to `max_length`.
     kv_cache_bytes: int | None  # None leaves it to the sampler.
     validation_group_sizes: Sequence[int] = (1,)
     sorts_vocabulary: bool = False  # As top-p without top-k does.
@@ -30,6 +30,18 @@ class SamplingNeeds:
     # The keys that set these limits, if there are any, for messages that advise lowering them.
     max_new_tokens_key: str = "max_new_tokens"
     kv_cache_gb_key: str | None = None
+    max_length: int | None = None  # What `AlgorithmConfig.with_max_length` was given.
+
+    def room_after(self, prompt_length: int) -> int:
+        """The most tokens in a completion of a prompt of this length."""
+        if self.max_new_tokens is not None:
+            return self.max_new_tokens
+        assert self.max_length  # A resolved config has one.
+        return self.max_length - prompt_length
+
+    @property
+    def longest_completion(self) -> int:
+        return self.room_after(1)
 
 
 @dataclass(frozen=True)
@@ -73,8 +85,16 @@ class Needs:
 
     @property
     def new_tokens(self) -> int:
-        """The most that sampling adds to a row."""
-        return self.sampling.max_new_tokens if self.sampling else 0
+        """The room that every row must leave for its completion."""
+        if self.sampling is None:
+            return 0
+        return self.sampling.max_new_tokens or 1
+
+    def longest_sample(self, row_length: int) -> int:
+        """The most tokens in a sample that is made of a row of this length."""
+        if self.sampling is None:
+            return row_length
+        return row_length + self.sampling.room_after(row_length)
 
     @property
     def samples_per_row(self) -> int:
@@ -107,6 +127,10 @@ class AlgorithmConfig:
 
     def with_defaults(self, chosen: Collection[str]) -> Self:
         """The settings with those defaults that depend on other keys. The user has set `chosen`."""
+        return self
+
+    def with_max_length(self, max_length: int) -> Self:
+        """The settings for a job whose samples may have this many tokens, prompts included."""
         return self
 
     def tool_schemas(self) -> list[dict[str, Any]] | None:

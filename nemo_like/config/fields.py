@@ -68,6 +68,8 @@ def as_tree(node: Any) -> dict[str, Any]:
     for item in fields(node):
         if not is_setting(item):
             del tree[item.name]
+        elif is_dataclass(section := getattr(node, item.name)):
+            tree[item.name] = as_tree(section)
     return tree
 
 

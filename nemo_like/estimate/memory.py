@@ -271,5 +271,5 @@ def _cache_sizes(config: Config, rollout: RolloutSize, budget: CacheBudget) -> l
     sizes = []
     for number in range(parallel.pp):
         lengths = [rollout.longest_prompt] * len(range(number, replica_prompts, parallel.pp))
-        sizes.append(budget.fit(lengths, rollout.group, sampling.max_new_tokens))
+        sizes.append(budget.fit(lengths, rollout.group, sampling.longest_completion))
     return sizes

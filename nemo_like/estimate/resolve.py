@@ -25,6 +25,7 @@ def resolve(requested: Config, facts: Facts) -> Config:
     """The config with every automatic value filled in. Raises a UserError if it cannot run."""
     check_without_data(requested, facts.machine, facts.model, facts.teacher)
     config = _for_staleness(_for_machine(requested, facts.machine))
+    config = with_max_length(config, facts.model)
     needs = config.algorithm.needs
     target_share = _target_share(facts.data, needs)
     config = with_settings(
@@ -41,6 +42,12 @@ def resolve(requested: Config, facts: Facts) -> Config:
     check_max_tokens(config, worst_case)
     config = choose_sizes(config, facts.model, worst_case, facts.machine.memory_gb, facts.teacher)
     return with_planner_defaults(config, facts.model)
+
+
+def with_max_length(config: Config, model: Architecture) -> Config:
+    """The part of `resolve` after which the algorithm's needs know the room of any completion."""
+    algorithm = config.algorithm.with_max_length(config.data.max_length or model.context)
+    return replace(config, algorithm=algorithm)
 
 
 def check_without_data(
@@ -106,7 +113,8 @@ def _for_staleness(config: Config) -> Config:
 def _target_share(data: DataFacts, needs: Needs) -> float:
     """The share of all tokens that are trained on, with completions at their longest."""
     if needs.sampling:
-        return needs.new_tokens / (data.mean_length + needs.new_tokens)
+        room = needs.sampling.room_after(int(data.mean_length))
+        return room / (data.mean_length + room)
     if needs.rows == "pairs":  # The second reply comes on top of the longer side.
         return data.mean_targets / (data.mean_length + data.mean_targets / 2)
     return data.mean_targets / data.mean_length

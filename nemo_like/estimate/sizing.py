@@ -176,7 +176,8 @@ def check_max_tokens(config: Config, worst_case: WorstCase) -> None:
 def memory_advice(config: Config, model: Architecture, worst_case: WorstCase) -> str:
     """The settings that would lower this job's peak, the cheapest first."""
     other_cures = f"a data.max_length below the longest sample's {worst_case.longest:,} tokens"
-    if sampling := config.algorithm.needs.sampling:
+    sampling = config.algorithm.needs.sampling
+    if sampling and sampling.max_new_tokens:
         other_cures += f", a lower {sampling.max_new_tokens_key}"
     if not config.lora.rank:
         other_cures += " or lora.rank=16"

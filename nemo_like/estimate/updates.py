@@ -71,22 +71,23 @@ def sampled_updates(config: Config, planner: Planner, step: DrawnStep) -> list[P
     planner, step = on_fewer_ranks(needs, planner, step)
     group_size = needs.sampling.group_size
     groups = math.ceil(len(step.lengths) / (group_size * needs.minibatches))
-    longest_samples = sorted(step.lengths, reverse=True)[: groups * group_size]
-    prompts = [length - needs.new_tokens for length in longest_samples]
+    longest_first = sorted(zip(step.lengths, step.targets, strict=True), reverse=True)
+    heaviest = longest_first[: groups * group_size]
+    prompts = [length - room for length, room in heaviest]
     bundle_size = group_size if keeps_groups_together(config) else 1
     updates = []
     for halvings in range(_COMPLETION_LENGTHS_TRIED):
-        new_tokens = max(1, needs.new_tokens // 2**halvings)
+        new_tokens = [max(1, room // 2**halvings) for _, room in heaviest]
         updates.append(_plan_update(planner, prompts, new_tokens, bundle_size))
     return updates
 
 
 def _plan_update(
-    planner: Planner, prompts: list[int], new_tokens: int, bundle_size: int
+    planner: Planner, prompts: list[int], new_tokens: list[int], bundle_size: int
 ) -> PlannedUpdate:
-    """`prompts` has each sample's prompt length. Every `bundle_size` samples share a prompt."""
-    lengths = [prompt + new_tokens for prompt in prompts]
-    bundler = Bundler(lengths, [new_tokens] * len(lengths), prompts, planner.packing, planner.cost)
+    """The lists have a length for each sample. Every `bundle_size` samples share a prompt."""
+    lengths = [prompt + new for prompt, new in zip(prompts, new_tokens, strict=True)]
+    bundler = Bundler(lengths, new_tokens, prompts, planner.packing, planner.cost)
     groups: list[Bundle] = []
     for start in range(0, len(lengths), bundle_size):
         groups.append(tuple(range(start, start + bundle_size)))

@@ -35,8 +35,8 @@ class WorstCase:
         longest_row = data.longest_rows[0]
         rows_per_update = math.ceil(len(data.longest_rows) / needs.minibatches)
         return cls(
-            longest=max(longest_row, data.longest_validation_row) + needs.new_tokens,
-            longest_trained=longest_row + needs.new_tokens,
+            longest=needs.longest_sample(max(longest_row, data.longest_validation_row)),
+            longest_trained=needs.longest_sample(longest_row),
             update_rows=data.longest_rows[:rows_per_update],
             rollouts=_largest_rollouts(needs.sampling, data),
             largest_pair=data.largest_pair,
@@ -58,6 +58,8 @@ class WorstCase:
         It is split until its parts fit a microbatch, and until every DP rank has one.
         """
         group_size = sampling.group_size
+        if sampling.max_new_tokens is None:  # The worst prompts are short, and save nothing.
+            return len(self.update_rows) * group_size * self.longest_trained
         max_tokens = config.packing.max_tokens or AMPLE_TOKENS * config.parallel.cp
         fewest_parts = math.ceil((config.parallel.dp or 1) / len(self.update_rows))
         if not keeps_groups_together(config):

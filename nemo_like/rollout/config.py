@@ -58,7 +58,7 @@ class RolloutConfig(SamplingConfig):
     max_tool_tokens: int | None = setting(
         None,
         "A tool's reply is cut after this many tokens.",
-        automatic="half of `algorithm.max_new_tokens`",
+        automatic="half of the tokens that the completion may have",
         low=1,
     )
     response_template: str | None = setting(
@@ -153,9 +153,8 @@ class RolloutConfig(SamplingConfig):
         """The tools and the environment. With any, completions are episodes."""
         return [*self.tools, self.environment] if self.environment else self.tools
 
-    @property
-    def tool_tokens(self) -> int:
-        return self.max_tool_tokens or math.ceil(self.max_new_tokens / 2)
+    def tool_tokens(self, prompt_length: int) -> int:
+        return self.max_tool_tokens or math.ceil(self.room_after(prompt_length) / 2)
 
     @property
     def weights(self) -> list[float]:
@@ -168,6 +167,8 @@ class RolloutConfig(SamplingConfig):
     @property
     def scoring_settings(self) -> dict[str, Any]:
         keys = _SCORING_KEYS + (_EPISODE_KEYS if self.tool_specs else ())
+        if self.sample_limit:
+            keys += ("sample_limit",)
         return {key: getattr(self, key) for key in keys}
 
     def with_defaults(self, chosen: Collection[str]) -> Self:

@@ -62,6 +62,14 @@ def completion_metrics(groups: Sequence[Group]) -> Metrics:
     }
 
 
+def validation_lengths(trajectories: Sequence[Trajectory]) -> dict[str, NDArray[np.float64]]:
+    """Each metric's value for each completion."""
+    return {
+        "val/length_mean": np.array([one.completion_length for one in trajectories], np.float64),
+        "val/truncated": np.array([one.truncated for one in trajectories], np.float64),
+    }
+
+
 def episodes_of(groups: Sequence[Group]) -> list[EpisodeCounts]:
     return [episode for group in groups for episode in group.scores.episodes]
 

@@ -160,9 +160,10 @@ class Rollouts:
         if self._flat_steps == _FLAT_STEPS_BEFORE_WARNING and records:
             logger.info(
                 "Warning: for %d steps every group's rewards have been equal, so nothing is "
-                "learnt. Check algorithm.rewards and algorithm.max_new_tokens.\n"
+                "learnt. Check algorithm.rewards and %s.\n"
                 "  completion: %r\n  expected:   %r\n  reward:     %s",
                 self._flat_steps,
+                "algorithm.max_new_tokens" if self._config.max_new_tokens else "data.max_length",
                 records[0]["completion"],
                 records[0]["answer"],
                 records[0]["reward"],

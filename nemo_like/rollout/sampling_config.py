@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 from typing import Self
 
 from nemo_like.config.algorithm import AlgorithmConfig, SamplingNeeds
-from nemo_like.config.fields import setting
+from nemo_like.config.fields import not_a_setting, setting
 from nemo_like.errors import UserError
 
 _SHRUNK_NEW_TOKENS = 8
@@ -17,8 +17,11 @@ class SamplingConfig(AlgorithmConfig):
     group_size: int = setting(
         8, "The number of completions that are sampled for each prompt.", low=2
     )
-    max_new_tokens: int = setting(
-        256, "The most tokens in a completion, with all its turns and tool replies.", low=1
+    max_new_tokens: int | None = setting(
+        256,
+        "The most tokens in a completion, with all its turns and tool replies. With `null`, each "
+        "may have all that its own prompt leaves of `data.max_length`.",
+        low=1,
     )
     temperature: float = setting(
         1.0, "The temperature of sampling, and of the logprobs that are trained.", low=1e-4
@@ -43,6 +46,8 @@ class SamplingConfig(AlgorithmConfig):
         automatic="most of the GPU's free memory, or 4 on a CPU",
         low=0,
     )
+    # Of a prompt and its completion together. Resolving sets it, if `max_new_tokens` is None.
+    sample_limit: int | None = not_a_setting(None)
 
     @property
     def sampling_needs(self) -> SamplingNeeds:
@@ -54,11 +59,22 @@ class SamplingConfig(AlgorithmConfig):
             calls=1,
             max_new_tokens_key="algorithm.max_new_tokens",
             kv_cache_gb_key="algorithm.kv_cache_gb",
+            max_length=self.sample_limit,
         )
+
+    def room_after(self, prompt_length: int) -> int:
+        """The most tokens in a completion of a prompt of this length."""
+        return self.sampling_needs.room_after(prompt_length)
+
+    def with_max_length(self, max_length: int) -> Self:
+        return replace(self, sample_limit=None if self.max_new_tokens else max_length)
 
     def for_verify(self, shrinks: bool) -> Self:
         """A shrunk model has no tokenizer, which stop strings would need."""
-        return replace(self, max_new_tokens=_SHRUNK_NEW_TOKENS, stop=[]) if shrinks else self
+        if not shrinks:
+            return self
+        new_tokens = _SHRUNK_NEW_TOKENS if self.max_new_tokens else None
+        return replace(self, max_new_tokens=new_tokens, stop=[])
 
     def check(self, batch_size: int) -> None:
         if "" in self.stop:

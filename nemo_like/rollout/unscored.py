@@ -23,12 +23,13 @@ def sampling_of(
     if config.stop and tokenizer is None:
         raise UserError("algorithm.stop needs a tokenizer, and model.name has none.")
     return Sampling(
-        max_new_tokens=config.max_new_tokens,
+        max_new_tokens=config.sampling_needs.longest_completion,
         temperature=config.temperature,
         stop_ids=frozenset(corpus.stop_ids),
         stop_strings=tuple(config.stop),
         top_p=config.top_p,
         top_k=config.top_k,
+        max_length=config.sample_limit,
     )
 
 

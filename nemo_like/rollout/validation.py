@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from nemo_like.rollout.config import RolloutConfig
 from nemo_like.rollout.episodes.counts import validation_values
-from nemo_like.rollout.groups import Group, episodes_of
+from nemo_like.rollout.groups import Group, episodes_of, validation_lengths
 from nemo_like.rollout.rewards import Reward
 from nemo_like.rollout.scoring import scores_of
 
@@ -51,6 +51,7 @@ class ValidationScores:
         for name in self._rewards:
             metric = f"val/rewards/{name}"
             values[metric] = self._filled(metric, scores_of(name, groups), left_out[name])
+        values |= validation_lengths([group.trajectories[0] for group in groups])
         return values | validation_values(episodes_of(groups))
 
     def sampled(self, groups: Sequence[Group]) -> dict[str, ByRow]:

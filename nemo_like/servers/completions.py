@@ -24,14 +24,15 @@ async def checked_completions(
     completions = await server.complete(prompt, count, sampling)
     if len(completions) != count:
         raise ServerError(f"gave {len(completions)} completions in place of {count}")
+    room = sampling.room_after(len(prompt))
     for completion in completions:
         length = len(completion.tokens)
         if not 0 < length == len(completion.logprobs) or not np.isfinite(completion.logprobs).all():
             raise ServerError("did not give a finite logprob for each token of a completion")
-        if completion.truncated and length < sampling.max_new_tokens:
+        if completion.truncated and length < room:
             raise ServerError(
-                f"cut a completion off after {length} of {sampling.max_new_tokens} tokens. Give it "
-                "a longer context and a larger cache"
+                f"cut a completion off after {length} of {room} tokens. Give it a longer context "
+                "and a larger cache"
             )
         if sampling.reports_routing and _routed_experts(model, prompt, completion) is None:
             raise ServerError(

@@ -52,7 +52,7 @@ class ServerEpisode:
 
     @property
     def _room(self) -> int:
-        return self._sampling.max_new_tokens - len(self._tokens)
+        return self._sampling.room_after(len(self._prompt)) - len(self._tokens)
 
     async def _take_turn(self, server: Server) -> None:
         context = np.concatenate([self._prompt, self._tokens])

@@ -62,6 +62,7 @@ class ServerSetup:
     key: str  # It must not be on the command line, which every user of the machine can read.
     private_dir: Path  # Only this user can read it.
     options: Mapping[str, Any]
+    longest_sample: int = 0  # In tokens, the completion included.
 
 
 class Server(Protocol):

@@ -30,6 +30,7 @@ _OWN_OPTIONS = {
     *("dp", "dp-size", "data-parallel-size", "pp-size", "pipeline-parallel-size"),
 }
 _FLUSH_WAIT_S = 60  # A health check may still be running, and only an idle server can flush.
+_CONTEXT_MARGIN = 6  # SGLang takes no sample that reaches these last tokens of its context.
 
 
 class SglangServer:
@@ -70,6 +71,16 @@ class SglangServer:
             "port": setup.port,
             "config": keys,
         }
+        environment = {
+            "SGLANG_HOST_IP": setup.host,
+            # Its ranks would otherwise meet at a port that is open to every network.
+            "SGLANG_DISTRIBUTED_INIT_METHOD_OVERRIDE": f"file://{setup.private_dir / 'store'}",
+        }
+        context = getattr(setup.text_config, "max_position_embeddings", 0)
+        fills_context = 0 <= context - setup.longest_sample < _CONTEXT_MARGIN
+        if context and fills_context:  # No token will lie beyond the model's own context.
+            options["context-length"] = setup.longest_sample + _CONTEXT_MARGIN
+            environment["SGLANG_ALLOW_OVERWRITE_LONGER_CONTEXT_LEN"] = "1"
         options |= {_option_name(name): value for name, value in setup.options.items()}
         arguments = ["serve"]
         for name, value in options.items():
@@ -81,11 +92,6 @@ class SglangServer:
                 arguments += [f"--{name}", json.dumps(value)]
             elif value is not False and value is not None:
                 arguments += [f"--{name}", str(value)]
-        environment = {
-            "SGLANG_HOST_IP": setup.host,
-            # Its ranks would otherwise meet at a port that is open to every network.
-            "SGLANG_DISTRIBUTED_INIT_METHOD_OVERRIDE": f"file://{setup.private_dir / 'store'}",
-        }
         return arguments, environment
 
     async def is_ready(self) -> bool:
@@ -124,7 +130,7 @@ class SglangServer:
     async def complete(self, prompt: Tokens, count: int, sampling: Sampling) -> list[Completion]:
         settings = {
             "n": count,  # The server computes the prompt once for all of them.
-            "max_new_tokens": sampling.max_new_tokens,
+            "max_new_tokens": sampling.room_after(len(prompt)),
             "temperature": sampling.temperature,
             "top_p": sampling.top_p,
             "top_k": sampling.top_k or -1,

@@ -9,10 +9,11 @@ import re
 from pathlib import Path
 
 from nemo_like.config import Config
-from nemo_like.config.algorithm import SamplingNeeds
+from nemo_like.config.algorithm import Needs, SamplingNeeds
 from nemo_like.config.model import ModelConfig
 from nemo_like.data.corpus import Corpus, prepare_corpus
 from nemo_like.errors import UserError
+from nemo_like.estimate.resolve import with_max_length
 from nemo_like.models.architecture import Architecture
 from nemo_like.models.skeleton import text_config
 from nemo_like.models.source import ModelSource, open_model
@@ -77,7 +78,7 @@ def require_data(config: Config) -> None:
 
 def load_corpus(config: Config, source: ModelSource, teacher: ModelSource | None = None) -> Corpus:
     require_data(config)
-    needs = config.algorithm.needs
+    needs = with_max_length(config, source.architecture).algorithm.needs
     context = source.architecture.context
     if needs.sampling:
         _require_room_for_prompts(needs.sampling, config.data.max_length, context)
@@ -93,22 +94,23 @@ def load_corpus(config: Config, source: ModelSource, teacher: ModelSource | None
     )
     for note in corpus.notes:
         logger.info(note)
-    _check_context(corpus, needs.new_tokens, source.architecture, "model")
+    _check_context(corpus, needs, source.architecture, "model")
     if teacher is not None:
-        _check_context(corpus, needs.new_tokens, teacher.architecture, "teacher")
+        _check_context(corpus, needs, teacher.architecture, "teacher")
     return corpus
 
 
-def _check_context(corpus: Corpus, new_tokens: int, model: Architecture, role: str) -> None:
-    longest = int(corpus.train.lengths.max()) + new_tokens
+def _check_context(corpus: Corpus, needs: Needs, model: Architecture, role: str) -> None:
+    longest_row = int(corpus.train.lengths.max())
     if corpus.validation is not None:
-        longest = max(longest, int(corpus.validation.lengths.max(initial=0)) + new_tokens)
+        longest_row = max(longest_row, int(corpus.validation.lengths.max(initial=0)))
+    longest = needs.longest_sample(longest_row)
     if longest <= model.context:
         return
     finding = f"Samples reach {longest} tokens, beyond the {role}'s context of {model.context}."
     if model.context_is_limit:
         cure = f"Use data.max_length={model.context} or less"
-        if new_tokens >= model.context:
+        if needs.new_tokens >= model.context:
             cure += ", and an algorithm.max_new_tokens below that"
         raise UserError(f"{finding} This {role} has no fixed positions beyond that. {cure}.")
     logger.info(finding)
@@ -129,7 +131,7 @@ def note_dropout(source: ModelSource) -> None:
 def _require_room_for_prompts(
     sampling: SamplingNeeds, max_length: int | None, context: int
 ) -> None:
-    if (max_length or context) > sampling.max_new_tokens:
+    if sampling.max_new_tokens is None or (max_length or context) > sampling.max_new_tokens:
         return
     setting = f"{sampling.max_new_tokens_key}={sampling.max_new_tokens}"
     if max_length:

@@ -20,6 +20,7 @@ EVERY_TERM = (
     "algorithm.overlong_fraction=0.5 algorithm.minibatches=2 algorithm.epochs=2"
 )
 DR_GRPO = "algorithm.average=constant algorithm.scale_advantages=false"
+OPEN_LENGTH = "algorithm.max_new_tokens=null data.max_length=31 algorithm.overlong_fraction=0.9"
 GSPO = (
     "algorithm.ratio=sequence algorithm.average=sequence algorithm.clip_low=3e-4 "
     "algorithm.clip_high=4e-4 algorithm.minibatches=3"
@@ -31,7 +32,7 @@ GSPO = (
     [
         (EVERY_TERM, 4),
         (f"{GSPO} precision=bf16", 3),
-        (f"{DR_GRPO} algorithm.mask_truncated=true", 1),
+        (f"{DR_GRPO} algorithm.mask_truncated=true {OPEN_LENGTH}", 1),
     ],
 )
 def test_each_objective_equals_its_formula(train, grpo, tmp_path, settings, updates):  # noqa: F811

@@ -13,10 +13,12 @@ _EPSILON = 1e-4  # As in TRL. It bounds the advantage when rewards barely differ
 
 def advantages_of(config: GrpoConfig, group: Group) -> Scores:
     rewards = group.rewards
-    if ramp := config.overlong_fraction * config.max_new_tokens:
+    if config.overlong_fraction:
         # DAPO's penalty grows from 0 to 1 over the last `ramp` tokens that are allowed.
-        lengths = np.array([trajectory.completion_length for trajectory in group.trajectories])
-        rewards = rewards + np.minimum((config.max_new_tokens - lengths) / ramp - 1, 0)
+        lengths = np.array([one.completion_length for one in group.trajectories])
+        room = np.array([config.room_after(one.prompt_length) for one in group.trajectories])
+        ramp = config.overlong_fraction * room
+        rewards = rewards + np.minimum((room - lengths) / ramp - 1, 0)
     return group_advantages(rewards, config.scale_advantages)
 
 

@@ -29,8 +29,8 @@ class GrpoConfig(RolloutConfig):
 
     overlong_fraction: float = setting(
         0.0,
-        "Over this last share of `algorithm.max_new_tokens`, a penalty on the reward grows from 0 "
-        "to 1. The logged rewards leave it out.",
+        "Over this last share of the tokens that a completion may have, a penalty on the reward "
+        "grows from 0 to 1. The logged rewards leave it out.",
         low=0,
         high=1,
     )
@@ -41,7 +41,8 @@ class GrpoConfig(RolloutConfig):
         "sequence",
         "How the tokens' losses are averaged. `sequence` takes the mean of each completion's "
         "mean, `token` takes the mean of all tokens, and `constant` divides their sum by the "
-        "number of completions times `algorithm.max_new_tokens`.",
+        "number of completions times `algorithm.max_new_tokens` or, if that is `null`, times "
+        "`data.max_length`.",
         choices=["sequence", "token", "constant"],
     )
     ratio: str = setting(

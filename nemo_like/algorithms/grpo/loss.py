@@ -24,7 +24,10 @@ def token_weights(config: GrpoConfig, batch: Batch) -> NDArray[np.float64]:
     elif config.average == "token":
         denominators = np.full_like(counts, batch.global_valid_toks)
     else:
-        denominators = np.full_like(counts, batch.global_valid_seqs * config.max_new_tokens)
+        # Each prompt's own room would not be a constant, and would favour long prompts.
+        constant = config.max_new_tokens or config.sample_limit
+        assert constant  # A resolved config has one of them.
+        denominators = np.full_like(counts, batch.global_valid_seqs * constant)
     return 1 / np.maximum(denominators, 1)
 
 

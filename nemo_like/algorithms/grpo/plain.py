@@ -73,10 +73,13 @@ def _minibatches(
 
 def _advantages(config: GrpoConfig, group: Sequence[PlainCompletion]) -> list[float]:
     rewards = arbitrary_reward([completion.tokens for completion in group])
-    buffer = config.overlong_fraction * config.max_new_tokens
     for index, completion in enumerate(group):
         # DAPO's soft punishment grows from 0 to 1 over the last tokens that are allowed.
-        excess = len(completion.tokens) - (config.max_new_tokens - buffer)
+        allowed = _length_limit(config)
+        if config.max_new_tokens is None:
+            allowed -= len(completion.prompt)
+        buffer = config.overlong_fraction * allowed
+        excess = len(completion.tokens) - (allowed - buffer)
         if excess > 0:
             rewards[index] -= excess / buffer
     mean = statistics.mean(rewards)
@@ -84,6 +87,13 @@ def _advantages(config: GrpoConfig, group: Sequence[PlainCompletion]) -> list[fl
     if config.scale_advantages:
         spread = statistics.stdev(rewards) + 1e-4
     return [(reward - mean) / spread for reward in rewards]
+
+
+def _length_limit(config: GrpoConfig) -> int:
+    """That of a completion or, if it has none of its own, that of a whole sample."""
+    limit = config.sample_limit if config.max_new_tokens is None else config.max_new_tokens
+    assert limit
+    return limit
 
 
 def _as_trained(
@@ -153,7 +163,7 @@ class _ClippedUpdate(PlainUpdate):
         if self._config.average == "token":  # DAPO.
             return sum(lengths)
         if self._config.average == "constant":  # Dr. GRPO.
-            return self._config.max_new_tokens * len(lengths)
+            return _length_limit(self._config) * len(lengths)
         return len(completion.sampler) * len(lengths)
 
 

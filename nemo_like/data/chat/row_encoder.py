@@ -236,8 +236,8 @@ class RowEncoder:
             problem = f"there is room for {limit:,}. Raise data.max_length,"
         elif self.prompts:
             problem = (
-                f"the model's context has room for {limit:,} beside algorithm.max_new_tokens. "
-                "Lower that, shorten the row,"
+                f"the model's context has room for {limit:,} beside a completion. Shorten the "
+                "row, lower algorithm.max_new_tokens unless it is null,"
             )
         else:
             problem = (

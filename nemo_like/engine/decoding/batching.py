@@ -110,7 +110,7 @@ class DecodingBatch:
                 )
             if stop is not None and limits.has_turns:
                 self._pause(sequence)
-            elif stop is not None or len(sequence.tokens) == limits.new_tokens:
+            elif stop is not None or sequence.room(limits) == 0:
                 self._finish(sequence, truncated=stop is None)
             elif sequence.length - 1 == limits.rope_switch:
                 # It has outgrown LongRoPE's short frequencies, with which everything cached was
@@ -121,7 +121,7 @@ class DecodingBatch:
     def resume(self, key: Key, reply: Tokens) -> None:
         """Give a paused episode its reply. One without tokens ends it."""
         sequence = self.paused.pop(key)
-        if not 0 < len(reply) < self._limits.new_tokens - len(sequence.tokens):
+        if not 0 < len(reply) < sequence.room(self._limits):
             self._finish(sequence, truncated=len(reply) > 0)
             return
         sequence.add_reply(reply)

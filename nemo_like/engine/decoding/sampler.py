@@ -66,6 +66,9 @@ class NativeSampler:
         share = dict(list(enumerate(requests))[replicas.rank() :: replicas.size()])
         if episodes is not None:
             share = begin_episodes(episodes, share, self._topology)
+        # A short prompt may leave more room than a long one. The cache is sized for the most.
+        shortest = min((len(request.prompt) for request in share.values()), default=0)
+        sampling = replace(sampling, max_new_tokens=sampling.room_after(shortest))
         # There is one batch for each pipeline stage, so that none stands idle.
         pp = self._topology.pp.size()
         parts = [dict(list(share.items())[first::pp]) for first in range(pp)]
@@ -113,7 +116,11 @@ class NativeSampler:
         rope_switch = stages[0].architecture.rope_switch
         has_turns = episodes is not None
         limits = Limits(
-            sampling.max_new_tokens, self._stop_finder(sampling), rope_switch, has_turns
+            sampling.max_new_tokens,
+            self._stop_finder(sampling),
+            rope_switch,
+            has_turns,
+            sampling.max_length,
         )
         shapes = self._shapes
         if has_turns and self._has_mixers:  # Passes after a turn's end would spoil its states.

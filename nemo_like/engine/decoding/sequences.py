@@ -19,10 +19,11 @@ StopFinder = Callable[[list[int], int], int | None]
 class Limits:
     """What ends a completion, or makes it start again."""
 
-    new_tokens: int
+    new_tokens: int  # The most that any of the completions may have.
     find_stop: StopFinder
     rope_switch: int | None = None  # The position from which LongRoPE takes other frequencies.
     has_turns: bool = False  # Whether a stop ends only a turn, after which a reply may come.
+    max_length: int | None = None  # Of a prompt and its completion together.
 
 
 @dataclass(eq=False)
@@ -101,9 +102,16 @@ class ActiveSequence:
         of_prompt = slots_of(self.prompt.pages)[: self.prompt.length]
         return np.concatenate([of_prompt, slots_of(self.own_pages)])[: self.length]
 
+    def room(self, limits: Limits) -> int:
+        """The tokens that its completion may still gain."""
+        room = limits.new_tokens - len(self.tokens)
+        if limits.max_length is None:
+            return room
+        return min(room, limits.max_length - self.length)
+
     def tokens_left(self, limits: Limits) -> int:
         """The most that it can draw from what the cache holds for it."""
-        left = limits.new_tokens - len(self.tokens)
+        left = self.room(limits)
         if limits.rope_switch is not None and self.length <= limits.rope_switch:
             return min(left, limits.rope_switch + 1 - self.length)
         return left

@@ -67,7 +67,7 @@ class Episode:
             raise RunError(
                 f"algorithm.environment: the text from `reset` makes a prompt longer than the "
                 f"{limit:,} tokens that there is room for. Set data.max_length to hold the longest "
-                "prompt and algorithm.max_new_tokens, and raise packing.max_tokens if it is set."
+                "prompt and its completion, and raise packing.max_tokens if it is set."
             )
 
     async def respond(self, turn: Sequence[int]) -> Tokens:
@@ -81,7 +81,8 @@ class Episode:
         replies = []
         for call in calls:  # In order, as a call may change the environment for the next.
             replies.append(ToolReply(call.name, await self._reply_to(call), call.call_id))
-        chat, room = self._setup.chat, self._config.max_new_tokens - len(self._tokens)
+        chat = self._setup.chat
+        room = self._config.room_after(len(self.prompt.input_ids)) - len(self._tokens)
         has_stop_token = turn[-1] in chat.stop_ids
         tokens = chat.replies.encode(replies, template_args(self.prompt), has_stop_token, room)
         if len(tokens) < room:  # Otherwise the model never sees them.
@@ -114,6 +115,10 @@ class Episode:
             self._setup.toolbox.pool.give_back(self._fork)
             self._fork = None
 
+    @property
+    def _tool_tokens(self) -> int:
+        return self._config.tool_tokens(len(self.prompt.input_ids))
+
     def _add_turn(self, turn: Sequence[int]) -> list[ParsedCall]:
         context = [*self.prompt.input_ids.tolist(), *self._tokens]
         message, calls = self._setup.chat.parser.parse(context, turn)
@@ -136,7 +141,7 @@ class Episode:
         if isinstance(result, str):
             self.counts.failures += 1
             result = str({"error": result}), False  # As TRL writes it.
-        text, is_cut = self._setup.chat.replies.cut(result[0], self._config.tool_tokens, result[1])
+        text, is_cut = self._setup.chat.replies.cut(result[0], self._tool_tokens, result[1])
         self.counts.cut_replies += is_cut
         return text
 
@@ -144,7 +149,7 @@ class Episode:
         if self._fork is None:
             await self._start_fork()
         assert self._fork is not None
-        most_characters = _CHARACTERS_IN_A_TOKEN * self._config.tool_tokens
+        most_characters = _CHARACTERS_IN_A_TOKEN * self._tool_tokens
         # An environment's random streams go on from its reset, which may have seeded them itself.
         seed = None if self._config.environment else self._seed(self.counts.calls)
         request = Call(hosting.call, (call.name, call.arguments, most_characters), seed)
