@@ -22,7 +22,7 @@ from nemo_like.data.store.dataset import Dataset
 from nemo_like.interfaces import VALIDATION_ROWS, Models, Objective, Targets, Trainer
 from nemo_like.metrics import LOSS, Metric
 from nemo_like.rollout.groups import validation_lengths
-from nemo_like.rollout.sampling_config import SamplingConfig
+from nemo_like.rollout.sampling_config import TRUNCATED, SamplingConfig
 from nemo_like.sample import Samples, Trajectory
 
 if TYPE_CHECKING:
@@ -63,9 +63,10 @@ class DistillConfig(SamplingConfig):
     @property
     def needs(self) -> Needs:
         reverse = self.divergence == "reverse"
+        loss = Metric("val/loss", better="lower", headline="val/loss {:.4f}")
         return Needs(
             "prompts" if self.on_policy else "samples",
-            [Metric("val/loss", better="lower", headline="val/loss {:.4f}")],
+            [loss, TRUNCATED] if self.on_policy else [loss],
             self.sampling_needs if self.on_policy else None,
             teacher=TeacherNeeds(self.teacher or "", self.teacher_revision, reverse),
         )

@@ -70,6 +70,9 @@ class Needs:
     teacher: TeacherNeeds | None = None
     # Whether the starting model scores the pairs before training, for `RunContext.reference`.
     reference_logprobs: bool = False
+    # These two are only for the times of task=plan.
+    epochs: int = 1  # The updates that are made from each minibatch.
+    scored_minibatches: int = 0  # Those whose old logprobs take a pass of their own.
 
     def __post_init__(self) -> None:
         if self.rows not in (("prompts",) if self.sampling else ("samples", "pairs")):

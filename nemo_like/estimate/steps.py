@@ -58,7 +58,7 @@ def draw_steps(
     needs = config.algorithm.needs
 
     def weight(rows: NDArray) -> tuple[int, int]:
-        return lengths[rows].max(), lengths[rows].sum() + len(rows) * needs.new_tokens
+        return lengths[rows].max(), sum(map(needs.longest_sample, lengths[rows]))
 
     heaviest = max(rows_by_step, key=weight).copy()
     if len(rows_by_step) < steps_in_run:  # A later step may have the longest row.
@@ -89,8 +89,9 @@ def _of_pairs(dataset: Dataset, rows: NDArray) -> PairLengths:
 
 
 def _with_completions(prompt_lengths: NDArray, sampling: SamplingNeeds) -> BatchLengths:
-    lengths = np.repeat(prompt_lengths, sampling.group_size) + sampling.max_new_tokens
-    return BatchLengths(lengths.tolist(), [sampling.max_new_tokens] * len(lengths))
+    prompts = np.repeat(prompt_lengths, sampling.group_size)
+    rooms = list(map(sampling.room_after, prompts.tolist()))
+    return BatchLengths((prompts + rooms).tolist(), rooms)
 
 
 def read_lengths(config: Config) -> tuple[NDArray, NDArray]:
@@ -104,6 +105,12 @@ def read_lengths(config: Config) -> tuple[NDArray, NDArray]:
             f"plan.lengths={name} makes a sample of {longest} tokens, beyond "
             f"data.max_length={config.data.max_length}. Give the lengths as they will be trained, "
             "or set data.max_length=null."
+        )
+    sampling = config.algorithm.needs.sampling
+    if sampling and sampling.room_after(int(lengths.max())) < 1:
+        raise UserError(
+            f"plan.lengths={name} has a prompt of {lengths.max()} tokens, which leaves no room for "
+            f"a completion in the model's context of {sampling.max_length}. Remove it."
         )
     return lengths, target_counts
 

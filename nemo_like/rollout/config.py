@@ -13,7 +13,7 @@ from nemo_like.config.algorithm import Needs
 from nemo_like.config.fields import setting
 from nemo_like.errors import UserError
 from nemo_like.metrics import Metric
-from nemo_like.rollout.sampling_config import SamplingConfig
+from nemo_like.rollout.sampling_config import TRUNCATED, SamplingConfig
 
 _SCORING_KEYS = (
     *("rewards", "reward_weights", "format_regex", "pass_reward"),
@@ -119,6 +119,7 @@ class RolloutConfig(SamplingConfig):
     def _metrics(self) -> list[Metric]:
         metrics = [
             Metric("reward/mean", headline="reward {:.3f}"),
+            TRUNCATED,
             Metric("val/reward", better="higher", headline="val/reward {:.3f}"),
             Metric("val/accuracy", better="higher"),
         ]

@@ -6,8 +6,18 @@ from typing import Self
 from nemo_like.config.algorithm import AlgorithmConfig, SamplingNeeds
 from nemo_like.config.fields import not_a_setting, setting
 from nemo_like.errors import UserError
+from nemo_like.metrics import Metric
 
 _SHRUNK_NEW_TOKENS = 8
+
+TRUNCATED = Metric(
+    "rollout/truncated",
+    headline="cut off {:.0%}",
+    warn_at=0.9,
+    warning="{:.0%} of the completions were cut off before they ended. Raise "
+    "algorithm.max_new_tokens, or data.max_length if that is the limit. If the model never ends a "
+    "reply, check its template, or set algorithm.stop.",
+)
 
 
 @dataclass(frozen=True)

@@ -98,6 +98,9 @@ class GrpoConfig(RolloutConfig):
             frozen_models=[REFERENCE] if self.kl_coef else [],
             minibatches=self.minibatches,
             entropy=self.entropy_coef > 0,
+            epochs=self.epochs,
+            # The old logprobs of a lone first update are its new ones.
+            scored_minibatches=self.minibatches - (self.epochs == 1),
         )
 
     def for_resume(
