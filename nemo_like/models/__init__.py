@@ -6,6 +6,9 @@ which the weights (weight_index.py) and the parallel layout (layout.py) are chec
 loads its tokenizer, fingerprint.py tells it from other models, and teacher.py checks that a second
 model can run beside it.
 
+derived.py keeps the models that are made from another: vocabulary.py adds tokens, and
+adapter_folder.py and peft_merge.py merge a PEFT adapter into its base.
+
 weight_files.py reads slices of the weights by the model's own names. It finds them through
 headers.py (what the files hold), quantisation.py (FP8 and MXFP4), stored_names.py (transformers'
 renamings) and placement.py (stacked experts and other layouts).

@@ -13,43 +13,31 @@ from pathlib import Path
 from typing import Any
 
 from transformers import GenerationConfig, PreTrainedTokenizerBase, PreTrainedTokenizerFast
-from transformers.dynamic_module_utils import get_relative_import_files
 
 from nemo_like.models.files import (
     CHAT_TEMPLATE,
     CONFIG,
     GENERATION_CONFIG,
-    PROCESSOR_FILES,
+    NAMED_TEMPLATES,
     PROCESSOR_TEMPLATE,
+    SPECIAL_TOKENS,
     TOKENIZER,
     TOKENIZER_CONFIG,
     as_id_list,
+    carried_files,
     edit_config,
     edit_json,
+    local_modules,
     read_json,
+    remove_quantisation,
     write_json,
 )
 from nemo_like.models.skeleton import text_config
 from nemo_like.models.source import ModelSource
 from nemo_like.models.tensor_list import list_tensors, write_tensor_list
-from nemo_like.models.tokenizer import names_wrong_class
+from nemo_like.models.tokenizer import names_wrong_class, vocabulary_files
 
 UNTRAINED = "untrained.json"  # It has the digest of the untrained tensors, if there are any.
-_NAMED_TEMPLATES = "additional_chat_templates"
-_SPECIAL_TOKENS = "special_tokens_map.json"
-_TOKENIZER_FILES = (
-    TOKENIZER,
-    TOKENIZER_CONFIG,
-    _SPECIAL_TOKENS,
-    "tokenizer.*.json",
-    "added_tokens.json",
-    "*.model",
-    "tokenizer.model.*",
-    "*.tiktoken",
-    "vocab.json",
-    "vocab.txt",
-    "merges.txt",
-)
 
 Templates = str | dict[str, str] | None  # One chat template, or several by name.
 
@@ -70,16 +58,16 @@ def write_description(
         shutil.copyfile(source.folder / name, folder / name)
     shutil.copyfile(source.folder / CONFIG, folder / CONFIG)
     _declare_tying(folder, source)
-    _remove_quantisation(folder)
+    remove_quantisation(folder)
     _remove_missing_code(folder)
     _write_generation_config(folder, source.generation_settings())
     _set_stop_ids(folder, stop_ids, end_of_turn)
 
     tokenizer = source.shared_tokenizer
     if tokenizer is not None:
-        for name in tokenizer.vocab_files_names.values():  # Remote code names its own files.
-            if (source.folder / name).is_file() and not (folder / name).exists():
-                shutil.copyfile(source.folder / name, folder / Path(name).name)
+        for name in vocabulary_files(tokenizer, source.folder):
+            if not (folder / name).exists():
+                shutil.copyfile(source.folder / name, folder / name)
         _edit_tokenizer(folder, tokenizer, chat_template or tokenizer.chat_template, end_of_turn)
     write_tensor_list(folder, list_tensors(source.weight_index, source.architecture))
     if source.untrained_digest:
@@ -96,15 +84,6 @@ def _declare_tying(folder: Path, source: ModelSource) -> None:
     for config in (source.hf_config, text_config(source.hf_config)):
         if bool(getattr(config, "tie_word_embeddings", tied)) != tied:
             edit_config(folder, tie_word_embeddings=tied)
-
-
-def _remove_quantisation(folder: Path) -> None:
-    """Quantised weights are trained, and exported, as ordinary ones."""
-    config = read_json(folder / CONFIG)
-    levels = [config, config.get("text_config") or {}]
-    removed = [level.pop("quantization_config", None) for level in levels]
-    if any(removed):
-        write_json(folder / CONFIG, config)
 
 
 def _remove_missing_code(folder: Path) -> None:
@@ -125,13 +104,8 @@ def _remove_missing_code(folder: Path) -> None:
 
 def _has_code(folder: Path, entry: object) -> bool:
     """A tokenizer's entry names a slow class and a fast one, and the last is the one in use."""
-    modules = _local_modules(entry)
+    modules = local_modules(entry)
     return not modules or (folder / f"{modules[-1]}.py").is_file()
-
-
-def _local_modules(classes: object) -> list[str]:
-    """The modules that `auto_map`, or an entry of it, names. Not those of other repositories."""
-    return re.findall(r'"(\w+)\.\w+"', json.dumps(classes))
 
 
 def _write_generation_config(folder: Path, settings: dict[str, Any]) -> None:
@@ -180,22 +154,6 @@ def _eos_ids_in_config(folder: Path) -> list[int]:
     return as_id_list(read_json(folder / CONFIG).get("eos_token_id"))
 
 
-def carried_files(folder: Path) -> list[str]:
-    """The names of a model's tokenizer and processor files, and of the code that they name."""
-    paths: list[Path] = []
-    for pattern in [*_TOKENIZER_FILES, *PROCESSOR_FILES]:
-        paths += folder.glob(pattern)
-    if not (folder / TOKENIZER).exists():
-        # Only as a last resort, because a tokenizer that reads this file ignores chat templates.
-        paths.append(folder / "tekken.json")
-    for settings in (CONFIG, TOKENIZER_CONFIG):
-        classes = read_json(folder / settings, missing_ok=True).get("auto_map")
-        for module in _local_modules(classes):
-            if (code := folder / f"{module}.py").is_file():
-                paths += [code, *map(Path, get_relative_import_files(code))]
-    return sorted({path.name for path in paths if path.is_file() and path.parent == folder})
-
-
 def _generation_settings_in_config(folder: Path) -> dict[str, Any]:
     """transformers reads these only from a model without the generation_config.json that we add."""
     keys = GenerationConfig().to_dict().keys() - {"transformers_version", "_from_model_config"}
@@ -229,8 +187,8 @@ def _edit_tokenizer(
         if read_json(folder / GENERATION_CONFIG).get("pad_token_id") is None:
             edit_json(folder / GENERATION_CONFIG, pad_token_id=tokenizer.convert_tokens_to_ids(pad))
     edit_json(folder / TOKENIZER_CONFIG, **tokens)
-    if (folder / _SPECIAL_TOKENS).exists():
-        edit_json(folder / _SPECIAL_TOKENS, **tokens)
+    if (folder / SPECIAL_TOKENS).exists():
+        edit_json(folder / SPECIAL_TOKENS, **tokens)
     if names_wrong_class(folder):
         _use_generic_class(folder)
 
@@ -256,7 +214,7 @@ def _write_templates(folder: Path, templates: dict[str, str]) -> None:
     for name, template in templates.items():
         path = folder / CHAT_TEMPLATE
         if name != "default":
-            path = folder / _NAMED_TEMPLATES / f"{Path(name).name}.jinja"
+            path = folder / NAMED_TEMPLATES / f"{Path(name).name}.jinja"
         path.parent.mkdir(exist_ok=True)
         path.write_text(template, encoding="utf-8")
 

@@ -6,7 +6,6 @@ each holds one at a time.
 
 import copy
 import math
-import shutil
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from pathlib import Path
@@ -19,12 +18,20 @@ from safetensors.torch import save_file
 from nemo_like import heartbeat
 from nemo_like.errors import UserError
 from nemo_like.models.families import EMBEDDING
-from nemo_like.models.files import CONFIG, WEIGHTS_INDEX, read_json, write_json
+from nemo_like.models.files import (
+    CONFIG,
+    MERGE_REPORT,
+    WEIGHTS_INDEX,
+    copy_files,
+    read_json,
+    write_json,
+)
 from nemo_like.models.headers import DTYPES, read_headers
 from nemo_like.models.tensor_list import ListedTensor, TensorList, read_tensor_list
 
 EXPORTED_ADAPTER_CONFIG = "adapter/adapter_config.json"
 EXPORTED_ADAPTER_WEIGHTS = "adapter/adapter_model.safetensors"
+EXPORTED_BASE = "base"
 _DTYPE_NAMES = {"bf16": "bfloat16", "fp16": "float16", "fp32": "float32"}
 _DTYPE_KEYS = ("torch_dtype", "dtype")
 
@@ -128,12 +135,6 @@ def declare_dtype(folder: Path, tensors: ExportedTensors) -> None:
         write_json(folder / CONFIG, declared)
 
 
-def copy_files(source: Path, names: list[str], target: Path) -> None:
-    for name in names:
-        (target / name).parent.mkdir(parents=True, exist_ok=True)
-        shutil.copyfile(source / name, target / name)
-
-
 def write_adapter(folder: Path, adapters: dict[str, torch.Tensor], config: dict[str, Any]) -> None:
     """Add adapter/ to a folder that so far holds only a description, and give it a copy of that.
 
@@ -145,3 +146,12 @@ def write_adapter(folder: Path, adapters: dict[str, torch.Tensor], config: dict[
     tensors = {f"base_model.model.{name}": tensor for name, tensor in adapters.items()}
     save_file(tensors, folder / EXPORTED_ADAPTER_WEIGHTS, metadata={"format": "pt"})
     write_json(folder / EXPORTED_ADAPTER_CONFIG, config)
+
+
+def write_base(folder: Path, base: Path, rank: int, ranks: int) -> None:
+    """Add this rank's share of base/, for adapters whose base is otherwise only in the cache."""
+    names = sorted(str(path.relative_to(base)) for path in base.rglob("*") if path.is_file())
+    for name in names[rank::ranks]:
+        if name != MERGE_REPORT:
+            copy_files(base, [name], folder / EXPORTED_BASE)
+            heartbeat.beat()

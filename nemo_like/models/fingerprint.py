@@ -9,6 +9,7 @@ theirs under either implementation, so that a run can change from one to the oth
 import hashlib
 import json
 import os
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from functools import partial
@@ -22,6 +23,7 @@ from transformers import PreTrainedConfig
 
 from nemo_like.errors import UserError
 from nemo_like.models.architecture import Architecture
+from nemo_like.models.derived import Derivation
 from nemo_like.models.families import MegatronArchitecture, read_architecture
 from nemo_like.models.files import CONFIG, read_json
 from nemo_like.models.weight_files import WeightFiles
@@ -58,7 +60,7 @@ def fingerprint(
     config: PreTrainedConfig, model: Architecture, index: WeightIndex, cache_dir: Path | None
 ) -> str:
     """A hash of the settings and of every byte of every tensor."""
-    digests = _digests(index, cache_dir)
+    digests = _digests(index.paths, cache_dir)
     if family := _as_family(config, model, index):
         parts = _family_parts(config.rope_parameters, *family, digests)
     else:
@@ -75,14 +77,22 @@ def stored_digest(index: WeightIndex, stored_names: list[str], cache_dir: Path |
     for name in stored_names:
         quantised = index.quantised.get(name)
         names += [quantised.values, quantised.scales] if quantised else [name]
-    digests = _digests(index, cache_dir)
+    digests = _digests(index.paths, cache_dir)
     parts = [[name, index.headers[name].shape, digests[name]] for name in sorted(names)]
     return hashlib.sha256(json.dumps(parts).encode()).hexdigest()
 
 
-def _digests(index: WeightIndex, cache_dir: Path | None) -> dict[str, str]:
+def derived_fingerprint(derivation: Derivation) -> str:
+    """Of a model that is made from another."""
+    base = derivation.base
+    digests = _digests(derivation.tensor_files, base.cache_dir)
+    parts = [base.fingerprint(), derivation.settings, digests]
+    return _PREFIX + hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()
+
+
+def _digests(paths: Sequence[Path], cache_dir: Path | None) -> dict[str, str]:
     digests: dict[str, str] = {}
-    for path in index.paths:
+    for path in paths:
         if cache_dir is None:
             digests |= _tensor_digests(path)
         else:

@@ -22,6 +22,7 @@ from nemo_like.config.model import ModelConfig
 from nemo_like.errors import UserError
 from nemo_like.models.files import (
     ADAPTER_CONFIG,
+    ADAPTER_WEIGHTS,
     CONFIG,
     GENERATION_CONFIG,
     PROCESSOR_FILES,
@@ -99,17 +100,17 @@ class HubModel:
             # snapshot_download could resolve the revision too, but gives up at the first 429.
             folder = self._cached_config_folder() or self._fetch(CONFIG).parent
         except errors.RemoteEntryNotFoundError:
-            return self._fetch(ADAPTER_CONFIG).parent  # The caller explains what that is.
-        patterns = list(_SMALL_FILES)
-        if self.weights:
-            require_readable_weights(read_json(folder / CONFIG))  # Before a long download.
+            folder = self._fetch(ADAPTER_CONFIG).parent
+        patterns = [*_SMALL_FILES, ADAPTER_WEIGHTS]  # Those also tell the vocabulary's size.
+        if self.weights:  # Some are refused, before a long download.
+            require_readable_weights(read_json(folder / CONFIG, missing_ok=True))
             patterns.append("model*.safetensors")
         if self.config.trust_remote_code:
             patterns.append("*.py")
         snapshot_download(name, revision=folder.name, allow_patterns=patterns, cache_dir=self.cache)
         # If the hub did not list the files, snapshot_download returns quietly, but this raises.
         get_cached_repo_tree(name, revision=folder.name, cache_dir=self.cache)
-        if self.weights and not has_weights(folder):  # The index names shards in another way.
+        if self.weights and not _has_own_weights(folder):  # The index names them in another way.
             shards = [str(path.relative_to(folder)) for path in weight_paths(folder)]
             snapshot_download(
                 name, revision=folder.name, allow_patterns=shards, cache_dir=self.cache
@@ -123,8 +124,11 @@ class HubModel:
         )
 
     def _cached_config_folder(self) -> Path | None:
-        path = try_to_load_from_cache(self.config.name, CONFIG, self.cache, self.config.revision)
-        return Path(path).parent if isinstance(path, str) else None
+        for file in (CONFIG, ADAPTER_CONFIG):
+            path = try_to_load_from_cache(self.config.name, file, self.cache, self.config.revision)
+            if isinstance(path, str):
+                return Path(path).parent
+        return None
 
     def _cached_with_tokenizer(self) -> Path | None:
         folder = self._cached(also_needed=PROCESSOR_FILES)
@@ -137,9 +141,9 @@ class HubModel:
     def _cached(self, also_needed: Sequence[str] = ()) -> Path | None:
         """None if the cache lacks the config, the wanted weights, or a part of the tokenizer."""
         folder = self._cached_config_folder()
-        if folder is None or (self.weights and not has_weights(folder)):
+        if folder is None or (self.weights and not _has_own_weights(folder)):
             return None
-        needed = [CONFIG, *also_needed]
+        needed = [CONFIG, ADAPTER_CONFIG, ADAPTER_WEIGHTS, *also_needed]
         if self.weights or has_tokenizer(folder):
             needed.append(GENERATION_CONFIG)
         if has_tokenizer(folder):
@@ -179,6 +183,12 @@ class HubModel:
                 "run task=prepare on one that has it, or give a local folder."
             )
         return UserError(f"model.name={name} {cure}")
+
+
+def _has_own_weights(folder: Path) -> bool:
+    if (folder / ADAPTER_CONFIG).exists():
+        return (folder / ADAPTER_WEIGHTS).exists()
+    return has_weights(folder)
 
 
 def _lacks_processor(folder: Path) -> bool:

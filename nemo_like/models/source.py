@@ -3,6 +3,7 @@
 Everything that can be wrong with a model is found when it is opened, before any weights load.
 """
 
+import re
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -15,16 +16,31 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_N
 
 from nemo_like.config.model import ModelConfig
 from nemo_like.errors import UserError
+from nemo_like.models.adapter_folder import AdapterFolder, merge, read_adapter
 from nemo_like.models.architecture import Architecture
+from nemo_like.models.derived import Derivation
 from nemo_like.models.families import read_architecture
-from nemo_like.models.files import ADAPTER_CONFIG, CONFIG, GENERATION_CONFIG, as_id_list, read_json
-from nemo_like.models.fingerprint import fingerprint, has_fingerprint, stored_digest
+from nemo_like.models.files import (
+    ADAPTER_CONFIG,
+    CONFIG,
+    GENERATION_CONFIG,
+    MERGE_REPORT,
+    as_id_list,
+    read_json,
+)
+from nemo_like.models.fingerprint import (
+    derived_fingerprint,
+    fingerprint,
+    has_fingerprint,
+    stored_digest,
+)
 from nemo_like.models.hub import HubModel
 from nemo_like.models.skeleton import text_config
 from nemo_like.models.structure import read_structure
 from nemo_like.models.tensor_list import list_tensors
 from nemo_like.models.tiny import tiny_model
 from nemo_like.models.tokenizer import has_tokenizer, load_tokenizer
+from nemo_like.models.vocabulary import add_tokens
 from nemo_like.models.weight_files import WeightFiles
 from nemo_like.models.weight_index import WeightIndex, index_weights, require_readable_weights
 
@@ -43,6 +59,8 @@ class ModelSource:
     trust_remote_code: bool = False
     commit: str | None = None  # Only a hub model has one.
     cache_dir: Path | None = None
+    local_path: str | None = None  # `name` as an absolute path, if it is a folder's.
+    derivation: Derivation | None = None  # If `folder` is one that we have made, in the cache.
 
     def tokenizer(self) -> PreTrainedTokenizerBase | None:
         """Load a tokenizer, which the caller may change.
@@ -67,7 +85,20 @@ class ModelSource:
     @property
     def locator(self) -> str:
         """A name that finds this model from any working directory."""
-        return str(self.folder) if Path(self.name).expanduser().exists() else self.name
+        return self.local_path or self.name
+
+    @property
+    def merged(self) -> "ModelSource | None":
+        """If model.name is an adapter: the model that merging it gave, before any added tokens."""
+        if self.derivation is None:
+            return None
+        return self if self.derivation.tensor_files else self.derivation.base.merged
+
+    def share_lost_in_bf16(self) -> float | None:
+        """How much of a merged adapter's update is lost when the weights are rounded to bf16."""
+        if self.merged is None:
+            return None
+        return read_json(self.merged.folder / MERGE_REPORT)["lost_in_bf16"]
 
     def generation_settings(self) -> dict[str, Any]:
         return read_json(self.folder / GENERATION_CONFIG, missing_ok=True)
@@ -88,6 +119,8 @@ class ModelSource:
 
     def fingerprint(self) -> str:
         """Tells models apart by their settings and every byte of their tensors."""
+        if self.derivation is not None:
+            return derived_fingerprint(self.derivation)
         return fingerprint(self.hf_config, self.architecture, self.weight_index, self.cache_dir)
 
     @cached_property
@@ -99,6 +132,8 @@ class ModelSource:
 
     def matches(self, saved: str) -> bool:
         """Whether this is the model whose fingerprint a checkpoint, of any format, holds."""
+        if self.derivation is not None:
+            return saved == self.fingerprint()
         index = self.weight_index
         return has_fingerprint(saved, self.hf_config, self.architecture, index, self.cache_dir)
 
@@ -107,23 +142,76 @@ def open_model(
     config: ModelConfig, cache_dir: Path, *, weights: bool, hub_cache: Path | None = None
 ) -> ModelSource:
     """Find and check the model. Its weights are downloaded and checked only if `weights` is set."""
+    folder, commit = _find_folder(config, cache_dir, weights, hub_cache)
+    local_path = str(folder) if Path(config.name).expanduser().exists() else None
+
+    def opened(folder: Path, derivation: Derivation | None = None) -> ModelSource:
+        hf_config = _read_config(config.name, folder)
+        source = ModelSource(
+            name=config.name,
+            folder=folder,
+            hf_config=hf_config,
+            architecture=_read_architecture(hf_config, config.implementation),
+            trust_remote_code=config.trust_remote_code,
+            commit=commit,
+            cache_dir=cache_dir,
+            local_path=local_path,
+            derivation=derivation,
+        )
+        return _with_checked_weights(source) if weights else source
+
+    if (folder / ADAPTER_CONFIG).exists():
+        adapter = read_adapter(config.name, folder)
+        base = _open_base(adapter, config, cache_dir, weights, hub_cache)
+        source = opened(*merge(adapter, base, weights))
+    else:
+        source = opened(folder)
+    if not config.add_tokens:
+        return source
+    source = opened(*add_tokens(source, config.add_tokens, weights))
+    assert source.shared_tokenizer is not None
+    ids = source.shared_tokenizer.convert_tokens_to_ids(config.add_tokens)
+    return replace(source, architecture=replace(source.architecture, added_tokens=tuple(ids)))
+
+
+def _find_folder(
+    config: ModelConfig, cache_dir: Path, weights: bool, hub_cache: Path | None
+) -> tuple[Path, str | None]:
+    """The folder that `config` names and, if it is from the hub, its commit."""
     folder = _local_folder(config.name, cache_dir)
-    commit = None
     if folder is None:
         folder = HubModel(config, weights, hub_cache).snapshot()
-        commit = folder.name
-    elif config.revision is not None:
+        return folder, folder.name
+    if config.revision is not None:
         raise UserError(
             f"model.revision={config.revision} chooses a commit on the hub, but "
             f"model.name={config.name} is a local model. Remove the one or change the other."
         )
-    _refuse_adapter(config.name, folder)
-    hf_config = _read_config(config.name, folder)
-    architecture = _read_architecture(hf_config, config.implementation)
-    source = ModelSource(
-        config.name, folder, hf_config, architecture, config.trust_remote_code, commit, cache_dir
-    )
-    return _with_checked_weights(source) if weights else source
+    return folder, None
+
+
+def _open_base(
+    adapter: AdapterFolder,
+    config: ModelConfig,
+    cache_dir: Path,
+    weights: bool,
+    hub_cache: Path | None,
+) -> ModelSource:
+    name = adapter.settings["base_model_name_or_path"]
+    is_local = Path(name).expanduser().exists()  # PEFT then ignores the revision.
+    revision = None if is_local else adapter.settings.get("revision")
+    config = replace(config, name=name, revision=revision, add_tokens=[])
+    try:
+        folder, _ = _find_folder(config, cache_dir, False, hub_cache)
+        if (folder / ADAPTER_CONFIG).exists():
+            raise UserError("it is an adapter too. Merge that one with PEFT.")
+        return open_model(config, cache_dir, weights=weights, hub_cache=hub_cache)
+    except UserError as error:
+        cause = re.sub(r"model\.name(=|: )|model\.(?=revision)", "", str(error))
+        raise adapter.refusal(
+            f"its base {name} cannot be opened: {cause} The base is named by "
+            f"base_model_name_or_path in {adapter.folder / ADAPTER_CONFIG}."
+        ) from None
 
 
 def _with_checked_weights(source: ModelSource) -> ModelSource:
@@ -157,18 +245,6 @@ def _local_folder(name: str, cache_dir: Path) -> Path | None:
             "Give a Hugging Face model folder, or a hub name such as org/model."
         )
     return None
-
-
-def _refuse_adapter(name: str, folder: Path) -> None:
-    """This holds beside whole weights too: transformers would apply the adapter, and we do not."""
-    if not (folder / ADAPTER_CONFIG).exists():
-        return
-    base = read_json(folder / ADAPTER_CONFIG).get("base_model_name_or_path") or "its base model"
-    raise UserError(
-        f"model.name={name} holds a PEFT adapter for {base} ({ADAPTER_CONFIG}), and training "
-        "starts from a whole model. Give the merged model: a run's hf/ folder, or what PEFT's "
-        "merge_and_unload() and save_pretrained() write to an empty folder."
-    )
 
 
 def _read_config(name: str, folder: Path) -> PreTrainedConfig:

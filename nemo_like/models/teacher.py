@@ -45,6 +45,12 @@ def require_same_tokens(other: ModelSource, policy: ModelSource) -> None:
     differing = tokenizers[0].get_vocab().items() ^ tokenizers[1].get_vocab().items()
     if ids := {index for _, index in differing}:
         first = min(ids)
+        if ids <= set(policy.architecture.added_tokens):
+            raise UserError(
+                f"{other.name} does not have the tokens of model.add_tokens, such as "
+                f"{_token(policy, first)}, so it cannot teach them. First train it with the same "
+                "list, or remove model.add_tokens."
+            )
         raise UserError(
             f"{other.name} has other tokens than {policy.name}, at {len(ids):,} id(s). Id {first} "
             f"is {_token(other, first)} in the one and {_token(policy, first)} in the other. Use "

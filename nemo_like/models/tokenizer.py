@@ -81,6 +81,12 @@ def _from_tokenizer_json(folder: Path) -> PreTrainedTokenizerBase:
     return tokenizer
 
 
+def vocabulary_files(tokenizer: PreTrainedTokenizerBase, folder: Path) -> list[str]:
+    """The files that the tokenizer's class reads. Remote code names its own."""
+    names = [Path(name).name for name in tokenizer.vocab_files_names.values()]
+    return [name for name in names if (folder / name).is_file()]
+
+
 def names_wrong_class(folder: Path) -> bool:
     """Whether a byte-level tokenizer is declared as Llama's, which marks spaces in another way."""
     path = folder / TOKENIZER

@@ -85,6 +85,8 @@ def finish_files(folder: Path) -> None:
     """
     mode = folder.stat().st_mode & 0o666  # The umask has acted on the folder's mode.
     for path in folder.rglob("*"):
+        if path.is_symlink():  # What it points to is not ours.
+            continue
         if path.is_file() and path.stat().st_mode & 0o666 != mode:
             with suppress(PermissionError):  # Some file systems set all modes themselves.
                 path.chmod(mode)

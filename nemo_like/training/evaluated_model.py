@@ -87,6 +87,7 @@ def _within_run(config: Config) -> tuple[Config, EvaluatedModel]:
     checkpoint = choose_checkpoint(config)
     run_dir = Path(config.run_dir or checkpoint.parent.parent).expanduser()
     saved = read_state(checkpoint)
+    config = _with_tokens_of_run(config, saved)
     scores_named_model = _scores_named_model(config, saved)
     config = _with_settings_of_run(config, saved)
     check(config)
@@ -116,10 +117,22 @@ def _within_run(config: Config) -> tuple[Config, EvaluatedModel]:
         return config, replace(model, adapters=checkpoint)
 
     folder = _exported(checkpoint, saved.step, run_dir, config).absolute()
-    config = with_settings(config, {"model.name": str(folder), "model.revision": None})
+    model_keys = {"model.name": str(folder), "model.revision": None, "model.add_tokens": []}
+    config = with_settings(config, model_keys)
     if "data.template" not in config.given:  # The export has it, and its file may be gone.
         config = with_settings(config, {"data.template": None})
     return config, model
+
+
+def _with_tokens_of_run(config: Config, saved: RunState) -> Config:
+    """The run's data and template may spell the tokens that it added."""
+    tokens = saved.settings.get("model.add_tokens", [])
+    if "model.add_tokens" in config.given and config.model.add_tokens != tokens:
+        raise UserError(
+            f"model.add_tokens={config.model.add_tokens} is not the run's list, which is {tokens}. "
+            "Leave it out."
+        )
+    return with_settings(config, {"model.add_tokens": tokens})
 
 
 def _scores_named_model(config: Config, saved: RunState) -> bool:

@@ -85,6 +85,8 @@ def prepare_job(requested: Config) -> Job:
     data = DataFacts.of_corpus(corpus, requested.trainer.batch_size)
 
     config = resolve(requested, Facts(machine, model, data, teacher_model))
+    for opened in filter(None, [source, teacher]):
+        _announce_merge(opened, config.precision)
     worst_case = WorstCase.of(config.algorithm.needs, data)
     return Job(config, source, corpus, make_planner(config, model), worst_case, teacher)
 
@@ -98,6 +100,28 @@ def _announce_weights(index: WeightIndex) -> None:
             "export copies them from the source.",
             len(carried),
             ", ".join(index.placement.carried_modules()),
+        )
+
+
+def _announce_merge(source: ModelSource, precision: str) -> None:
+    merged, lost = source.merged, source.share_lost_in_bf16()
+    if merged is None or merged.derivation is None:
+        return
+    base = merged.derivation.base
+    logger.info("%s is an adapter, and is merged into %s in fp32.", source.name, base.name)
+    if precision == "bf16" and lost:
+        logger.info(
+            "Computing in bf16 rounds the merged weights, which puts an error of %.0f%% into the "
+            "adapter's update of the median tensor. precision=fp32 has none.",
+            100 * lost,
+        )
+    carried = len(base.weight_index.placement.carried)
+    if left_out := carried - len(merged.weight_index.placement.carried):
+        logger.info(
+            "PEFT's model lacks %d tensors of %s that are no part of the text model, so an export "
+            "lacks them too.",
+            left_out,
+            base.name,
         )
 
 
