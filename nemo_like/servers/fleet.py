@@ -144,4 +144,5 @@ class Fleet:
             key=self._key,
             private_dir=private_dir,
             options=self.config.options or {},
+            longest_sample=self._longest_sample,
         )
