@@ -63,7 +63,7 @@ def read_adapter(name: str, folder: Path) -> AdapterFolder:
         raise adapter.refusal(f"names no base. Set base_model_name_or_path in {ADAPTER_CONFIG}.")
     if not (folder / ADAPTER_WEIGHTS).is_file():
         raise adapter.refusal(
-            f"has no {ADAPTER_WEIGHTS}. If it has a .bin file, load that with PEFT and save it again."
+            f"has no {ADAPTER_WEIGHTS}. If it has a .bin file, load and save that with PEFT."
         )
     if settings.get("task_type") not in (None, "CAUSAL_LM"):
         raise adapter.refusal(f"has task_type={settings['task_type']}. Use one for CAUSAL_LM.")
@@ -104,7 +104,7 @@ def _write(adapter: AdapterFolder, base: "ModelSource", weights: bool, folder: P
 
 
 def _write_settings(adapter: AdapterFolder, base: "ModelSource", folder: Path) -> int:
-    """The adapter's files win over the base's. Returns the length of its tokenizer, if it has one."""
+    """The adapter's files win over the base's. Returns the length of its tokenizer, or 0."""
     from_base = settings_files(base.folder)
     from_adapter = [name for name in settings_files(adapter.folder) if name != CONFIG]
     token_count = 0

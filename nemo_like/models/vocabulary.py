@@ -211,7 +211,7 @@ def _stored_tables(base: "ModelSource", names: list[str]) -> list[str]:
 
 
 def _with_mean_rows(table: Tensor, size: int, new_ids: list[int]) -> Tensor:
-    """transformers adds noise of 0.00003 standard deviations to the mean. Without it, runs repeat."""
+    """transformers also starts them at the mean, with noise of 0.00003 standard deviations."""
     total: Any = 0.0
     for rows in table.split(_ROWS_AT_ONCE):  # numpy adds the rows in the same order on every CPU.
         total += rows.float().numpy().sum(axis=0, dtype=np.float64)
