@@ -8,7 +8,9 @@ from concurrent.futures import ThreadPoolExecutor
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import urlsplit
 
+import peft
 import pytest
+import torch
 from huggingface_hub import constants, hf_api, snapshot_download
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
@@ -218,5 +220,25 @@ def test_refusals_name_their_cause(fetch, hub):
     with pytest.raises(UserError, match=r"is gated\. .*hf auth login"):
         fetch()
     hub.commits[NEW] = {"adapter_config.json": b'{"base_model_name_or_path": "org/base"}'}
-    with pytest.raises(UserError, match="adapter for org/base"):
+    with pytest.raises(UserError, match=r"is a PEFT adapter, and has no adapter_model"):
         fetch()
+
+
+@pytest.mark.parametrize("other_files", [[], ["config.json"]])
+def test_an_adapter_on_the_hub_gets_the_revision_of_its_base(fetch, hub, tmp_path, other_files):
+    base = AutoModelForCausalLM.from_pretrained(NAME, revision="v1", cache_dir=tmp_path / "other")
+    config = peft.LoraConfig(init_lora_weights=False, task_type="CAUSAL_LM")
+    adapted = peft.get_peft_model(base, config, revision="v1")
+    adapted.save_pretrained(tmp_path / "adapter", save_embedding_layers=False)
+    files = {path.name: path.read_bytes() for path in (tmp_path / "adapter").iterdir()}
+    commit = "c" * 40
+    hub.commits[commit] = files | {name: hub.commits[NEW][name] for name in other_files}
+    hub.refs["tuned"] = commit
+    hub.requests.clear()
+
+    assert contents(fetch(weights=False, revision="tuned")) == (1, OLD, commit)
+    assert not any("/model-0" in path for _, path in hub.requests)
+    source, ids = fetch(revision="tuned"), torch.arange(9)[None]
+    torch.testing.assert_close(reference.load(source.folder)(ids).logits, adapted(ids).logits)
+    hub.refusals += [(403, "GatedRepo")] * 9  # The cache is enough now.
+    assert fetch(revision="tuned").folder == source.folder

@@ -207,13 +207,14 @@ def test_a_sentencepiece_model_is_enough(folder, family, kind, settings):
 
 
 @pytest.mark.parametrize(
-    "removed", [["config.json", "model.safetensors"], ["model.safetensors"], []]
+    ("removed", "message"),
+    [([], "a whole model too"), (["model.safetensors"], r"no adapter_model\.safetensors")],
 )
-def test_an_adapter_is_named_as_the_cause(folder, removed):
+def test_an_adapter_needs_its_own_weights_and_no_others(folder, removed, message):
     (folder / "adapter_config.json").write_text('{"base_model_name_or_path": "org/base"}')
     for name in removed:
         (folder / name).unlink()
-    with pytest.raises(UserError, match=r"adapter for org/base.*merged model"):
+    with pytest.raises(UserError, match=message):
         opened(folder)
 
 
