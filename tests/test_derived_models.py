@@ -36,7 +36,9 @@ def make_base(folder, model_type="llama", **changes):
 
 
 def opened(folder, weights=True, **settings):
-    return open_model(ModelConfig(str(folder), **settings), folder.parent / "cache", weights=weights)
+    return open_model(
+        ModelConfig(str(folder), **settings), folder.parent / "cache", weights=weights
+    )
 
 
 @pytest.fixture

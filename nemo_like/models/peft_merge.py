@@ -10,10 +10,12 @@ import warnings
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+import peft
 import psutil
 import torch
-from peft import PeftModel
+from peft import PeftConfig, PeftModel
 from peft.tuners.tuners_utils import BaseTunerLayer
+from peft.utils import AuxiliaryTrainingWrapper
 from torch import Tensor, nn
 from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, PreTrainedModel
 
@@ -42,12 +44,14 @@ _TOLERANCE = 1e-3  # Of the logits' norm. Rounding in fp32 gives about a thousan
 
 def write_merged(adapter: AdapterFolder, base: "ModelSource", vocab: int, folder: Path) -> None:
     """Add the weights to a folder that has the merged model's other files."""
-    skeleton, other_names = _adapted_model(adapter, base)
+    skeleton, spare_names = _adapted_model(adapter, base)
     _require_memory(adapter, skeleton)
     with one_thread(), quiet_transformers(), warnings.catch_warnings(), torch.no_grad():
         warnings.simplefilter("ignore")  # What PEFT warns of is checked here.
         try:
-            adapted = _load(adapter, base, skeleton, vocab, other_names)
+            _require_known_settings(adapter)
+            adapted = _load(adapter, base, skeleton, vocab)
+            _require_all_tensors(adapter, adapted, spare_names)
             model, lost_in_bf16 = _merge(adapter, adapted)
         except UserError:
             raise
@@ -88,13 +92,9 @@ def _require_memory(adapter: AdapterFolder, skeleton: PreTrainedModel) -> None:
 
 
 def _load(
-    adapter: AdapterFolder,
-    base: "ModelSource",
-    skeleton: PreTrainedModel,
-    vocab: int,
-    other_names: set[str],
+    adapter: AdapterFolder, base: "ModelSource", skeleton: PreTrainedModel, vocab: int
 ) -> PeftModel:
-    """As AutoPeftModelForCausalLM loads it, but each tensor must find its place."""
+    """As AutoPeftModelForCausalLM loads it, but in fp32, and from the folder that we checked."""
     config = copy.deepcopy(skeleton.config)
     for part in (base.hf_config, text_config(base.hf_config)):
         if settings := getattr(part, "quantization_config", None):
@@ -111,16 +111,37 @@ def _load(
         if vocab != base.architecture.vocab:
             model.resize_token_embeddings(vocab)
         adapted = PeftModel.from_pretrained(model, adapter.folder, torch_device="cpu")
-    report = adapted.load_adapter(adapter.folder, "default", torch_device="cpu")  # For the report.
-    stray = [name for name in report.unexpected_keys if _as_saved(name) not in other_names]
+    return adapted.eval()
+
+
+def _require_known_settings(adapter: AdapterFolder) -> None:
+    """PEFT would ignore those that a later version of it has written."""
+    known = vars(PeftConfig.from_pretrained(adapter.folder))
+    for key, value in adapter.settings.items():
+        if value and key not in known:
+            raise adapter.refusal(
+                f"has {key}={value}, which PEFT {peft.__version__} does not know. Upgrade PEFT, or "
+                f"remove the setting from {ADAPTER_CONFIG} if it does not change the model."
+            )
+
+
+def _require_all_tensors(adapter: AdapterFolder, adapted: PeftModel, spare: set[str]) -> None:
+    """PEFT would go on with a part of the adapter. Only loading it again gives the list."""
+    report = adapted.load_adapter(adapter.folder, "default", torch_device="cpu")
+    # PEFT saves a resized table a second time, with all that its wrapper holds, and reads neither.
+    wrappers: tuple[str, ...] = ()
+    for name, module in adapted.named_modules():
+        if isinstance(module, AuxiliaryTrainingWrapper):
+            wrappers += (f"{name}.",)
     problems = [f"it lacks {_as_saved(name)}" for name in report.missing_keys]
-    problems += [f"{_as_saved(name)} has no place in {base.name}" for name in stray]
+    for name in map(_as_saved, report.unexpected_keys):
+        if name not in spare and not name.startswith(wrappers):
+            problems.append(f"{name} has no place in its base")
     if problems:
         raise adapter.refusal(
-            f"{problems[0]} ({len(problems)} such tensors). PEFT would go on with only a part of "
-            f"the adapter. Check the base and the target modules in {ADAPTER_CONFIG}."
+            f"{problems[0]} (one of {len(problems)} tensors that do not fit). Check the base and "
+            f"the target modules in {ADAPTER_CONFIG}."
         )
-    return adapted.eval()
 
 
 def _as_saved(name: str) -> str:
