@@ -9,12 +9,14 @@ import torch
 from safetensors.torch import load_file, save_file
 from transformers import AutoTokenizer
 
+from nemo_like.cli.arguments import with_quotes
 from nemo_like.config.model import ModelConfig
 from nemo_like.errors import UserError
 from nemo_like.models.files import edit_json
 from nemo_like.models.source import open_model
 from nemo_like.models.teacher import require_same_tokens
 from nemo_like.models.tiny import byte_tokenizer
+from nemo_like.servers.fleet import prepare_for_servers
 from tests import reference, released
 from tests.harness import compose
 
@@ -133,9 +135,15 @@ def test_tokens_need_a_tokenizer_and_a_teacher_that_has_them(base_dir, model_dir
     require_same_tokens(opened(student.folder), student)
 
 
-def test_tokens_can_be_typed_without_quotes_of_their_own():
-    from nemo_like.cli.arguments import with_quotes
+def test_servers_that_the_job_does_not_start_cannot_have_its_tokens(base_dir):
+    rollout = compose(
+        "algorithm=grpo", "rollout=sglang", "rollout.urls=[http://127.0.0.1:1]"
+    ).rollout
+    with pytest.raises(UserError, match="Let the job start its own servers"):
+        prepare_for_servers(rollout, opened(base_dir, weights=False, add_tokens=TOKENS))
 
+
+def test_tokens_can_be_typed_without_quotes_of_their_own():
     typed = with_quotes('model.add_tokens=[<|tool|>,</tool>,"[END]"]')
     assert compose(typed).model.add_tokens == ["<|tool|>", "</tool>", "[END]"]
 

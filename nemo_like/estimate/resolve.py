@@ -125,7 +125,8 @@ def _lora_tokens(config: Config, facts: Facts) -> list[int] | None:
     lora = config.lora
     if not lora.rank:
         return lora.tokens
-    tokens = sorted(set(facts.data.special_targets if lora.tokens is None else lora.tokens))
+    chosen = facts.data.special_targets if lora.tokens is None else lora.tokens
+    tokens = sorted({*chosen, *facts.model.added_tokens})  # Only the adapter can carry new rows.
     vocab = facts.model.vocab
     for token in tokens:
         if not 0 <= token < vocab:

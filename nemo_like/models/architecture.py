@@ -57,6 +57,7 @@ class Architecture(ABC):
     # With LongRoPE, a sample that is longer than this gets other frequencies at all its positions.
     rope_switch: int | None = None
     context_is_limit: bool = False  # A longer sample cannot be computed, or not reproducibly.
+    added_tokens: tuple[int, ...] = ()  # The ids of model.add_tokens.
 
     @abstractmethod
     def layer_sizes(self, index: int) -> LayerSizes: ...

@@ -36,6 +36,13 @@ def prepare_for_servers(rollout: SamplerConfig, source: ModelSource) -> None:
             f"rollout={rollout.name}: a server would keep the weights of {source.name} quantised, "
             "and could not take the trained ones. Use the model in bf16, or rollout=native."
         )
+    if rollout.urls and source.derivation is not None:
+        raise UserError(
+            "With model.add_tokens, or an adapter as model.name, the servers of rollout.urls "
+            "would have another tokenizer or other tensors than the job. Let the job start its own "
+            "servers. Or run task=prepare, copy the model that it names with `cp -rL`, and give "
+            "the copy both to the servers and as model.name, without model.add_tokens."
+        )
     if rollout.starts_servers and find_program(rollout) is None:
         raise UserError(
             f"rollout.program={rollout.program} is not found. Install the server in an environment "

@@ -5,6 +5,7 @@ without a GPU. This file chooses what to read; models/export.py writes the files
 export_folder.py decides whether a folder may take them.
 """
 
+import fnmatch
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
@@ -25,13 +26,14 @@ from nemo_like.models.adapters import adapter_shapes, merge_adapter, peft_adapte
 from nemo_like.models.description import UNTRAINED, read_untrained_digest, upgrade_description
 from nemo_like.models.export import (
     EXPORTED_ADAPTER_CONFIG,
+    EXPORTED_BASE,
     ExportedTensors,
-    copy_files,
     declare_dtype,
     write_adapter,
+    write_base,
     write_weights,
 )
-from nemo_like.models.files import CHAT_TEMPLATE, CONFIG
+from nemo_like.models.files import CHAT_TEMPLATE, CONFIG, copy_files
 from nemo_like.models.headers import Region
 from nemo_like.models.source import ModelSource
 from nemo_like.models.stored_layout import ReadTrained, StoredLayout
@@ -114,7 +116,7 @@ def is_export_of(checkpoint: Path, folder: Path, config: ExportConfig) -> bool:
 
 
 def _shard_names(folder: Path) -> list[str]:
-    return [name for name in read_record(folder)["files"] if Path(name).match("model*.safetensors")]
+    return fnmatch.filter(read_record(folder)["files"], "model*.safetensors")
 
 
 def export(checkpoint: Path, folder: Path, config: Config, *, again: bool = False) -> None:
@@ -145,11 +147,11 @@ def _export(checkpoint: Path, folder: Path, config: Config, again: bool) -> None
             own_rank() == 0 and not again and is_export_of(checkpoint, folder, config.export)
         )
         if not from_all_ranks(is_current)[0]:
-            _write(staging_dir, checkpoint, state, config)
+            _write(staging_dir, folder, checkpoint, state, config)
 
 
-def _write(folder: Path, checkpoint: Path, state: RunState, config: Config) -> None:
-    """The ranks share the shards out, and each holds one at a time."""
+def _write(folder: Path, final: Path, checkpoint: Path, state: RunState, config: Config) -> None:
+    """The ranks share the shards out, and each holds one at a time. `folder` becomes `final`."""
     tensors = _exported_tensors(checkpoint, config.export)
     if own_rank() == 0:
         _copy_description(checkpoint, folder)
@@ -161,10 +163,14 @@ def _write(folder: Path, checkpoint: Path, state: RunState, config: Config) -> N
     if base := needed_source(checkpoint, config):
         files = base.weights()
         if state.settings["lora.rank"]:
+            if base.merged:  # It is only in the cache, so the adapters get a copy as their base.
+                base = replace(base, local_path=str(final.absolute() / EXPORTED_BASE), commit=None)
             read_trained = _export_adapters(folder, saved, base, saved_lora(state))
     layout = StoredLayout(checkpoint / DESCRIPTION, tensors.listed, read_trained, files)
 
     wait_for_all()  # Or the adapter's copy of the description would take in other ranks' shards.
+    if base and base.merged and state.settings["lora.rank"]:
+        write_base(folder, base.folder, own_rank(), rank_count())
     write_weights(folder, tensors, layout.read, config.export.shard_gb, own_rank(), rank_count())
     # Pruning renames a checkpoint before it deletes any of it. If it is still here, all was read.
     checkpoint.stat()
@@ -259,6 +265,7 @@ def _find_source(
 ) -> ModelSource:
     """It is looked for where the run found it, and then at `model.name`."""
     model = replace(config.model, implementation=state.settings.get("model.implementation", "auto"))
+    model = replace(model, add_tokens=state.settings.get("model.add_tokens", []))
     places = [(state.model_locator, state.model_commit), (model.name, model.revision)]
     for name, revision in places:
         source = None

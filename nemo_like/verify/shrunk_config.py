@@ -55,6 +55,7 @@ def shrink(config: Config, folder: Path) -> Config:
     uses_transformers = isinstance(source.architecture, TransformersArchitecture)
     implementation = "transformers" if uses_transformers else "megatron"
     model = replace(config.model, name=str(folder), revision=None, implementation=implementation)
+    model = replace(model, add_tokens=[])  # The small model has no tokenizer.
     # It has more layers than we asked for if it needs them to show each kind.
     layers = load_source(model, config.cache_dir, weights=False).architecture.layers
     logger.info("Shrunk to %d layers and dp=%d, with random weights and rows.", layers, dp)
