@@ -119,8 +119,8 @@ def _check_lora(lora: LoraConfig, given: frozenset[str]) -> None:
                 f"lora.{key} needs adapters, and lora.rank=0 trains all weights. "
                 f"Set lora.rank, or remove lora.{key}."
             )
-    if not lora.targets or not set(lora.targets) <= {"attention", "mlp"}:
-        raise UserError(f"lora.targets={lora.targets}: list attention, mlp or both.")
+    if not lora.targets:
+        raise UserError("lora.targets is empty. List what gets adapters, such as [attention,mlp].")
 
 
 def _check_shrink(config: Config) -> None:

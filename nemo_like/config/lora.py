@@ -20,7 +20,9 @@ class LoraConfig:
     )
     targets: list[str] = setting(
         ["attention", "mlp"],
-        "The parts of each layer that get adapters: `attention`, `mlp` or both.",
+        "The parts of the model that get adapters. In a model with tied tables, `embedding` and "
+        "`head` both mean the one table.",
+        choices=("attention", "mlp", "experts", "embedding", "head"),
     )
     tokens: list[int] | None = setting(
         None,

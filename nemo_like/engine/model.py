@@ -18,8 +18,8 @@ from nemo_like import heartbeat
 from nemo_like.config.lora import LoraConfig
 from nemo_like.config.parallel import ParallelConfig
 from nemo_like.engine.interruption import raise_if_interrupted
+from nemo_like.engine.layers.adapters import adapters_off
 from nemo_like.engine.layers.divergence import HeadInput, target_divergences
-from nemo_like.engine.layers.linear import adapters_off
 from nemo_like.engine.layers.lm_head import target_logprobs
 from nemo_like.engine.layers.megatron_config import transformer_config
 from nemo_like.engine.layers.megatron_stage import MegatronStage

@@ -10,7 +10,14 @@ from functools import partial
 
 from nemo_like.config import Config
 from nemo_like.config.parallel import ParallelConfig
-from nemo_like.models.adapters import adapter_shapes
+from nemo_like.models.adapters import (
+    adapted_linears,
+    adapted_stacks,
+    adapted_tables,
+    padded_rank,
+    table_shapes,
+    trained_tokens,
+)
 from nemo_like.models.architecture import Architecture
 from nemo_like.models.layout import sums_by_rank
 from nemo_like.models.structure import LayerStructure, TransformersArchitecture
@@ -36,18 +43,20 @@ def count_parameters(config: Config, model: Architecture) -> list[ParameterCount
     before_layers, after_layers = _outside_layers(model, parallel)
     dense[0] += before_layers
     dense[-1] += after_layers
-    adapters = _adapters(config, model)
+    trained_dense, trained_experts = dense, experts
+    if config.lora.rank:
+        trained_dense, trained_experts = _adapters(config, model)
 
     replicas = parallel.dp * parallel.cp
     counts = []
     for rank in range(parallel.pp):
         held = dense[rank] + experts[rank] / parallel.ep
+        trained = trained_dense[rank] + trained_experts[rank] / parallel.ep
         if config.lora.rank:
-            trained = adapters[rank]
-            counts.append(ParameterCounts(held + trained, trained, trained / replicas))
-        else:  # The TP ranks share the experts' state too.
-            optimized = (dense[rank] + experts[rank] / parallel.tp) / replicas
-            counts.append(ParameterCounts(held, held, optimized))
+            held += trained
+        # The TP ranks share the experts' state too.
+        optimized = (trained_dense[rank] + trained_experts[rank] / parallel.tp) / replicas
+        counts.append(ParameterCounts(held, trained, optimized))
     return counts
 
 
@@ -90,7 +99,23 @@ def _outside_layers(model: Architecture, parallel: ParallelConfig) -> tuple[floa
     return before, after
 
 
-def _adapters(config: Config, model: Architecture) -> list[float]:
-    """For each PP rank. They are so small that we split them by stage alone."""
-    total = sum(map(math.prod, adapter_shapes(model, config.lora).values()))
-    return sums_by_rank([total / model.layers] * model.layers, config.parallel)
+def _adapters(config: Config, model: Architecture) -> tuple[list[float], list[float]]:
+    """For each PP rank: what a TP rank holds of the dense adapters, and all the experts'."""
+    lora, parallel = config.lora, config.parallel
+    # Those of linear layers are so small that we split them by stage alone.
+    in_linears = lora.rank * sum(map(sum, adapted_linears(model, lora).values()))
+    dense = sums_by_rank([in_linears / model.layers] * model.layers, parallel)
+
+    for table, (rows, width) in table_shapes(model).items():
+        size: float = len(trained_tokens(lora)) * width
+        if table in adapted_tables(model, lora):
+            size += lora.rank * (rows / parallel.tp + width)
+        if table == model.embedding:
+            dense[0] += size
+        if table == model.head or (model.tied and parallel.pp > 1):
+            dense[-1] += size
+
+    experts = [0] * model.layers
+    for stack in adapted_stacks(model, lora).values():
+        experts[stack.layer] += model.experts * padded_rank(lora) * (stack.inputs + stack.outputs)
+    return dense, sums_by_rank(experts, parallel)

@@ -14,7 +14,7 @@ from nemo_like.estimate.facts import DataFacts, Facts, Machine
 from nemo_like.estimate.planner_setup import with_planner_defaults
 from nemo_like.estimate.sizing import check_max_tokens, choose_sizes
 from nemo_like.estimate.worst_case import WorstCase
-from nemo_like.models.adapters import adapter_shapes
+from nemo_like.models.adapters import check_targets
 from nemo_like.models.architecture import Architecture
 from nemo_like.models.layout import check_expert_layout, split_layers
 from nemo_like.models.structure import TransformersArchitecture
@@ -62,13 +62,7 @@ def check_without_data(
             check_expert_layout(config.parallel, teacher)
     if config.model.router_aux_coef:
         _check_balancing_loss(model)
-    if config.lora.rank and not adapter_shapes(model, config.lora):
-        if "attention" in config.lora.targets:
-            raise UserError(
-                "lora.targets finds no plain linear layer in this model. Set lora.rank=0 to train "
-                "all its weights."
-            )
-        raise UserError("lora.targets=[mlp] finds no dense MLP in this model. Add attention.")
+    check_targets(model, config.lora)
     sampling = config.algorithm.needs.sampling
     if sampling and sampling.replay_routing and not model.routed_layers:
         raise UserError(

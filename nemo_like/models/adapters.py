@@ -1,25 +1,26 @@
-"""LoRA adapters in PEFT's terms: their tensors, initial values, merging and files.
+"""LoRA's tensors: their names, shapes and initial values.
 
-We follow PEFT's names and shapes, so that PEFT can load what we train.
+An adapter adds `scale * B @ A` to a weight. A linear layer's factors have PEFT's names and shapes.
+Those of the embedding and of experts are laid out so that ranks can share them out by rows, and
+peft_export.py turns them into PEFT's.
 
 Beside the low-rank factors, an adapter holds whole rows of the embedding and the LM head for
 `lora.tokens`. A base model's rows for the end of a turn are untrained, and no change to the layers
 can tell that token from the other untrained ones.
 """
 
+import math
 import zlib
-from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from functools import lru_cache
 
 import torch
 from torch import Tensor
-from transformers import PreTrainedConfig
 
 from nemo_like.config.lora import LoraConfig
+from nemo_like.errors import UserError
 from nemo_like.models.architecture import Architecture, Shapes
-from nemo_like.models.peft_names import PeftNames
-from nemo_like.models.skeleton import text_config
+from nemo_like.models.families import MegatronArchitecture
 from nemo_like.models.source import ModelSource
 from nemo_like.models.structure import TransformersArchitecture
 
@@ -27,6 +28,26 @@ _MEGATRON_MODULES = {
     "attention": ["self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj", "self_attn.o_proj"],
     "mlp": ["mlp.gate_proj", "mlp.up_proj", "mlp.down_proj"],
 }
+_STACK_NAMES = ("gate_up_proj", "up_proj", "down_proj")  # Those of the experts interface.
+
+
+@dataclass(frozen=True)
+class ExpertStack:
+    """One linear layer of all the experts of a layer, which transformers keeps in one tensor.
+
+    Each expert has `rank` rows of both factors: its A, and the transpose of its B.
+    """
+
+    layer: int
+    inputs: int
+    outputs: int
+    is_transposed: bool = False  # An expert's matrix is [inputs, outputs].
+
+
+def factor_names(weight: str) -> tuple[str, str]:
+    """The names of the A and the B that a tensor of the base model may have."""
+    stem = weight.removesuffix(".weight")
+    return f"{stem}.lora_A.weight", f"{stem}.lora_B.weight"
 
 
 def token_rows_name(table: str) -> str:
@@ -48,38 +69,118 @@ def token_lr_factor(model: Architecture) -> float:
     return min(max(4096 / model.hidden, 1.0), 8.0)
 
 
+def padded_rank(lora: LoraConfig) -> int:
+    """The rank that experts' adapters have in memory, as the grouped kernel needs aligned rows."""
+    return math.ceil(lora.rank / 8) * 8
+
+
 def adapter_shapes(model: Architecture, lora: LoraConfig) -> Shapes:
-    """Every tensor of the adapters. There are none without LoRA, and none for experts."""
+    """Every tensor of the adapters. There are none without LoRA."""
     if not lora.rank:
         return {}
     shapes: Shapes = {}
-    for index in range(model.layers):
-        layer = model.layer_sizes(index)
-        for target in lora.targets:
-            for module in _adapted_modules(model, index, target):
-                outputs, inputs = layer.shapes[f"{module}.weight"]
-                shapes[f"{layer.name}.{module}.lora_A.weight"] = (lora.rank, inputs)
-                shapes[f"{layer.name}.{module}.lora_B.weight"] = (outputs, lora.rank)
+    matrices = adapted_linears(model, lora) | adapted_tables(model, lora)
+    for weight, (rows, columns) in matrices.items():
+        lora_a, lora_b = factor_names(weight)
+        shapes[lora_a] = (lora.rank, columns)
+        shapes[lora_b] = (rows, lora.rank)
+    for weight, stack in adapted_stacks(model, lora).items():
+        lora_a, lora_b = factor_names(weight)
+        shapes[lora_a] = (model.experts * lora.rank, stack.inputs)
+        shapes[lora_b] = (model.experts * lora.rank, stack.outputs)
     tokens = trained_tokens(lora)
     if shapes and tokens:
-        for table, (_, width) in _tables(model).items():
+        for table, (_, width) in table_shapes(model).items():
             shapes[token_rows_name(table)] = (len(tokens), width)
     return shapes
 
 
-def _adapted_modules(model: Architecture, index: int, target: str) -> list[str]:
-    """By their names within the layer."""
+def check_targets(model: Architecture, lora: LoraConfig) -> None:
+    """`attention` and `mlp` are the default, so one of them may find nothing."""
+    if not lora.rank:
+        return
+    if "experts" in lora.targets and not adapted_stacks(model, lora):
+        raise UserError(
+            "lora.targets lists experts, and this model has no routed experts that can take an "
+            "adapter. Remove experts from the list."
+        )
+    if adapter_shapes(model, lora):
+        return
+    if "attention" in lora.targets:
+        raise UserError(
+            "lora.targets finds no plain linear layer in this model. Set lora.rank=0 to train "
+            "all its weights."
+        )
+    raise UserError("lora.targets=[mlp] finds no dense MLP in this model. Add attention.")
+
+
+def adapted_linears(model: Architecture, lora: LoraConfig) -> Shapes:
+    """The weights of the linear layers that get an adapter within the model's layers."""
+    targets = [target for target in lora.targets if target in _MEGATRON_MODULES]
+    shared = _shared_weights(model)
+    weights: Shapes = {}
+    for index in range(model.layers):
+        layer = model.layer_sizes(index)
+        for target in targets:
+            modules = _MEGATRON_MODULES[target]
+            if isinstance(model, TransformersArchitecture):
+                modules = list(model.layer_sizes(index).lora_targets[target])
+            for module in modules:
+                name = f"{layer.name}.{module}.weight"
+                if f"{module}.weight" in layer.shapes and name not in shared:
+                    weights[name] = layer.shapes[f"{module}.weight"]
+    return weights
+
+
+def adapted_tables(model: Architecture, lora: LoraConfig) -> Shapes:
+    """A tied model has one table, whose one adapter serves both ends, so that it stays tied."""
+    names = set()
+    if "embedding" in lora.targets:
+        names.add(model.embedding)
+    if "head" in lora.targets:
+        names.add(model.embedding if model.tied else model.head)
+    return {name: shape for name, shape in table_shapes(model).items() if name in names}
+
+
+def adapted_stacks(model: Architecture, lora: LoraConfig) -> dict[str, ExpertStack]:
+    """By transformers' names and in its order, whoever's layers run the model."""
+    if "experts" not in lora.targets or not model.experts:
+        return {}
+    if isinstance(model, TransformersArchitecture):
+        return _stacks_of_transformers(model)
+    assert isinstance(model, MegatronArchitecture)
+    stacks = {}
+    for index in range(model.layers):
+        module = f"model.layers.{index}.mlp.experts"
+        stacks[f"{module}.gate_up_proj"] = ExpertStack(index, model.hidden, 2 * model.ffn)
+        stacks[f"{module}.down_proj"] = ExpertStack(index, model.ffn, model.hidden)
+    return stacks
+
+
+def _stacks_of_transformers(model: TransformersArchitecture) -> dict[str, ExpertStack]:
+    shared = _shared_weights(model)
+    stacks = {}
+    for index, layer in enumerate(model.layer_structures):
+        for name, shape in layer.shapes.items():
+            is_stack = layer.is_expert_weight(name) and name.rpartition(".")[2] in _STACK_NAMES
+            if not is_stack or f"{layer.name}.{name}" in shared:
+                continue
+            _, outputs, inputs = shape
+            if layer.transposes_experts:
+                inputs, outputs = outputs, inputs
+            stack = ExpertStack(index, inputs, outputs, layer.transposes_experts)
+            stacks[f"{layer.name}.{name}"] = stack
+    return stacks
+
+
+def _shared_weights(model: Architecture) -> set[str]:
+    """A weight that several layers share could not be merged with each one's adapter."""
     if not isinstance(model, TransformersArchitecture):
-        shapes = model.layer_sizes(index).shapes
-        return [module for module in _MEGATRON_MODULES[target] if f"{module}.weight" in shapes]
-    layer = model.layer_sizes(index)
-    # A weight that several layers share could not be merged with each one's adapter.
-    shared = {*model.aliases, *model.aliases.values()}
-    modules = layer.lora_targets[target]
-    return [module for module in modules if f"{layer.name}.{module}.weight" not in shared]
+        return set()
+    return {*model.aliases, *model.aliases.values()}
 
 
-def _tables(model: Architecture) -> Shapes:
+def table_shapes(model: Architecture) -> Shapes:
     """The embedding and, unless it is tied, the LM head. They are not always `hidden` wide."""
     if isinstance(model, TransformersArchitecture):
         tables = {model.embedding: model.outer_shapes[model.embedding]}
@@ -102,93 +203,33 @@ class InitialAdapters:
     def read(self, name: str, region: tuple[slice, ...] = (slice(None),)) -> Tensor:
         if name in self.given:
             return self.given[name][region].clone()
-        tensor = torch.zeros(self.shapes[name])
-        if name.endswith("lora_A.weight"):
-            generator = torch.Generator().manual_seed(zlib.crc32(name.encode(), self.seed))
-            bound = tensor.size(1) ** -0.5
-            tensor.uniform_(-bound, bound, generator=generator)
-        return tensor[region]
+        return _initial_factor(name, self.shapes[name], self.seed)[region].clone()
+
+
+@lru_cache(maxsize=1)  # A stack's factor may be read an expert at a time.
+def _initial_factor(name: str, shape: tuple[int, ...], seed: int) -> Tensor:
+    tensor = torch.zeros(shape)
+    if name.endswith("lora_A.weight"):
+        bound = tensor.size(1) ** -0.5
+        tensor.uniform_(-bound, bound, generator=_generator(name, seed))
+    return tensor
+
+
+def _generator(name: str, seed: int) -> torch.Generator:
+    return torch.Generator().manual_seed(zlib.crc32(name.encode(), seed))
 
 
 def initial_adapters(source: ModelSource, lora: LoraConfig, seed: int) -> InitialAdapters:
     """Adapters that change nothing yet. The trained rows start as the source's own."""
     shapes = adapter_shapes(source.architecture, lora)
-    token_rows = {}
-    for table in _tables(source.architecture):
+    given = {}
+    for table in table_shapes(source.architecture):
         name = token_rows_name(table)
         if name in shapes:
             files = source.weights()
             rows = [files.read(table, (slice(token, token + 1),)) for token in trained_tokens(lora)]
-            token_rows[name] = torch.cat(rows).float()
-    return InitialAdapters(shapes, seed, token_rows)
-
-
-def adapter_names(name: str) -> tuple[str, str, str]:
-    """The trained rows, the A and the B that a tensor of the base model may have."""
-    return (
-        token_rows_name(name),
-        name.replace(".weight", ".lora_A.weight"),
-        name.replace(".weight", ".lora_B.weight"),
-    )
-
-
-def merge_adapter(
-    name: str, weight: Tensor, adapters: dict[str, Tensor], scale: float, tokens: Sequence[int] = ()
-) -> Tensor:
-    """One whole tensor of the base model, with its adapter. `tokens` are the `trained_tokens`."""
-    rows, lora_a, lora_b = map(adapters.get, adapter_names(name))
-    if rows is not None:
-        return weight.float().index_copy(0, torch.tensor(tokens).to(weight.device), rows)
-    if lora_a is None or lora_b is None:
-        return weight
-    return torch.addmm(weight.float(), lora_b, lora_a, alpha=scale)
-
-
-def peft_adapter(
-    base: ModelSource, lora: LoraConfig, adapters: dict[str, Tensor]
-) -> tuple[dict[str, Tensor], dict[str, Any]]:
-    """The tensors and the config from which PeftModel.from_pretrained makes the trained model."""
-    names = PeftNames(base.hf_config)
-    tensors = dict(adapters)
-    config: dict[str, Any] = {
-        "peft_type": "LORA",
-        "task_type": "CAUSAL_LM",
-        "base_model_name_or_path": base.locator,
-        "r": lora.rank,
-        "lora_alpha": lora.scale * lora.rank,
-        "target_modules": _peft_targets(base.architecture, adapters, names),
-    }
-    if base.commit:
-        config["revision"] = base.commit
-
-    token_indices = {}
-    for table in _tables(base.architecture):  # PEFT gives a tied head the embedding's rows itself.
-        name = token_rows_name(table)
-        if name not in adapters:
-            continue
-        tokens = trained_tokens(lora)
-        if table == base.architecture.head and _declares_tied_head(base.hf_config):
-            # The head is not tied, though config.json says so. PEFT believes config.json unless the
-            # two tables list different tokens, so the head lists its last one twice.
-            tokens.append(tokens[-1])
-            tensors[name] = torch.cat([tensors[name], tensors[name][-1:]])
-        [module] = names.endings([table.removesuffix(".weight")])
-        token_indices[module] = tokens
-    if token_indices:
-        config["trainable_token_indices"] = token_indices
-    return names.rename(tensors), config
-
-
-def _peft_targets(model: Architecture, adapters: dict[str, Tensor], names: PeftNames) -> list[str]:
-    modules = []
-    for name in adapters:
-        if name.endswith(".lora_A.weight"):
-            modules.append(name.removesuffix(".lora_A.weight"))
-    # In a mixture of experts, PEFT would take a bare up_proj to mean the experts' too.
-    min_parts = 2 if model.experts and isinstance(model, TransformersArchitecture) else 1
-    return sorted(set(names.endings(modules, min_parts)))
-
-
-def _declares_tied_head(config: PreTrainedConfig) -> bool:
-    parts = (config, text_config(config))
-    return any(getattr(part, "tie_word_embeddings", False) for part in parts)
+            given[name] = torch.cat(rows).float()
+    name, _ = factor_names(source.architecture.embedding)
+    if name in shapes:  # PEFT draws this one as torch draws an embedding.
+        given[name] = torch.randn(shapes[name], generator=_generator(name, seed))
+    return InitialAdapters(shapes, seed, given)

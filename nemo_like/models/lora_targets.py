@@ -1,4 +1,4 @@
-"""Which linear layers of one of transformers' layers belong to each of `lora.targets`.
+"""Which linear layers of one of transformers' layers are in the targets `attention` and `mlp`.
 
 Families name their modules as they like, so the layers are found by where they lie. An adapter acts
 only when its layer is called, and PEFT must be able to load it, which rules a few of them out.

@@ -38,8 +38,9 @@ class LayerStructure(LayerSizes):
     attention_modules: tuple[str, ...]
     mixers: tuple[str, ...]  # They mix tokens outside the attention interface, as Mamba does.
     expert_modules: tuple[str, ...]  # Each holds all of its experts' weights, stacked.
+    transposes_experts: bool  # An expert's matrices are [inputs, outputs].
     linears: tuple[str, ...]
-    lora_targets: dict[str, tuple[str, ...]]  # The linear layers of each of `lora.targets`.
+    lora_targets: dict[str, tuple[str, ...]]  # The linear layers of `attention` and of `mlp`.
     planned_splits: dict[str, Split]
     router: str | None = None  # The module that chooses the experts, if it does so by a top-k.
     saved_tensors: dict[str, SavedTensors] = field(default_factory=dict)
@@ -268,6 +269,7 @@ def _read_layer(
         attention_modules=tuple(attention_modules),
         mixers=tuple(mixers),
         expert_modules=tuple(expert_modules),
+        transposes_experts=any(layer.get_submodule(name).is_transposed for name in expert_modules),
         linears=tuple(linears),
         lora_targets=read_lora_targets(layer, attention_modules + mixers),
         planned_splits=splits,

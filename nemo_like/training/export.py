@@ -22,7 +22,7 @@ from nemo_like.config.outputs import ExportConfig
 from nemo_like.data.chat.template_defaults import with_defaults
 from nemo_like.engine.state.checkpoint import SavedWeights
 from nemo_like.errors import RunError, UserError
-from nemo_like.models.adapters import adapter_shapes, merge_adapter, peft_adapter, trained_tokens
+from nemo_like.models.adapters import adapter_shapes
 from nemo_like.models.description import UNTRAINED, read_untrained_digest, upgrade_description
 from nemo_like.models.export import (
     EXPORTED_ADAPTER_CONFIG,
@@ -35,6 +35,8 @@ from nemo_like.models.export import (
 )
 from nemo_like.models.files import CHAT_TEMPLATE, CONFIG, copy_files
 from nemo_like.models.headers import Region
+from nemo_like.models.merging import Merger
+from nemo_like.models.peft_export import peft_adapter
 from nemo_like.models.source import ModelSource
 from nemo_like.models.stored_layout import ReadTrained, StoredLayout
 from nemo_like.models.tensor_list import TENSORS
@@ -183,17 +185,15 @@ def _export_adapters(
     adapters = saved.read_whole(adapter_shapes(base.architecture, lora))
     if own_rank() == 0:
         write_adapter(folder, *peft_adapter(base, lora, adapters))
-    return partial(_read_merged, base.weights(), adapters, lora)
+    return partial(_read_merged, base.weights(), adapters, Merger(base.architecture, lora))
 
 
 def _read_merged(
-    files: WeightFiles, adapters: dict[str, Tensor], lora: LoraConfig, regions: dict[str, Region]
+    files: WeightFiles, adapters: dict[str, Tensor], merger: Merger, regions: dict[str, Region]
 ) -> dict[str, Tensor]:
-    """Only stacks of experts are asked for in part, and they have no adapters."""
-    tokens = trained_tokens(lora)
     merged = {}
     for name, region in regions.items():
-        merged[name] = merge_adapter(name, files.read(name, region), adapters, lora.scale, tokens)
+        merged[name] = merger.merge(name, files.read(name, region), adapters, region)
     return merged
 
 

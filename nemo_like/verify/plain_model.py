@@ -10,7 +10,6 @@ import re
 from collections.abc import Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
-from functools import partial
 from typing import Any
 
 import torch
@@ -21,12 +20,7 @@ from nemo_like import heartbeat
 from nemo_like.algorithms.plain import BySample, PlainLoss, PlainScores
 from nemo_like.config import Config
 from nemo_like.config.lora import LoraConfig
-from nemo_like.models.adapters import (
-    initial_adapters,
-    token_lr_factor,
-    token_rows_name,
-    trained_tokens,
-)
+from nemo_like.models.adapters import initial_adapters, token_lr_factor, token_rows_name
 from nemo_like.models.architecture import Architecture
 from nemo_like.models.balancing import balancing_loss_function
 from nemo_like.models.skeleton import build_skeleton
@@ -34,6 +28,7 @@ from nemo_like.models.source import ModelSource
 from nemo_like.models.structure import TransformersArchitecture
 from nemo_like.sample import Sample
 from nemo_like.verify.near_ties import ChooseRunnersUp, MisrouteNearTies
+from nemo_like.verify.plain_adapters import attach_adapters
 from nemo_like.verify.plain_loading import load_plain_model
 from nemo_like.verify.records import Pieces
 
@@ -155,6 +150,7 @@ class PlainModel:
         with (
             self._model.get_input_embeddings().register_forward_hook(zero_unknown),
             MisrouteNearTies() if self._misroutes else nullcontext(),
+            parametrize.cached(),  # Or each expert would compute its whole adapted stack.
         ):
             return self._model(input_ids=input_ids * is_known, use_cache=False, **options)
 
@@ -173,40 +169,14 @@ class PlainModel:
     def _add_adapters(
         self, source: ModelSource, dtype: torch.dtype
     ) -> dict[str, torch.nn.Parameter]:
-        """LoRA as forward hooks. Returns the adapters, of which there are none without LoRA."""
+        """Returns the adapters, of which there are none without LoRA."""
         initial = initial_adapters(source, self._config.lora, self._config.seed)
         adapters = {}
         for name in initial.shapes:
             adapters[name] = torch.nn.Parameter(initial.read(name).to(dtype))
-
-        def adapted(name: str, _: torch.nn.Module, inputs: tuple[Tensor], output: Tensor) -> Tensor:
-            lora_a = adapters[f"{name}.lora_A.weight"]
-            lora_b = adapters[f"{name}.lora_B.weight"]
-            return output + self._config.lora.scale * inputs[0] @ lora_a.T @ lora_b.T
-
         self._model.requires_grad_(not adapters)
-        for name, module in self._model.named_modules():
-            if f"{name}.lora_A.weight" in adapters:
-                module.register_forward_hook(partial(adapted, name))
-        rows = adapters.get(token_rows_name(self._architecture.embedding))
-        if rows is not None:
-            self._use_token_rows(rows, adapters.get(token_rows_name(self._architecture.head), rows))
+        attach_adapters(self._model, self._architecture, self._config.lora, adapters)
         return adapters
-
-    def _use_token_rows(self, embedding_rows: Tensor, head_rows: Tensor) -> None:
-        """These trained rows replace those of `lora.tokens` in the embedding and the LM head."""
-        tokens = torch.tensor(trained_tokens(self._config.lora))
-
-        def score(head: torch.nn.Module, inputs: tuple[Tensor], logits: Tensor) -> Tensor:
-            trained = inputs[0] @ head_rows.T
-            if isinstance(head.bias, Tensor):
-                trained = trained + head.bias[tokens]
-            return logits.index_copy(-1, tokens, trained)
-
-        # The embedding keeps its own forward pass, which may scale the rows.
-        embedding = self._model.get_input_embeddings()
-        parametrize.register_parametrization(embedding, "weight", _WithRows(tokens, embedding_rows))
-        self._model.get_output_embeddings().register_forward_hook(score)
 
 
 def _log_softmax(logits: Tensor) -> Tensor:
@@ -217,18 +187,6 @@ def _kept_in_fp32(source: ModelSource) -> set[str]:
     """The weights that transformers, and so the job, does not round when it computes in bf16."""
     weights = build_skeleton(source.hf_config, torch.bfloat16).named_parameters()
     return {name for name, weight in weights if weight.dtype == torch.float32}
-
-
-class _WithRows(torch.nn.Module):
-    """Gives a table with some of its rows replaced."""
-
-    def __init__(self, tokens: Tensor, rows: Tensor) -> None:
-        super().__init__()
-        self._tokens = tokens
-        self._rows = rows
-
-    def forward(self, table: Tensor) -> Tensor:
-        return table.index_copy(0, self._tokens, self._rows)
 
 
 class PlainTrainer:

@@ -2,6 +2,7 @@
 
 import json
 import warnings
+from dataclasses import replace
 
 import pytest
 import torch
@@ -11,7 +12,9 @@ from transformers import AutoModelForCausalLM, AutoModelForImageTextToText
 
 from nemo_like.config.lora import LoraConfig
 from nemo_like.config.model import ModelConfig
-from nemo_like.models.adapters import adapter_shapes, initial_adapters, merge_adapter, peft_adapter
+from nemo_like.models.adapters import adapter_shapes, initial_adapters
+from nemo_like.models.merging import Merger
+from nemo_like.models.peft_export import peft_adapter
 from nemo_like.models.source import open_model
 from nemo_like.models.structure import read_structure
 from nemo_like.verify.plain_loading import load_plain_model
@@ -61,21 +64,26 @@ def write_adapter(source, lora, adapters, folder):
 @pytest.mark.parametrize(
     "model_type", ["deepseek_v3", "gpt_oss", "gemma3", "qwen3_5_moe", "nemotron_h", "phi", "laguna"]
 )
-def test_peft_gives_the_merged_models_logits(model_type, tmp_path):
+@pytest.mark.parametrize(
+    "more_targets", [[], ["experts", "embedding", "head"]], ids=["layers", "all"]
+)
+def test_peft_gives_the_merged_models_logits(model_type, more_targets, tmp_path):
+    lora = replace(LORA, targets=LORA.targets + more_targets)
     folder = save_small(model_type, tmp_path / "base")
     source = open_model(
-        ModelConfig(str(folder), implementation="transformers"), tmp_path, weights=False
+        ModelConfig(str(folder), implementation="transformers"), tmp_path, weights=True
     )
-    shapes = adapter_shapes(source.architecture, LORA)
+    shapes = adapter_shapes(source.architecture, lora)
     adapters = {name: torch.randn(shape) / 10 for name, shape in shapes.items()}
     merged = load_plain_model(source, torch.float32).requires_grad_(False)
     before = merged(IDS).logits
+    merger = Merger(source.architecture, lora)
     for name, weight in merged.named_parameters():
-        weight.copy_(merge_adapter(name, weight, adapters, LORA.scale, TOKENS))
+        weight.copy_(merger.merge(name, weight, adapters))
     expected = merged(IDS).logits
     assert (expected - before).abs().max() > 0.05
 
-    write_adapter(source, LORA, adapters, tmp_path)
+    write_adapter(source, lora, adapters, tmp_path)
     auto_classes = [AutoModelForCausalLM]
     if model_type in TOWERS:
         auto_classes.append(AutoModelForImageTextToText)
@@ -86,7 +94,8 @@ def test_peft_gives_the_merged_models_logits(model_type, tmp_path):
             warnings.filterwarnings("error", ".*missing adapter keys")
             model = PeftModel.from_pretrained(base, tmp_path, torch_device="cpu")
         factors = [name for name, _ in model.named_parameters() if ".lora_" in name]
-        assert len(factors) == sum(".lora_" in name for name in shapes)
+        tied_copies = 2 if more_targets and source.architecture.tied else 0
+        assert len(factors) == sum(".lora_" in name for name in shapes) + tied_copies
         torch.testing.assert_close(model(input_ids=IDS).logits, expected, atol=1e-4, rtol=0)
 
 

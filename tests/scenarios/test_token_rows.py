@@ -1,6 +1,7 @@
 """The rows of the embedding and the LM head that LoRA trains for `lora.tokens`, against PEFT."""
 
 import json
+from dataclasses import replace
 
 import pytest
 import torch
@@ -50,11 +51,11 @@ def _train(engine):
     return initial, own_pieces(engine, "weight"), steps, off, greedy
 
 
-def in_peft(folder, adapters, place):
-    from nemo_like.models.adapters import peft_adapter
+def in_peft(folder, adapters, place, lora=LORA):
+    from nemo_like.models.peft_export import peft_adapter
 
     source = open_model(ModelConfig(str(folder)), place, weights=True)
-    tensors, config = peft_adapter(source, LORA, adapters)
+    tensors, config = peft_adapter(source, lora, adapters)
     place.mkdir()
     (place / "adapter_config.json").write_text(json.dumps(config))
     tensors = {f"base_model.model.{name}": tensor for name, tensor in tensors.items()}
@@ -97,20 +98,23 @@ def test_training_decoding_and_the_reference_equal_peft(base, tmp_path, device, 
 
 
 @pytest.mark.parametrize("head", ["tied", "untied", "untied against its config"])
-def test_peft_and_the_merge_give_the_same_model(tmp_path, head):
-    from nemo_like.models.adapters import adapter_shapes, merge_adapter
+@pytest.mark.parametrize("target", ["mlp", "embedding", "head"])
+def test_peft_and_the_merge_give_the_same_model(tmp_path, head, target):
+    from nemo_like.models.adapters import adapter_shapes
+    from nemo_like.models.merging import Merger
 
+    lora = replace(LORA, targets=["attention", target])
     folder = make("llama3" if head == "tied" else "llama2", tmp_path)
     reference.edit_config(folder, tie_word_embeddings=head != "untied")
     architecture = open_model(ModelConfig(str(folder)), tmp_path, weights=True).architecture
-    shapes = adapter_shapes(architecture, LORA)
+    shapes = adapter_shapes(architecture, lora)
     adapters = {name: torch.randn(shape) / 10 for name, shape in shapes.items()}
     model = reference.load(folder)
     for name, weight in load_file(folder / "model.safetensors").items():
-        model.get_parameter(name).data.copy_(
-            merge_adapter(name, weight, adapters, LORA.scale, TOKENS)
-        )
-    assert torch.equal(model.lm_head.weight[TOKENS], adapters[list(shapes)[-1]])
+        merged = Merger(architecture, lora).merge(name, weight, adapters)
+        model.get_parameter(name).data.copy_(merged)
+    if target == "mlp":
+        assert torch.equal(model.lm_head.weight[TOKENS], adapters[list(shapes)[-1]])
     ids = torch.tensor([BATCHES[0][1]["input_ids"]])
-    logits = in_peft(folder, adapters, tmp_path / "adapter")(ids).logits
+    logits = in_peft(folder, adapters, tmp_path / "adapter", lora)(ids).logits
     torch.testing.assert_close(logits, model(ids).logits, atol=1e-4, rtol=0)

@@ -6,8 +6,9 @@ from transformers' own layers. `megatron_config.py` describes the layout to mega
 
 The operators are `norm.py`, `attention/`, `linear.py` (with LoRA), `swiglu.py`, and `router.py` and
 `experts.py` with the loss in `balancing.py`. `embedding.py` and `lm_head.py` are the model's two
-ends, and `token_rows.py` trains a few of their rows under LoRA. `divergence.py` compares the head
-with a teacher's. `mixing.py` gives whole samples to the layers that mix tokens without attention.
+ends. Under LoRA, `token_rows.py` trains a few of their rows, and `adapters.py` adapts them whole.
+`divergence.py` compares the head with a teacher's. `mixing.py` gives whole samples to the layers
+that mix tokens without attention.
 
 Two conventions run through these files:
 

@@ -17,13 +17,12 @@ from torch import Tensor
 
 from nemo_like.engine.layers.fast_kernel import compiled
 from nemo_like.engine.layers.lm_head import (
+    HeadGradients,
+    HeadTensors,
     LogitTransform,
-    add_head_gradients,
     as_z,
-    block_logits,
     vocabulary_blocks,
 )
-from nemo_like.engine.layers.matmul import add_product
 from nemo_like.engine.layers.token_rows import TrainedTokenRows
 
 _LOG_OF_NOTHING = -1e30  # With -inf, merging two ranks that hold only padding would give NaN.
@@ -37,7 +36,7 @@ class HeadInput(NamedTuple):
     transform: LogitTransform
 
     def logits(self, block: slice) -> Tensor:
-        return block_logits(self.hidden, self.weight, self.transform.bias, block)
+        return HeadTensors.of(*self).logits(block)
 
 
 def target_divergences(
@@ -64,10 +63,8 @@ def target_divergences(
         "reverse": reverse,
     }
     trained_weight = None if trained_rows is None else trained_rows.weight
-    hidden, weight, transform = student
-    return _Divergences.apply(
-        hidden, weight, transform.bias, teacher, options, tp, trained_rows, trained_weight
-    )
+    head = HeadTensors.of(*student)
+    return _Divergences.apply(*head, teacher, options, tp, trained_rows, trained_weight)
 
 
 class _Divergences(torch.autograd.Function):
@@ -77,25 +74,27 @@ class _Divergences(torch.autograd.Function):
         hidden: Tensor,
         weight: Tensor,
         bias: Tensor | None,
+        low_rank: Tensor | None,
+        lora_b: Tensor | None,
         teacher: HeadInput,
         options: dict[str, Any],  # The keywords of both kernels.
         tp: dist.ProcessGroup | None,
         trained_rows: TrainedTokenRows | None,
         trained_weight: Tensor | None,  # Unused, but autograd must know that it gets a gradient.
     ) -> Tensor:
+        head = HeadTensors(hidden, weight, bias, low_rank, lora_b)
         # In fp32, the rounding of hundreds of merges would add up.
         sums = torch.zeros(3, len(hidden), dtype=torch.float64, device=hidden.device)
         sums[1:].fill_(_LOG_OF_NOTHING)
         for block in vocabulary_blocks(hidden, len(teacher.weight)):
-            logits = block_logits(hidden, weight, bias, block)
-            of_block = block_sums(logits, teacher.logits(block), **options)
+            of_block = block_sums(head.logits(block), teacher.logits(block), **options)
             sums = _merged(torch.stack([sums, of_block.double()]))
         if tp is not None and tp.size() > 1 and len(hidden):
             by_rank = [torch.empty_like(sums) for _ in range(tp.size())]
             dist.all_gather(by_rank, sums, tp)
             sums = _merged(torch.stack(by_rank))
 
-        ctx.save_for_backward(hidden, weight, bias, teacher.hidden, sums.float())
+        ctx.save_for_backward(*head, teacher.hidden, sums.float())
         ctx.teacher_head = teacher.weight, teacher.transform
         ctx.options = options
         ctx.trained_rows = trained_rows
@@ -104,17 +103,17 @@ class _Divergences(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
-        hidden, weight, bias, teacher_hidden, sums = ctx.saved_tensors
+        *tensors, teacher_hidden, sums = ctx.saved_tensors
+        head = HeadTensors(*tensors)
         teacher = HeadInput(teacher_hidden, *ctx.teacher_head)
         # Dividing here turns the gradient of z into that of the logits, but for the soft cap.
         by_target = [grads[0] / ctx.options["divisor"], *sums]
-        hidden_grad = torch.zeros_like(hidden, dtype=torch.float32)
-        for block in vocabulary_blocks(hidden, len(teacher.weight)):
-            logits = block_logits(hidden, weight, bias, block)
+        gradients = HeadGradients(head, ctx.trained_rows)
+        for block in vocabulary_blocks(head.hidden, len(teacher.weight)):
+            logits = head.logits(block)
             logits_grad = block_gradient(logits, teacher.logits(block), *by_target, **ctx.options)
-            add_product(logits_grad, weight[block], hidden_grad)
-            add_head_gradients(logits_grad, block, hidden, weight, bias, ctx.trained_rows)
-        return hidden_grad.to(hidden.dtype), *[None] * 7
+            gradients.add(logits_grad, block)
+        return *gradients.for_autograd(), *[None] * 5
 
 
 @compiled

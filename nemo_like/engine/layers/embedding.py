@@ -10,6 +10,7 @@ import torch
 from megatron.core import tensor_parallel
 from torch import Tensor
 
+from nemo_like.engine.layers.adapters import TableAdapter
 from nemo_like.engine.layers.token_rows import TrainedTokenRows
 from nemo_like.engine.topology import Topology
 
@@ -18,28 +19,25 @@ class Embedding(torch.nn.Module):
     def __init__(self, weight: torch.nn.Parameter, pad_id: int | None, topology: Topology) -> None:
         super().__init__()
         self.weight = weight
-        self.trained_rows: TrainedTokenRows | None = None
         self._pad_id = pad_id
         self._topology = topology
 
     def forward(self, input_ids: Tensor) -> Tensor:
         """Returns [tokens, 1, hidden]. Under SP, those are only this rank's share of the tokens."""
-        tp_rank = self._topology.tp.rank()
-        hidden = look_up_own_rows(self.weight, input_ids, self._pad_id, self.trained_rows, tp_rank)
-        hidden = hidden[:, None]
+        hidden = look_up_own_rows(self, input_ids, self._pad_id, self._topology.tp.rank())[:, None]
         if self._topology.sequence_parallel:
             return tensor_parallel.reduce_scatter_to_sequence_parallel_region(hidden)
         return tensor_parallel.reduce_from_tensor_model_parallel_region(hidden)
 
 
-def look_up_own_rows(
-    weight: Tensor,
-    input_ids: Tensor,
-    pad_id: int | None,
-    trained_rows: TrainedTokenRows | None,
-    tp_rank: int,
-) -> Tensor:
-    """It gives zeros for the tokens that other TP ranks hold, so the results must be summed."""
+def look_up_own_rows(table: Any, input_ids: Tensor, pad_id: int | None, tp_rank: int) -> Tensor:
+    """It gives zeros for the tokens that other TP ranks hold, so the results must be summed.
+
+    `table` is the module that has the weight and, under LoRA, any `trained_rows` and `adapter`.
+    """
+    weight = table.weight
+    trained_rows: TrainedTokenRows | None = getattr(table, "trained_rows", None)
+    adapter: TableAdapter | None = getattr(table, "adapter", None)
     local_ids = input_ids - tp_rank * len(weight)
     rows = local_ids.clamp(0, len(weight) - 1)
     is_local = rows == local_ids
@@ -51,7 +49,12 @@ def look_up_own_rows(
     if trained_rows is not None:
         trained_rows(weight)
         trained_weight = trained_rows.weight
-    return _Lookup.apply(weight, rows, is_local, gets_grad, trained_rows, trained_weight)
+    hidden = _Lookup.apply(weight, rows, is_local, gets_grad, trained_rows, trained_weight)
+    if adapter is None or not adapter.lora_scale:
+        return hidden
+    return adapter(
+        hidden, lambda lora_b: _Lookup.apply(lora_b, rows, is_local, gets_grad, None, None)
+    )
 
 
 class _Lookup(torch.autograd.Function):

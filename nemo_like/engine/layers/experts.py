@@ -14,9 +14,12 @@ from megatron.core.tensor_parallel import all_to_all
 from megatron.core.transformer import TransformerConfig
 from torch import Tensor
 
+from nemo_like.config.lora import LoraConfig
+from nemo_like.engine.layers.adapters import Adaptable
 from nemo_like.engine.layers.matmul import RowGroups, add_grouped_products, grouped_product
 from nemo_like.engine.layers.router import Router, RouterInputs
 from nemo_like.engine.layers.swiglu import swiglu
+from nemo_like.models.adapters import ExpertStack, padded_rank
 from nemo_like.models.families import MegatronArchitecture
 
 # From the rows of this rank's experts, sorted by expert, to their outputs.
@@ -46,7 +49,10 @@ class MixtureOfExperts(torch.nn.Module):
         return mixed[:, None], None
 
     def _run_local_experts(self, rows: Tensor, by_expert: RowGroups) -> Tensor:
-        return self.experts_fc2(swiglu(self.experts_fc1(rows, by_expert)), by_expert)
+        gate_and_up = self.experts_fc1(rows, by_expert)
+        rows = swiglu(add_adapter_output(self, "gate_up_proj", rows, by_expert, gate_and_up))
+        outputs = self.experts_fc2(rows, by_expert)
+        return add_adapter_output(self, "down_proj", rows, by_expert, outputs)
 
 
 def run_experts(
@@ -103,6 +109,36 @@ class ExpertLinear(torch.nn.Module):
 
     def forward(self, rows: Tensor, by_expert: RowGroups) -> Tensor:
         return grouped_linear(rows, self.weight, by_expert)
+
+
+class ExpertAdapter(Adaptable):
+    """LoRA for one linear layer of each local expert, as two more grouped matmuls.
+
+    Each expert's rows are padded with zeros, which get no gradient and so stay zero.
+    """
+
+    def __init__(self, weight: Tensor, experts: int, stack: ExpertStack, lora: LoraConfig) -> None:
+        super().__init__()
+        rows = experts * padded_rank(lora)
+        self.lora_A = torch.nn.Parameter(weight.new_empty(rows, stack.inputs))
+        self.lora_B = torch.nn.Parameter(weight.new_empty(rows, stack.outputs))
+        self.lora_scale = lora.scale
+        for factor in self.parameters():
+            vars(factor)["allreduce"] = False  # As for the experts' own weights.
+
+    def forward(self, rows: Tensor, by_expert: RowGroups) -> Tensor:
+        low_rank = grouped_linear(rows, self.lora_A, by_expert) * self.lora_scale
+        return grouped_linear(low_rank, self.lora_B, by_expert, is_transposed=True)
+
+
+def add_adapter_output(
+    experts: torch.nn.Module, stack: str, rows: Tensor, by_expert: RowGroups, outputs: Tensor
+) -> Tensor:
+    """A stack of the module `experts` has made `outputs` from `rows`. It may have an adapter."""
+    adapter = getattr(experts, f"{stack}_adapter", None)
+    if adapter is None or not adapter.lora_scale:
+        return outputs
+    return outputs + adapter(rows, by_expert)
 
 
 def grouped_linear(

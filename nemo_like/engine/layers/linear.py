@@ -4,8 +4,7 @@ An adapter adds `scale * B @ A` to a weight. megatron fuses several Hugging Face
 k and v, into one layer. Each of them still gets its own adapter, so that peft can load the result.
 """
 
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -14,13 +13,7 @@ from torch import Tensor
 from torch.distributed import ProcessGroup
 from torch.nn.functional import linear, one_hot
 
-from nemo_like.engine.layers.token_rows import TrainedTokenRows
-
-
-class Adaptable(torch.nn.Module):
-    """A linear layer that may have an adapter, in either kind of stage."""
-
-    lora_scale = 0.0  # 0 means that there is no adapter, or that it is switched off.
+from nemo_like.engine.layers.adapters import Adaptable
 
 
 class _LoraLinear(Adaptable):
@@ -98,27 +91,3 @@ class RowLinear(tensor_parallel.RowParallelLinear, _LoraLinear):
         else:
             low_rank = tensor_parallel.reduce_from_tensor_model_parallel_region(low_rank)
         return output + linear(low_rank, self.lora_B), bias
-
-
-@contextmanager
-def adapters_off(stages: Sequence[torch.nn.Module]) -> Iterator[None]:
-    """In this block the stages compute as the base model, so LoRA needs no second copy of it."""
-    scales: dict[Adaptable, float] = {}
-    trained_rows = []
-    for stage in stages:
-        for module in stage.modules():
-            if isinstance(module, Adaptable):
-                scales[module] = module.lora_scale
-            elif isinstance(module, TrainedTokenRows):
-                trained_rows.append(module)
-    try:
-        for layer in scales:
-            layer.lora_scale = 0.0
-        for rows in trained_rows:
-            rows.is_on = False
-        yield
-    finally:
-        for layer, scale in scales.items():
-            layer.lora_scale = scale
-        for rows in trained_rows:
-            rows.is_on = True

@@ -11,12 +11,13 @@ entropy = log(total) - (the mean of z under the softmax).
 
 import math
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from nemo_like.engine.layers.adapters import TableAdapter
 from nemo_like.engine.layers.fast_kernel import compiled
 from nemo_like.engine.layers.matmul import add_product
 from nemo_like.engine.layers.token_rows import TrainedTokenRows
@@ -32,11 +33,12 @@ KEPT_BYTES = 2**27  # This much of the logits is kept for backward, which recomp
 
 @dataclass(frozen=True)
 class LogitTransform:
-    """logits = soft_cap * tanh(scale * (hidden @ weight.T + bias) / soft_cap)."""
+    """logits = soft_cap * tanh(scale * (hidden @ (weight + adapter).T + bias) / soft_cap)."""
 
     scale: float = 1.0
     soft_cap: float | None = None
     bias: Tensor | None = None  # This TP rank's rows. Unless it is frozen, it has a `main_grad`.
+    adapter: TableAdapter | None = None
 
     def z_constants(self, temperature: float, device: torch.device) -> tuple[Tensor, Tensor | None]:
         """For `as_z`. As Python numbers, each new temperature would compile the kernels again."""
@@ -47,6 +49,65 @@ class LogitTransform:
 
 
 PLAIN_LOGITS = LogitTransform()
+
+
+class HeadTensors(NamedTuple):
+    """All that logits are made from, before the scale and the soft cap."""
+
+    hidden: Tensor  # [targets, hidden]
+    weight: Tensor  # This TP rank's rows, as are the bias and the adapter's B.
+    bias: Tensor | None
+    low_rank: Tensor | None  # [targets, rank], from the adapter's A.
+    lora_b: Tensor | None
+
+    @classmethod
+    def of(cls, hidden: Tensor, weight: Tensor, transform: LogitTransform) -> "HeadTensors":
+        adapter = transform.adapter
+        if adapter is None or not adapter.lora_scale:
+            return cls(hidden, weight, transform.bias, None, None)
+        return cls(hidden, weight, transform.bias, adapter.low_rank(hidden), adapter.lora_B)
+
+    def logits(self, block: slice) -> Tensor:
+        """[targets, width], for a block of the vocabulary."""
+        logits = self.hidden @ self.weight[block].T
+        if self.bias is not None:
+            logits += self.bias[block]
+        if self.low_rank is not None and self.lora_b is not None:
+            logits.addmm_(self.low_rank, self.lora_b[block].T)
+        return logits
+
+
+class HeadGradients:
+    """From the gradient of each block's logits to those of the `HeadTensors`."""
+
+    def __init__(self, head: HeadTensors, trained_rows: TrainedTokenRows | None) -> None:
+        self._head = head
+        self._trained_rows = trained_rows
+        self._hidden_grad = torch.zeros_like(head.hidden, dtype=torch.float32)
+        self._low_rank_grad = None
+        if head.low_rank is not None:
+            self._low_rank_grad = torch.zeros_like(head.low_rank, dtype=torch.float32)
+
+    def add(self, logits_grad: Tensor, block: slice) -> None:
+        hidden, weight, bias, low_rank, lora_b = self._head
+        add_product(logits_grad, weight[block], self._hidden_grad)
+        if weight.requires_grad:
+            add_product(logits_grad.T, hidden, vars(weight)["main_grad"][block])
+        if bias is not None and bias.requires_grad:
+            vars(bias)["main_grad"][block].add_(logits_grad.sum(0, dtype=torch.float32))
+        if lora_b is not None:
+            add_product(logits_grad, lora_b[block], self._low_rank_grad)
+            add_product(logits_grad.T, low_rank, vars(lora_b)["main_grad"][block])
+        if self._trained_rows is not None:
+            self._trained_rows.add_logit_gradient(block, logits_grad, hidden)
+
+    def for_autograd(self) -> tuple[Tensor | None, ...]:
+        """One for each of the `HeadTensors`. Those of weights are in their `main_grad` instead."""
+        dtype = self._head.hidden.dtype
+        low_rank_grad = None
+        if self._low_rank_grad is not None:
+            low_rank_grad = self._low_rank_grad.to(dtype)
+        return self._hidden_grad.to(dtype), None, None, low_rank_grad, None
 
 
 def target_logprobs(
@@ -71,9 +132,7 @@ def target_logprobs(
     tp_rank = 0 if tp is None else tp.rank()
     divisor, z_cap = transform.z_constants(temperature, hidden.device)
     logprobs, entropy = _TargetLogprobs.apply(
-        hidden,
-        weight,
-        transform.bias,
+        *HeadTensors.of(hidden, weight, transform),
         tokens - tp_rank * len(weight),
         unpadded_rows(weight, vocab, tp_rank),
         divisor,
@@ -97,9 +156,7 @@ def whole_logits(
     transform: LogitTransform = PLAIN_LOGITS,
 ) -> Tensor:
     """Logits over the whole vocabulary, for sampling a few rows."""
-    logits = hidden @ weight.T
-    if transform.bias is not None:
-        logits += transform.bias
+    logits = HeadTensors.of(hidden, weight, transform).logits(slice(None))
     if tp.size() > 1:
         shares = [torch.empty_like(logits) for _ in range(tp.size())]
         dist.all_gather(shares, logits, tp)
@@ -124,6 +181,8 @@ class _TargetLogprobs(torch.autograd.Function):
         hidden: Tensor,
         weight: Tensor,
         bias: Tensor | None,
+        low_rank: Tensor | None,
+        lora_b: Tensor | None,
         target_rows: Tensor,  # Each target's row of `weight`. It may lie on another TP rank.
         row_count: int,
         divisor: Tensor,  # See `as_z` for these two.
@@ -134,13 +193,14 @@ class _TargetLogprobs(torch.autograd.Function):
         trained_rows: TrainedTokenRows | None,
         trained_weight: Tensor | None,  # Unused, but autograd must know that it gets a gradient.
     ) -> tuple[Tensor, Tensor]:
+        head = HeadTensors(hidden, weight, bias, low_rank, lora_b)
         zeros = torch.zeros(len(hidden), device=hidden.device)
         # The sums of an empty block come first, because a rank may hold nothing but padding.
         sums_by_block: list[tuple[Tensor, ...]] = [(zeros - torch.inf, zeros, zeros, zeros)]
         kept_logits = []
         free_bytes = kept_bytes if any(ctx.needs_input_grad) else 0
         for block in vocabulary_blocks(hidden, row_count):
-            logits = block_logits(hidden, weight, bias, block)
+            logits = head.logits(block)
             free_bytes -= logits.nbytes
             kept_logits.append(logits if free_bytes >= 0 else None)
             columns = target_rows - block.start
@@ -153,9 +213,7 @@ class _TargetLogprobs(torch.autograd.Function):
         peak, total, weighted_total, target_z = _merged(sums_by_block, tp)
         log_total, mean_z = peak + total.log(), weighted_total / total
 
-        ctx.save_for_backward(
-            hidden, weight, bias, target_rows, divisor, z_cap, log_total, mean_z, *kept_logits
-        )
+        ctx.save_for_backward(*head, target_rows, divisor, z_cap, log_total, mean_z, *kept_logits)
         ctx.row_count = row_count
         ctx.trained_rows = trained_rows
         ctx.set_materialize_grads(False)  # An output that the loss ignores then costs nothing.
@@ -163,9 +221,9 @@ class _TargetLogprobs(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
-        hidden, weight, bias, target_rows, divisor, z_cap, log_total, mean_z, *kept_logits = (
-            ctx.saved_tensors
-        )
+        saved = ctx.saved_tensors
+        head = HeadTensors(*saved[:5])
+        target_rows, divisor, z_cap, log_total, mean_z, *kept_logits = saved[5:]
         logprob_grad, entropy_grad = grads
         if logprob_grad is None:
             logprob_grad = torch.zeros_like(log_total)
@@ -174,34 +232,15 @@ class _TargetLogprobs(torch.autograd.Function):
         if entropy_grad is not None:
             by_target += [entropy_grad / divisor, mean_z]
 
-        hidden_grad = torch.zeros_like(hidden, dtype=torch.float32)
-        for block, logits in zip(
-            vocabulary_blocks(hidden, ctx.row_count), kept_logits, strict=True
-        ):
+        gradients = HeadGradients(head, ctx.trained_rows)
+        blocks = vocabulary_blocks(head.hidden, ctx.row_count)
+        for block, logits in zip(blocks, kept_logits, strict=True):
             if logits is None:
-                logits = block_logits(hidden, weight, bias, block)
+                logits = head.logits(block)
             columns = target_rows - block.start
             logits_grad = block_gradient(logits, columns, *by_target, divisor=divisor, z_cap=z_cap)
-            add_product(logits_grad, weight[block], hidden_grad)
-            add_head_gradients(logits_grad, block, hidden, weight, bias, ctx.trained_rows)
-        return hidden_grad.to(hidden.dtype), *[None] * 11
-
-
-def add_head_gradients(
-    logits_grad: Tensor,
-    block: slice,
-    hidden: Tensor,
-    weight: Tensor,
-    bias: Tensor | None,
-    trained_rows: TrainedTokenRows | None,
-) -> None:
-    """From the gradient of one block's logits to those of whatever the head trains."""
-    if weight.requires_grad:
-        add_product(logits_grad.T, hidden, vars(weight)["main_grad"][block])
-    if bias is not None and bias.requires_grad:
-        vars(bias)["main_grad"][block].add_(logits_grad.sum(0, dtype=torch.float32))
-    if trained_rows is not None:
-        trained_rows.add_logit_gradient(block, logits_grad, hidden)
+            gradients.add(logits_grad, block)
+        return *gradients.for_autograd(), *[None] * 9
 
 
 def vocabulary_blocks(hidden: Tensor, row_count: int) -> list[slice]:
@@ -209,14 +248,6 @@ def vocabulary_blocks(hidden: Tensor, row_count: int) -> list[slice]:
     widest = min(BLOCK_ELEMENTS[hidden.device.type] / max(len(hidden), 1), WIDEST_BLOCK)
     width = max(int(widest) // _WIDTH_STEP, 1) * _WIDTH_STEP
     return [slice(start, min(start + width, row_count)) for start in range(0, row_count, width)]
-
-
-def block_logits(hidden: Tensor, weight: Tensor, bias: Tensor | None, block: slice) -> Tensor:
-    """[targets, width], before the scale and the soft cap."""
-    logits = hidden @ weight[block].T
-    if bias is not None:
-        logits += bias[block]
-    return logits
 
 
 def as_z(logits: Tensor, divisor: Tensor, z_cap: Tensor | None) -> Tensor:

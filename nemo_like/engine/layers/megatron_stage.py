@@ -10,7 +10,7 @@ from typing import Any
 from megatron.core import tensor_parallel
 from megatron.core.models.gpt import GPTModel
 from megatron.core.transformer import TransformerConfig
-from torch import Tensor
+from torch import Tensor, nn
 
 from nemo_like.engine.layers.attention.kernel_choice import KernelNeeds, choose_kernel
 from nemo_like.engine.layers.attention.pattern import AttentionPattern
@@ -74,6 +74,11 @@ class MegatronStage(Stage, GPTModel):
         if self.post_process and self.output_layer.weight is not None:
             tables.append(self.output_layer)
         return tables
+
+    def expert_stack(self, layer: int, name: str) -> tuple[nn.Module, Tensor]:
+        experts = self.decoder.layers[layer - self.layer_range.start].mlp
+        linear = experts.experts_fc2 if name.endswith("down_proj") else experts.experts_fc1
+        return experts, linear.weight
 
     def forward(
         self,

@@ -1,15 +1,18 @@
 """One pipeline stage, as the rest of the engine sees it, whoever's layers it is made of.
 
 `megatron_stage.py` and `transformers_stage/` are the two kinds. They share the handling of the
-model's two ends here, so that tied tables and LoRA's trained rows work alike in both.
+model's two ends here, so that tied tables and what LoRA trains in them work alike in both.
 """
 
 from collections.abc import Sequence
 from typing import Any
 
+import torch.distributed as dist
+from megatron.core import parallel_state
 from megatron.core.transformer import MegatronModule
 from torch import Tensor, nn
 
+from nemo_like.engine.layers.adapters import TableAdapter
 from nemo_like.engine.layers.attention.pattern import AttentionPattern
 from nemo_like.engine.layers.lm_head import LogitTransform
 from nemo_like.engine.layers.routing import Routing
@@ -27,10 +30,8 @@ class Stage(MegatronModule):
     """Consecutive layers of the model. With interleaving, a rank holds one for each `chunk`.
 
     In megatron's words, the first stage has `pre_process` set and the last has `post_process`. A
-    "table" is the embedding or the LM head.
+    "table" is the embedding or the LM head. Under LoRA it may have `trained_rows` and an `adapter`.
     """
-
-    _has_trained_rows = False
 
     def place(
         self,
@@ -67,6 +68,20 @@ class Stage(MegatronModule):
         """The modules that hold this stage's tables. If both are here and tied, there is one."""
         raise NotImplementedError
 
+    def named_tables(self) -> dict[str, Any]:
+        """By the name of the tensor that each one holds."""
+        model = self.architecture
+        names = []
+        if self.pre_process or (self.post_process and model.tied):
+            names.append(model.embedding)
+        if self.post_process and not model.tied:
+            names.append(model.head)
+        return dict(zip(names, self.tables(), strict=True))
+
+    def expert_stack(self, layer: int, name: str) -> tuple[nn.Module, Tensor]:
+        """The module that runs one of a layer's stacks of experts, and this rank's part of it."""
+        raise NotImplementedError
+
     def weight_users(self) -> dict[nn.Module, list[nn.Parameter]]:
         """For each module, the weights that must have been gathered over DP when it is called."""
         return {module: list(module.parameters(recurse=False)) for module in self.modules()}
@@ -77,32 +92,36 @@ class Stage(MegatronModule):
 
     def finish_gradients(self) -> None:
         """Called once megatron has summed the gradients over the replicas."""
+        for table in self.tables():
+            if not hasattr(table, "adapter"):
+                continue
+            if self.topology.tp.size() > 1:
+                dist.all_reduce(table.adapter.lora_A.main_grad, group=self.topology.tp)
+            if self._shares_table:  # megatron does this for only one weight.
+                for factor in table.adapter.parameters():
+                    dist.all_reduce(factor.main_grad, group=parallel_state.get_embedding_group())
+
+    @property
+    def _shares_table(self) -> bool:
+        """Whether it holds a copy of a tied table, whose other copy is on another stage."""
+        return self.share_embeddings_and_output_weights and self.pre_process != self.post_process
 
     def setup_embeddings_and_output_layer(self) -> None:
-        """Mark the copies of a tied table that the first and the last stage hold.
+        """megatron's version also copies one table to the other. Here both are loaded."""
+        self.mark_tied(self.shared_embedding_or_output_weight())
 
-        megatron's version also copies one to the other. Here both are loaded from the file.
-        """
-        if self.share_embeddings_and_output_weights and self.pre_process != self.post_process:
-            weight: Any = self.shared_embedding_or_output_weight()
+    def mark_tied(self, weight: Any) -> None:
+        """Mark a weight of a table, if the first and the last stage each hold a copy of it."""
+        if self._shares_table:
             weight.shared_embedding = True  # It gets its own bucket, so both copies shard alike.
             weight.shared = self.post_process  # The gradient norm leaves this copy out.
-
-    def train_token_rows(self, tokens: Sequence[int]) -> None:
-        """Under LoRA, train these rows of the frozen embedding and LM head."""
-        for table in self.tables():
-            table.trained_rows = TrainedTokenRows(table.weight, tokens, self.topology.tp.rank())
-        self._has_trained_rows = True
-        self.setup_embeddings_and_output_layer()
 
     def shared_embedding_or_output_weight(self) -> Tensor | None:
         """The weight whose gradient megatron sums over the two stages that hold a tied table."""
         tables = self.tables()
         if not tables:
             return None
-        if self._has_trained_rows:
-            return tables[0].trained_rows.weight
-        return tables[0].weight
+        return getattr(tables[0], "trained_rows", tables[0]).weight
 
     def sequence_parallel_share(self, by_token: Tensor) -> Tensor:
         if not self.topology.sequence_parallel:
@@ -117,10 +136,12 @@ class Stage(MegatronModule):
 
     @property
     def logit_transform(self) -> LogitTransform:
-        return LogitTransform()
+        return LogitTransform(adapter=self._head_adapter)
+
+    @property
+    def _head_adapter(self) -> TableAdapter | None:
+        return getattr(self.tables()[-1], "adapter", None)
 
     @property
     def trained_head_rows(self) -> TrainedTokenRows | None:
-        if not self._has_trained_rows:
-            return None
-        return self.tables()[-1].trained_rows
+        return getattr(self.tables()[-1], "trained_rows", None)

@@ -12,8 +12,9 @@ from nemo_like.engine.layers.megatron_stage import MegatronStage
 from nemo_like.engine.layers.stage import Stage
 from nemo_like.engine.layers.transformers_stage.stage import TransformersStage
 from nemo_like.engine.state import megatron_mapping, transformers_mapping
+from nemo_like.engine.state.adapter_mapping import adapt_experts, adapt_tables
 from nemo_like.engine.state.weight_mapping import ParameterMapping, TensorPiece
-from nemo_like.models.adapters import InitialAdapters, trained_tokens
+from nemo_like.models.adapters import InitialAdapters
 from nemo_like.models.architecture import Shapes
 from nemo_like.models.weight_files import WeightFiles
 
@@ -22,14 +23,17 @@ def adapt_and_map(stage: Stage, lora: LoraConfig, adapter_shapes: Shapes) -> lis
     """Under LoRA, freeze a new stage and give it its adapters. Returns all of its parameters."""
     if lora.rank:
         stage.requires_grad_(False)
-        if tokens := trained_tokens(lora):
-            stage.train_token_rows(tokens)
     if isinstance(stage, TransformersStage):
         transformers_mapping.add_adapters(stage, lora, adapter_shapes)
-        return transformers_mapping.map_parameters(stage)
-    assert isinstance(stage, MegatronStage)
-    megatron_mapping.add_adapters(stage, lora, adapter_shapes)
-    return megatron_mapping.map_parameters(stage, adapter_shapes)
+        mappings = transformers_mapping.map_parameters(stage)
+    else:
+        assert isinstance(stage, MegatronStage)
+        megatron_mapping.add_adapters(stage, lora, adapter_shapes)
+        mappings = megatron_mapping.map_parameters(stage, adapter_shapes)
+    if lora.rank:
+        mappings += adapt_tables(stage, lora, adapter_shapes)
+        mappings += adapt_experts(stage, lora, adapter_shapes)
+    return mappings
 
 
 @torch.no_grad()

@@ -10,7 +10,6 @@ from nemo_like.config.lora import LoraConfig
 from nemo_like.engine.layers.linear import ColumnLinear, RowLinear
 from nemo_like.engine.layers.megatron_stage import MegatronStage
 from nemo_like.engine.state.weight_mapping import ParameterMapping, RowBand
-from nemo_like.models.adapters import token_lr_factor, token_rows_name
 from nemo_like.models.architecture import Shapes
 from nemo_like.models.families import EMBEDDING, LM_HEAD
 
@@ -23,7 +22,6 @@ class _Sharding(Enum):
     COLUMNS = auto()  # This TP rank's columns.
     QKV = auto()  # This TP rank's rows of q, k and v, interleaved by KV head.
     EXPERTS = auto()  # All of each tensor, but only for this EP rank's experts.
-    TOKENS = auto()  # The rows of `lora.tokens` that lie in this TP rank's share of the vocabulary.
 
 
 # For each of megatron's modules in a layer, the Hugging Face modules that it is made of.
@@ -47,7 +45,7 @@ _LAYER_PARAMETER = re.compile(r"decoder\.layers\.(?P<layer>\d+)\.(?P<module>.+)\
 
 
 def add_adapters(stage: MegatronStage, lora: LoraConfig, adapter_shapes: Shapes) -> None:
-    """Give the stage those of the adapters that belong to its modules."""
+    """Give the stage those of the adapters that belong to its linear layers."""
     shapes = stage.architecture.tensor_shapes()
     for name, module in stage.decoder.layers.named_modules(prefix="decoder.layers"):
         if not isinstance(module, ColumnLinear | RowLinear):
@@ -70,11 +68,8 @@ def map_parameters(stage: MegatronStage, adapter_shapes: Shapes) -> list[Paramet
         is_copy = getattr(parameter, "shared", False)  # The last stage's copy of a tied embedding.
         if sharding is _Sharding.REPLICATED and stage.topology.tp.rank() > 0:
             is_copy = True
-        lr_factor = 1.0
-        if sharding is _Sharding.TOKENS:
-            lr_factor = token_lr_factor(stage.architecture)
         bands = _row_bands(stage, name, shapes)
-        mappings.append(ParameterMapping(parameter, bands, is_copy, lr_factor))
+        mappings.append(ParameterMapping(parameter, bands, is_copy, 1.0))
     return mappings
 
 
@@ -88,10 +83,6 @@ def _row_bands(stage: MegatronStage, name: str, shapes: Shapes) -> list[RowBand]
     """The bands of the stage's parameter of this name. `shapes` are Hugging Face's."""
     sharding, names = _origin(stage, name)
     parameter = stage.get_parameter(name)
-    if sharding is _Sharding.TOKENS:
-        [hf_name] = names
-        rows = stage.get_submodule(name.rpartition(".")[0]).local_rows
-        return [RowBand(hf_name, shapes[hf_name], rows.start, rows.stop - rows.start, rows.start)]
     if sharding is _Sharding.QKV:
         return _qkv_bands(stage, len(parameter), names, shapes)
 
@@ -134,10 +125,6 @@ def _origin(stage: MegatronStage, name: str) -> tuple[_Sharding, list[str]]:
     """How a parameter is sharded, and the names of its Hugging Face tensors."""
     if match := _LAYER_PARAMETER.fullmatch(name):
         return _origin_in_layer(stage, int(match["layer"]), match["module"], match["kind"])
-    if ".trained_rows." in name:
-        table_module, _, _ = name.partition(".trained_rows.")
-        [table] = _hf_names(stage, f"{table_module}.weight")
-        return _Sharding.TOKENS, [token_rows_name(table)]
     head = EMBEDDING if stage.architecture.tied else LM_HEAD
     outside_layers = {
         "embedding.word_embeddings.weight": (_Sharding.ROWS, [EMBEDDING]),

@@ -10,12 +10,11 @@ from nemo_like.engine.layers.transformers_stage.linear import ParallelLinear
 from nemo_like.engine.layers.transformers_stage.stage import TransformersStage
 from nemo_like.engine.layers.transformers_stage.weights import WeightShare, allocate_share
 from nemo_like.engine.state.weight_mapping import ParameterMapping, RowBand
-from nemo_like.models.adapters import token_lr_factor, token_rows_name
 from nemo_like.models.architecture import Shapes
 
 
 def add_adapters(stage: TransformersStage, lora: LoraConfig, adapter_shapes: Shapes) -> None:
-    """Give the stage those of the adapters that belong to its modules."""
+    """Give the stage those of the adapters that belong to its linear layers."""
     topology = stage.topology
     for name, module in stage.model.named_modules():
         if not (isinstance(module, ParallelLinear) and f"{name}.lora_A.weight" in adapter_shapes):
@@ -38,7 +37,7 @@ def map_parameters(stage: TransformersStage) -> list[ParameterMapping]:
         if share.dim is None and stage.topology.tp.rank() > 0:
             is_copy = True
         mappings.append(ParameterMapping(parameter, [_band(share, len(parameter))], is_copy, 1.0))
-    return mappings + _map_token_rows(stage)
+    return mappings
 
 
 def _band(share: WeightShare, rows: int) -> RowBand:
@@ -46,19 +45,3 @@ def _band(share: WeightShare, rows: int) -> RowBand:
         return RowBand(share.name, share.shape, 0, rows, hf_row=0, hf_column=share.start)
     row_count = min(rows, share.shape[0] - share.start)  # Fewer where the vocabulary is padded.
     return RowBand(share.name, share.shape, 0, row_count, hf_row=share.start)
-
-
-def _map_token_rows(stage: TransformersStage) -> list[ParameterMapping]:
-    mappings = []
-    lr_factor = token_lr_factor(stage.architecture)
-    for table in stage.tables():
-        if not hasattr(table, "trained_rows"):
-            continue
-        name = token_rows_name(stage.shares[table.weight].name)
-        rows = table.trained_rows.local_rows
-        for parameter in table.trained_rows.parameters():
-            shape = tuple(parameter.shape)
-            band = RowBand(name, shape, rows.start, rows.stop - rows.start, rows.start)
-            is_copy = getattr(parameter, "shared", False)
-            mappings.append(ParameterMapping(parameter, [band], is_copy, lr_factor))
-    return mappings

@@ -7,6 +7,7 @@ one bucket, so the model may be larger than any GPU. LoRA's adapters are merged 
 import math
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
+from functools import lru_cache, partial
 from typing import NamedTuple
 
 import torch
@@ -17,13 +18,15 @@ from nemo_like.collectives import from_all_ranks, own_rank
 from nemo_like.config.lora import LoraConfig
 from nemo_like.engine.state.weight_mapping import ParameterMapping, TensorPiece
 from nemo_like.engine.topology import Topology
-from nemo_like.models.adapters import adapter_names, adapter_shapes, merge_adapter, trained_tokens
+from nemo_like.models.adapters import adapter_shapes
 from nemo_like.models.headers import Region
+from nemo_like.models.merging import Merger
 from nemo_like.models.source import ModelSource
 from nemo_like.models.stored_layout import StoredLayout
 from nemo_like.models.tensor_list import list_tensors
 
 _PieceKey = tuple[str, tuple[int, ...]]  # A tensor's name, and a piece's offset in it.
+_KEPT_FACTORS = 4  # Those of a layer's experts, which megatron's layers list one by one.
 
 
 class _HeldPiece(NamedTuple):
@@ -44,7 +47,7 @@ class WholeWeights:
         mappings: Sequence[ParameterMapping],
         topology: Topology,
     ) -> None:
-        self._lora = lora
+        self._merger = Merger(source.architecture, lora)
         self._mappings = mappings
         self._topology = topology
         self._adapters = adapter_shapes(source.architecture, lora)
@@ -52,6 +55,7 @@ class WholeWeights:
         self._listed = {name: tensor for name, tensor in listed.items() if not tensor.is_untrained}
         self._layout = StoredLayout(source.folder, listed, self._read_merged, source=None)
         self._own: dict[_PieceKey, TensorPiece] = {}
+        self._whole_adapter = lru_cache(_KEPT_FACTORS)(partial(self._gather, region=()))
 
         self._pieces: dict[str, dict[tuple[int, ...], _HeldPiece]] = defaultdict(dict)
         self._wholes: dict[str, Tensor] = {}  # On the meta device, for their shapes and dtypes.
@@ -70,6 +74,7 @@ class WholeWeights:
         `only_trained` leaves out what LoRA never changes.
         """
         self._own = {(piece.name, piece.offset): piece for piece in self._offered_pieces()}
+        self._whole_adapter.cache_clear()
         for names in self._bucket_names(bucket_bytes, only_trained):
             yield dict(self._layout.read(names))
 
@@ -89,7 +94,7 @@ class WholeWeights:
         filled = 0
         for name, tensor in self._listed.items():
             trained_name = tensor.trained_as or name
-            if only_trained and self._adapters and not self._adapters_of(trained_name):
+            if only_trained and self._adapters and not self._merger.adapters_of(trained_name):
                 continue
             size = math.prod(tensor.shape) * self._wholes[trained_name].element_size()
             if names and filled + size > bucket_bytes:
@@ -99,18 +104,13 @@ class WholeWeights:
             filled += size
         yield names
 
-    def _adapters_of(self, name: str) -> list[str]:
-        return [adapter for adapter in adapter_names(name) if adapter in self._adapters]
-
     def _read_merged(self, regions: dict[str, Region]) -> dict[str, Tensor]:
         merged = {}
         for name, region in regions.items():
             weight = self._gather(name, region)
-            adapters = {adapter: self._gather(adapter, ()) for adapter in self._adapters_of(name)}
-            if adapters and own_rank() == 0:
-                tokens = trained_tokens(self._lora)
-                adapters = {key: value.float() for key, value in adapters.items()}
-                weight = merge_adapter(name, weight, adapters, self._lora.scale, tokens).to(weight)
+            adapters = {key: self._whole_adapter(key) for key in self._merger.adapters_of(name)}
+            if own_rank() == 0:
+                weight = self._merger.merge(name, weight, adapters, region).to(weight)
             merged[name] = weight
         return merged
 

@@ -13,8 +13,5 @@ class ParallelEmbedding(nn.Embedding):
     def forward(self, input: Tensor) -> Tensor:
         if not isinstance(self.weight, nn.Parameter):  # The table is another stage's.
             return self.weight.new_zeros(*input.shape, self.embedding_dim)
-        trained_rows = getattr(self, "trained_rows", None)
-        partial = look_up_own_rows(
-            self.weight, input.flatten(), self.padding_idx, trained_rows, self.tp.rank()
-        )
+        partial = look_up_own_rows(self, input.flatten(), self.padding_idx, self.tp.rank())
         return sum_over_ranks(partial, self.tp).unflatten(0, input.shape)

@@ -10,7 +10,7 @@ from typing import Any
 from torch import Tensor
 from transformers.integrations.moe import ExpertsInterface
 
-from nemo_like.engine.layers.experts import grouped_linear, run_experts
+from nemo_like.engine.layers.experts import add_adapter_output, grouped_linear, run_experts
 from nemo_like.engine.layers.matmul import RowGroups
 from nemo_like.engine.layers.transformers_stage.context import current_layer
 
@@ -42,6 +42,7 @@ def _run_local_experts(module: Any, rows: Tensor, by_expert: RowGroups) -> Tenso
 
 def _project(module: Any, name: str, rows: Tensor, by_expert: RowGroups) -> Tensor:
     output = grouped_linear(rows, getattr(module, name), by_expert, module.is_transposed)
+    output = add_adapter_output(module, name, rows, by_expert, output)
     if not module.has_bias:
         return output
     # Selecting from fp32 makes backward add up an expert's many rows in fp32.

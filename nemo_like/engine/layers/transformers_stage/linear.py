@@ -10,7 +10,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.nn.functional import linear
 
-from nemo_like.engine.layers.linear import Adaptable
+from nemo_like.engine.layers.adapters import Adaptable
 from nemo_like.engine.layers.matmul import add_product
 from nemo_like.engine.layers.transformers_stage import collectives
 from nemo_like.models.tensor_parallel import Split

@@ -127,7 +127,9 @@ class TransformersStage(Stage):
     @property
     def logit_transform(self) -> LogitTransform:
         outline = self.architecture.outline
-        return LogitTransform(outline.logit_scale, outline.logit_soft_cap, self._head.bias)
+        return LogitTransform(
+            outline.logit_scale, outline.logit_soft_cap, self._head.bias, self._head_adapter
+        )
 
     def stored_buffers(self) -> dict[str, Tensor]:
         buffers = {}
@@ -148,10 +150,13 @@ class TransformersStage(Stage):
         for table in self.tables():
             if hasattr(table, "trained_rows"):
                 users[table.trained_rows] = [table.trained_rows.weight]
+            if hasattr(table, "adapter"):
+                users[table.adapter] = list(table.adapter.parameters())
         return users
 
     def finish_gradients(self) -> None:
         """Each TP rank has computed a part of the gradient of the weights that all of them hold."""
+        super().finish_gradients()
         if self.topology.tp.size() == 1:
             return
         small_gradients = []  # They share one collective, which takes a copy of them.
@@ -174,6 +179,9 @@ class TransformersStage(Stage):
         if self.post_process and not (self.pre_process and self.architecture.tied):
             tables.append(self._head)
         return tables
+
+    def expert_stack(self, layer: int, name: str) -> tuple[nn.Module, Tensor]:
+        return self.model.get_submodule(name.rpartition(".")[0]), self.model.get_parameter(name)
 
     @property
     def _head(self) -> Any:
