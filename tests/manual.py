@@ -23,6 +23,7 @@ class Block:
 
 
 def code_blocks(page):
+    """`page` is a name under docs/, or a whole path."""
     blocks = []
     for token in MarkdownIt().parse((ROOT / "docs" / page).read_text()):
         if token.type != "fence":
