@@ -2,8 +2,9 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/.installed
 SGLANG := .venv-sglang/bin/sglang-on-cpu
+NEWEST := .venv-newest/.installed
 
-.PHONY: run test test-scenarios test-models test-simulated-gpu test-compiler test-cluster test-sglang gpu-bundle docs model-types lint bench setup
+.PHONY: run test test-scenarios test-models test-simulated-gpu test-compiler test-cluster test-sglang test-newest-python gpu-bundle docs model-types lint bench setup
 
 run: $(INSTALLED)
 	$(BIN)/python train.py experiment=demo
@@ -34,6 +35,10 @@ test-cluster: $(INSTALLED)
 # Real SGLang servers on the CPU, in a network namespace that has only loopback. Needs root.
 test-sglang: $(INSTALLED) $(SGLANG)
 	unshare --net sh -c 'ip link set lo up && $(BIN)/python -m pytest -n 2 --dist loadfile -m sglang tests/servers'
+
+# The demo on the newest Python, and runs that go on there. Needs micromamba.
+test-newest-python: $(INSTALLED) $(NEWEST)
+	$(BIN)/python -m pytest -m newest_python tests/test_newest_python.py
 
 # For a GPU host without a network; see docs/gpu-host.md.
 gpu-bundle: $(INSTALLED)
@@ -71,3 +76,9 @@ $(SGLANG): tests/servers/requirements.txt tests/servers/sglang_on_cpu.py
 	$(@D)/python -m pip install --quiet --no-compile --no-deps sglang==1.0.1
 	{ echo '#!$(abspath $(@D))/python'; cat tests/servers/sglang_on_cpu.py; } >$@
 	chmod +x $@
+
+# The newest Python that GPU images ship, with no more than a user installs. It takes 6 GB.
+$(NEWEST): pyproject.toml constraints.txt
+	test -x $(@D)/bin/python || micromamba create --yes --quiet --prefix $(abspath $(@D)) --channel conda-forge python=3.13 pip
+	$(@D)/bin/python -m pip install --quiet --no-compile -c constraints.txt -e .
+	touch $@
