@@ -22,6 +22,7 @@ def check(config: Config) -> None:
     _check_limits(config)
     config.data.check()
     _check_betas(config.optim)
+    _check_schedule(config.optim)
     _check_packing(config.packing)
     _check_validation_interval(config)
     _check_can_be_saved(config.algorithm)
@@ -75,6 +76,21 @@ def _check_betas(optim: OptimConfig) -> None:
     betas = optim.betas
     if len(betas) != 2 or not all(0 <= beta < 1 for beta in betas):
         raise UserError(f"optim.betas={betas} needs two values in [0, 1), such as [0.9,0.999].")
+
+
+def _check_schedule(optim: OptimConfig) -> None:
+    if optim.warmup_steps and optim.warmup_ratio:
+        raise UserError(
+            f"optim.warmup_steps={optim.warmup_steps} and optim.warmup_ratio={optim.warmup_ratio} "
+            "both set the warm-up. Set one of them to 0."
+        )
+    if optim.min_lr_ratio and optim.schedule == "constant":
+        raise UserError(
+            "optim.min_lr_ratio needs a decay, and optim.schedule=constant has none. Use "
+            "optim.schedule=linear, cosine or wsd, or set optim.min_lr_ratio=0."
+        )
+    if optim.decay_ratio != OptimConfig.decay_ratio and optim.schedule != "wsd":
+        raise UserError("optim.decay_ratio applies to optim.schedule=wsd. Set that, or remove it.")
 
 
 def _check_packing(packing: PackingConfig) -> None:

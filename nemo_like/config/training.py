@@ -106,10 +106,32 @@ class OptimConfig:
         "+ 1) of the peak.",
         low=0,
     )
+    warmup_ratio: float = setting(
+        0.0,
+        "The warm-up as a share of the run's steps, in place of `optim.warmup_steps`. It is "
+        "rounded up to a whole step.",
+        low=0,
+        high=1,
+    )
     schedule: str = setting(
         "constant",
-        "How the learning rate changes after the warm-up. `linear` and `cosine` decay to 0.",
-        choices=["constant", "linear", "cosine"],
+        "How the learning rate changes after the warm-up. `linear` and `cosine` decay over all "
+        "the other steps. `wsd` stays at the peak, and decays along a cosine at the end.",
+        choices=["constant", "linear", "cosine", "wsd"],
+    )
+    decay_ratio: float = setting(
+        0.1,
+        "The share of the run's steps over which `wsd` decays, rounded up to a whole step. It "
+        "takes none from the warm-up.",
+        low=0,
+        high=1,
+    )
+    min_lr_ratio: float = setting(
+        0.0,
+        "The share of the peak rate that the decay ends at. As in transformers, `wsd` also starts "
+        "its warm-up there.",
+        low=0,
+        high=1,
     )
     offload: bool = setting(
         False,
