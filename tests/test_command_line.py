@@ -106,6 +106,11 @@ def test_backslashes_in_prompt_text(run, own, typed, meant):
     assert texts(job) == [meant] * 4
 
 
+def test_a_prompt_format_has_the_same_backslashes(run):
+    config = run(r'data.prompt_format="\${x}\n\n{prompt}\n\boxed{}"')
+    assert config.data.prompt_format == "${x}\n\n{prompt}\n\\boxed{}"
+
+
 def test_regexes_and_yamls_own_escapes_are_left_alone(run, own):
     options = own(
         '# @package _global_\ndata:\n  prompt_suffix: "\\nthink \\\\n"\n'

@@ -9,7 +9,7 @@ import re
 from nemo_like.errors import UserError
 
 # The last parts of the keys that hold prompt text. All the strings below such a key do.
-PROMPT_KEYS = {"prompt_suffix", "system_prompt", "template_args", "stop"}
+PROMPT_KEYS = {"prompt_format", "prompt_suffix", "system_prompt", "template_args", "stop"}
 
 # LaTeX's commands that begin as an escape does.
 _LATEX = re.compile(

@@ -14,6 +14,8 @@ from typing import Any
 from nemo_like.config.fields import setting
 from nemo_like.errors import UserError
 
+PROMPT_FIELD = "{prompt}"  # In data.prompt_format. No other brace means anything there.
+
 
 @dataclass(frozen=True)
 class ColumnsConfig:
@@ -123,6 +125,11 @@ class DataConfig:
         "own `chat_template_kwargs` win over it.",
     )
     system_prompt: str | None = setting(None, "The system message for chats that have none.")
+    prompt_format: str | None = setting(
+        None,
+        "Text that wraps the prompt's last user message, or a text prompt, which takes the place "
+        "of `{prompt}` in it (docs/data.md#wrapping-the-prompt).",
+    )
     prompt_suffix: str | None = setting(
         None,
         "Text that is added to the prompt's last user message, or to a text prompt, with no space "
@@ -159,6 +166,11 @@ class DataConfig:
         self._check_validation_sources()
         if not isinstance(self.template_args, dict | None):
             raise UserError("data.template_args must be a mapping, as {enable_thinking:false} is.")
+        if self.prompt_format is not None and PROMPT_FIELD not in self.prompt_format:
+            raise UserError(
+                f"data.prompt_format has no {PROMPT_FIELD}, so every prompt would be lost. Write "
+                f"it where the prompt belongs: 'data.prompt_format=\"Solve this: {PROMPT_FIELD}\"'."
+            )
         self._check_encoding()
 
     def _check_training_sources(self) -> None:

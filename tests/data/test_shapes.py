@@ -77,6 +77,32 @@ def test_a_system_prompt_and_a_suffix(prepare, shown, tiny):
     assert [message["content"] for message in prompt.content] == ["S", "NA!"]
 
 
+def test_a_prompt_format(prepare, shown, tiny):
+    rows = [{"messages": [USER, REPLY, USER, REPLY]}, {"prompt": "{prompt}{0}", "completion": "Yo"}]
+    assert shown(prepare(rows, prompt_format=r"\boxed{} {{{prompt}", prompt_suffix="!").train) == [
+        r"<user Hi> <assistant [Yo>] <user \boxed{} {{Hi!> <assistant [Yo>]",
+        r"\boxed{} {{{prompt}{0}![Yo>]",
+    ]
+    # The same files and cache, with another format.
+    assert shown(prepare(rows, prompt_format="({prompt})", prompt_suffix="!").train)[1][0] == "("
+
+    wrapping = {"prompt_format": "Q: {prompt} A:"}
+    train = prepare([rows[0], {"text": "Hi"}], prompts=True, **wrapping).train
+    chat, text = train.prompt(0), train.prompt(1)
+    assert chat.content[-1]["content"] == text.content == "Q: Hi A:" and not text.columns
+    expected = tiny.tokenizer().apply_chat_template(chat.content, add_generation_prompt=True)
+    assert chat.input_ids.tolist() == expected["input_ids"]
+    pair = {"prompt": "Hi", "chosen": "Yo", "rejected": "No"}
+    pairs = prepare([pair], rows="pairs", **wrapping).train
+    assert shown(pairs, pairs=True) == ["Q: Hi A:[Yo>]", "Q: Hi A:[No>]"]
+
+    for row in ({"text": "Hi"}, {"input_ids": [5, 6]}):
+        with pytest.raises(UserError, match=r"line 1: data\.prompt_format wraps a user message"):
+            prepare([row], **wrapping)
+    with pytest.raises(UserError, match=r"data\.prompt_format has no \{prompt\}"):
+        prepare(rows, prompt_format="Solve {}")
+
+
 def test_token_ids_need_no_tokenizer(prepare, tiny, tmp_path):
     bare = replace(tiny, folder=tmp_path)
     rows = [{"input_ids": [5, 6, 7]}, {"input_ids": [8, 9, 0], "attention_mask": [1, 1, 0]}]

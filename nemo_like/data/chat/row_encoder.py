@@ -1,14 +1,14 @@
 """From one row to its samples, its pair or its prompt.
 
-This is where the `data` settings act on a row: the system prompt and suffix are added, and a row
-that is too long is truncated, split, dropped or refused. The user gets a note for each such change.
+This is where the `data` settings act on a row: the system prompt is added, the prompt is wrapped,
+and a row that is too long is truncated, split, dropped or refused, with a note for the user.
 """
 
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
-from nemo_like.config.data import DataConfig
+from nemo_like.config.data import PROMPT_FIELD, DataConfig
 from nemo_like.data.chat.columns import RowColumns
 from nemo_like.data.chat.example_encoder import ExampleEncoder
 from nemo_like.data.chat.examples import Chat, Example, PlainText, TokenIds, content_text
@@ -65,6 +65,7 @@ class RowEncoder:
             config.encoding,
             config.template_args,
             config.system_prompt,
+            config.prompt_format,
             config.prompt_suffix,
             config.split_turns,
             config.overlong,
@@ -98,6 +99,7 @@ class RowEncoder:
 
     def _with_additions(self, example: Example, note: Note) -> Example:
         example = self._with_system_prompt(example, note)
+        example = self._with_format(example)
         example = self._with_suffix(example, note)
         return self._with_tools(example, note)
 
@@ -119,17 +121,23 @@ class RowEncoder:
             prompt_length=example.prompt_length + 1,
         )
 
+    def _with_format(self, example: Example) -> Example:
+        if not (text := self.config.prompt_format):
+            return example
+        if self.prompts and isinstance(example, PlainText) and example.prompt is None:
+            example = replace(example, prompt=example.completion, completion=None)  # All of it.
+        if wrapped := _with_prompt(example, lambda prompt: text.replace(PROMPT_FIELD, prompt)):
+            return wrapped
+        raise RowError(
+            "data.prompt_format wraps a user message or a text prompt, and the row has neither. "
+            "Name its prompt's column in data.columns, or remove data.prompt_format."
+        )
+
     def _with_suffix(self, example: Example, note: Note) -> Example:
         if not (suffix := self.config.prompt_suffix):
             return example
-        if isinstance(example, PlainText) and not (example.prompt is None or example.is_implicit):
-            return replace(example, prompt=example.prompt + suffix)
-        if isinstance(example, Chat):
-            messages = list(example.messages)
-            for index in reversed(range(example.prompt_length)):
-                if (message := messages[index])["role"] == "user":
-                    messages[index] = message | {"content": message["content"] + suffix}
-                    return replace(example, messages=messages)
+        if extended := _with_prompt(example, lambda prompt: prompt + suffix):
+            return extended
         note("kept without data.prompt_suffix, because they have no prompt in text")
         return example
 
@@ -258,6 +266,19 @@ class RowEncoder:
             if length > self.max_length:
                 return length
         return max(map(len, self.example_encoder.samples(example, _ignore_note, max_tokens)))
+
+
+def _with_prompt(example: Example, change: Callable[[str], str]) -> Example | None:
+    """With its last user message or its text prompt changed. None if it has neither."""
+    if isinstance(example, PlainText) and not (example.prompt is None or example.is_implicit):
+        return replace(example, prompt=change(example.prompt))
+    if isinstance(example, Chat):
+        messages = list(example.messages)
+        for index in reversed(range(example.prompt_length)):
+            if (message := messages[index])["role"] == "user":
+                messages[index] = message | {"content": change(message["content"])}
+                return replace(example, messages=messages)
+    return None
 
 
 def _ignore_note(remark: str) -> None:
