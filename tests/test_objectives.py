@@ -199,6 +199,21 @@ def test_advantages():
     assert abs(group_advantages(np.array([0.35] * 7 + [0]))).max() < 8**0.5
 
 
+def test_a_leave_one_out_baseline_is_made_of_the_other_scored_completions():
+    rng = np.random.default_rng(0)
+    for size in rng.integers(2, 9, 200):
+        rewards = torch.tensor(rng.choice([0, 0.35, 1], size))
+        others = rewards.expand(size, size)[~torch.eye(size, dtype=torch.bool)].view(size, -1)
+        expected = rewards - others.mean(1)
+        with_unscored = np.insert(rewards.numpy(), 1, np.nan)
+        for scale in (False, True):
+            if scale and size > 2:
+                spread = others.std(1)
+                expected = torch.where(spread > 1e-9, expected / (spread + 1e-4), expected)
+            got = group_advantages(with_unscored, scale, "leave_one_out")
+            np.testing.assert_allclose(got, np.insert(expected.numpy(), 1, 0), atol=1e-12)
+
+
 @pytest.mark.parametrize("ratio", ["token", "sequence"])
 @pytest.mark.parametrize("weight", [0.0, 1.0])
 @pytest.mark.parametrize("gap", [100.0, -100.0])

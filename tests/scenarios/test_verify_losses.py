@@ -17,7 +17,8 @@ ONE_STEP = ["task=verify", "verify.steps=1", "parallel.dp=1"]
 EVERY_TERM = (
     "algorithm.kl_coef=0.1 algorithm.entropy_coef=0.01 algorithm.dual_clip=1.02 "
     "algorithm.importance_cap=1 algorithm.clip_low=0.03 algorithm.clip_high=0.05 "
-    "algorithm.overlong_fraction=0.5 algorithm.minibatches=2 algorithm.epochs=2"
+    "algorithm.overlong_fraction=0.5 algorithm.minibatches=2 algorithm.epochs=2 "
+    "algorithm.baseline=leave_one_out algorithm.kl_correction=true"
 )
 DR_GRPO = "algorithm.average=constant algorithm.scale_advantages=false"
 OPEN_LENGTH = "algorithm.max_new_tokens=null data.max_length=31 algorithm.overlong_fraction=0.9"

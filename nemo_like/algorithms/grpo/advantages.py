@@ -19,17 +19,27 @@ def advantages_of(config: GrpoConfig, group: Group) -> Scores:
         room = np.array([config.room_after(one.prompt_length) for one in group.trajectories])
         ramp = config.overlong_fraction * room
         rewards = rewards + np.minimum((room - lengths) / ramp - 1, 0)
-    return group_advantages(rewards, config.scale_advantages)
+    return group_advantages(rewards, config.scale_advantages, config.baseline)
 
 
-def group_advantages(rewards: Scores, scale: bool = True) -> Scores:
+def group_advantages(rewards: Scores, scale: bool = True, baseline: str = "mean") -> Scores:
     """A reward that is not finite is unscored, and gets no advantage."""
     advantages = np.zeros_like(rewards)
     # Equal rewards give exactly zero, where subtracting their mean would leave rounding noise.
     if rewards_differ(rewards):
         is_scored = np.isfinite(rewards)
         scored = rewards[is_scored]
-        advantages[is_scored] = scored - scored.mean()
-        if scale:
-            advantages /= scored.std(ddof=1) + _EPSILON
+        if baseline == "mean":
+            advantages[is_scored] = _compared(scored, scored, scale)
+        else:
+            for place, index in enumerate(np.flatnonzero(is_scored)):
+                advantages[index] = _compared(rewards[index], np.delete(scored, place), scale)
+    return advantages
+
+
+def _compared(rewards: Scores, peers: Scores, scale: bool) -> Scores:
+    """As in NeMo RL, a lone winner among equal peers is not divided by their deviation of 0."""
+    advantages = rewards - peers.mean()
+    if scale and rewards_differ(peers):
+        return advantages / (peers.std(ddof=1) + _EPSILON)
     return advantages

@@ -34,8 +34,16 @@ class GrpoConfig(RolloutConfig):
         low=0,
         high=1,
     )
+    baseline: str = setting(
+        "mean",
+        "What a completion's reward is compared with: the `mean` of its whole group, or with "
+        "`leave_one_out` that of the group's other completions.",
+        choices=["mean", "leave_one_out"],
+    )
     scale_advantages: bool = setting(
-        True, "Whether advantages are divided by the standard deviation of their group's rewards."
+        True,
+        "Whether advantages are divided by the standard deviation of the rewards that make their "
+        "baseline.",
     )
     average: str = setting(
         "sequence",
@@ -72,6 +80,11 @@ class GrpoConfig(RolloutConfig):
         "The weight of the KL penalty against the starting model. Above 0 it needs a frozen copy "
         "of the weights, except under LoRA.",
         low=0,
+    )
+    kl_correction: bool = setting(
+        False,
+        "Whether each token's KL term is multiplied by its ratio of new to old probability, which "
+        "gives it the gradient of KL(policy ‖ starting model).",
     )
     entropy_coef: float = setting(
         0.0, "The weight of the bonus for the entropy of the model's predictions.", low=0

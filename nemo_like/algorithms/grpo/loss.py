@@ -55,6 +55,9 @@ def clipped_objective(config: GrpoConfig, needed_targets: int) -> Objective:
         if config.kl_coef:
             reference_gap = (inputs["reference"] - logprobs).clamp(max=_MAX_LOG_RATIO)
             diagnostics["train/kl"] = reference_gap.exp() - reference_gap - 1
+            if config.kl_correction:
+                ratio = (logprobs - old).clamp(max=_MAX_LOG_RATIO).exp()
+                diagnostics["train/kl"] = diagnostics["train/kl"] * ratio
             loss = loss + config.kl_coef * diagnostics["train/kl"]
         if targets.entropy is not None:
             loss = loss - config.entropy_coef * targets.entropy

@@ -82,11 +82,16 @@ def _advantages(config: GrpoConfig, group: Sequence[PlainCompletion]) -> list[fl
         excess = len(completion.tokens) - (allowed - buffer)
         if excess > 0:
             rewards[index] -= excess / buffer
-    mean = statistics.mean(rewards)
-    spread = 1.0  # As in Dr. GRPO.
-    if config.scale_advantages:
-        spread = statistics.stdev(rewards) + 1e-4
-    return [(reward - mean) / spread for reward in rewards]
+    advantages = []
+    for index, reward in enumerate(rewards):
+        baseline = list(rewards)
+        if config.baseline == "leave_one_out":  # As in RLOO.
+            del baseline[index]
+        spread = 1.0  # As in Dr. GRPO.
+        if config.scale_advantages and len(set(baseline)) > 1:
+            spread = statistics.stdev(baseline) + 1e-4
+        advantages.append((reward - statistics.mean(baseline)) / spread)
+    return advantages
 
 
 def _length_limit(config: GrpoConfig) -> int:
@@ -176,7 +181,10 @@ def _objective(
         objective = objective * correction.clamp(max=config.importance_cap)
     if completion.reference is not None:  # The k3 estimate, as in DeepSeekMath.
         log_ratio = completion.reference - logprobs
-        objective = objective - config.kl_coef * (torch.exp(log_ratio) - 1 - log_ratio)
+        kl = torch.exp(log_ratio) - 1 - log_ratio
+        if config.kl_correction:  # Importance sampling, from the old policy to the new.
+            kl = kl * torch.exp(logprobs - completion.old)
+        objective = objective - config.kl_coef * kl
     return objective + config.entropy_coef * entropy
 
 
