@@ -5,6 +5,7 @@ A command passes through these files in turn:
 - arguments.py quotes the values that Hydra's grammar would refuse.
 - loader.py composes the config from the user's files and ours (yaml_files.py, escapes.py), the
   schemas (schemas.py) and the interpolations (resolvers.py). It records who set what (origins.py).
+  run_config.py prepares the config.yaml of a run for it.
 - jobs.py turns the result into a `Config`, names the job's folder (folders.py) and runs the task.
 - sweep.py does the same for a job of --multirun, and sweep_metric.py finds its value for a sweeper.
 - messages.py words Hydra's complaints for users.

@@ -19,7 +19,7 @@ from hydra.plugins.config_source import ConfigSource
 from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
 
-from nemo_like.cli import schemas, sweep_metric
+from nemo_like.cli import run_config, schemas, sweep_metric
 from nemo_like.cli.escapes import PROMPT_KEYS, unescape
 from nemo_like.cli.messages import explain
 from nemo_like.cli.origins import Origins, origins_of
@@ -81,7 +81,7 @@ class Loader(ConfigLoaderImpl):
         parsed, repo = super()._parse_overrides_and_create_caching_repo(config_name, overrides)
         _put_built_ins_last(repo.get_sources())  # hydra.searchpath may have added folders.
         if config_name:
-            _build_on_built_in_config(config_name, repo)
+            _build_on_built_in_config(config_name, repo, parsed)
         for override in parsed:
             if not override.is_sweep_override():
                 override._value = _unescaped(override.value(), override.key_or_group)
@@ -176,10 +176,17 @@ def _put_built_ins_last(sources: list[ConfigSource]) -> None:
     sources[:] = [*ordered, YamlFolder("main", f"file://{CONF}"), SchemaSource(), hydra_store]
 
 
-def _build_on_built_in_config(config_name: str, repo: CachingConfigRepository) -> None:
+def _build_on_built_in_config(
+    config_name: str, repo: CachingConfigRepository, overrides: list[Override]
+) -> None:
     """A user's main file that names no base gets conf/config.yaml, for its schema and groups."""
     main = repo.load_config(config_name)
     if main is None:
+        return
+    if run_config.is_of_a_run(main):
+        built_in = repo.load_config(f"config{BUILT_IN}")
+        assert built_in is not None
+        run_config.adapt(main, built_in, {override.key_or_group for override in overrides})
         return
     defaults = main.defaults_list or []
     if any(isinstance(item, ConfigDefault) and not item.is_self() for item in defaults):

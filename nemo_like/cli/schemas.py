@@ -115,7 +115,11 @@ def to_dataclass(composed: DictConfig) -> Config:
     assert isinstance(values, dict)
     values.pop("hydra", None)
     try:
-        config = OmegaConf.to_object(OmegaConf.merge(schema, values))
+        merged = OmegaConf.merge(schema, values)
+        # OmegaConf's own error does not name a key that lies within a mapping.
+        if missing := OmegaConf.missing_keys(merged):
+            raise UserError(f"{min(missing)} has no default. Give it a value.")
+        config = OmegaConf.to_object(merged)
         assert isinstance(config, Config)
         if algorithm not in ALGORITHMS:
             _ = config.algorithm.needs  # So that a mistake in it is reported here.
@@ -144,6 +148,17 @@ def job_keys(algorithm: str | None) -> list[str]:
     if algorithm:
         keys += _keys_of(load_config_class(algorithm), "algorithm.")
     return list(dict.fromkeys(keys))
+
+
+def default_values(algorithm: str) -> dict[str, Any]:
+    """The default of each key of a job with this algorithm. It is None if there is none."""
+    schema = _writable(Config)
+    schema.algorithm = _algorithm_schema(algorithm)
+    defaults = {}
+    for key in job_keys(algorithm):
+        value = OmegaConf.select(schema, key)
+        defaults[key] = OmegaConf.to_container(value) if OmegaConf.is_config(value) else value
+    return defaults
 
 
 def _keys_of(config_class: Any, prefix: str) -> Iterator[str]:

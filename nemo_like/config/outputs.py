@@ -4,6 +4,8 @@ from dataclasses import dataclass
 
 from nemo_like.config.fields import setting
 
+ORIGINS = "_origins_"  # The section of a run's config.yaml that says where its values came from.
+
 
 @dataclass(frozen=True)
 class CheckpointConfig:
@@ -29,8 +31,9 @@ class CheckpointConfig:
     )
     best: str | None = setting(
         None,
-        "A validation metric whose best checkpoint is kept too: `val/loss` in SFT, or one such as "
-        "`val/reward` in GRPO (docs/checkpoints.md#the-best-checkpoint).",
+        "A validation metric whose best checkpoint is kept too, and exported to `hf-best/`: "
+        "`val/loss` in SFT, or one such as `val/reward` in GRPO "
+        "(docs/checkpoints.md#the-best-checkpoint).",
     )
     load: str | None = setting(
         None,
@@ -66,7 +69,7 @@ class ExportConfig:
 
 @dataclass(frozen=True)
 class LoggerConfig:
-    """What is logged to wandb, and where. See docs/outputs.md#wandb."""
+    """What is logged, and where. See docs/outputs.md#wandb."""
 
     mode: str = setting(
         "auto",
@@ -74,19 +77,30 @@ class LoggerConfig:
         "your login decide.",
         choices=["auto", "offline", "disabled"],
     )
+    also: list[str] = setting(
+        [],
+        "Further loggers, which get the same metrics. Each needs the pip extra of its name "
+        "(docs/outputs.md#tensorboard-and-mlflow).",
+        choices=["tensorboard", "mlflow"],
+    )
     project: str | None = setting(
         None,
-        "The wandb project that the run belongs to.",
+        "The wandb project that the run belongs to, and by default its MLflow experiment.",
         automatic="`WANDB_PROJECT`, or else `nemo-like`",
     )
     entity: str | None = setting(
         None, "The wandb user or team that owns the run.", automatic="your default in wandb"
     )
     name: str | None = setting(
-        None, "The run's name in wandb.", automatic="`WANDB_NAME`, or else the name of `run_dir`"
+        None,
+        "The run's name in wandb and MLflow.",
+        automatic="`WANDB_NAME`, or else the name of `run_dir`",
     )
     timeout_s: float = setting(
-        20.0, "The seconds to wait for wandb before logging offline instead.", low=1
+        20.0,
+        "The seconds to wait for wandb before logging offline instead. At its end a run waits "
+        "three times this for its loggers.",
+        low=1,
     )
     rollouts_every: int = setting(
         10,

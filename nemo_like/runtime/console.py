@@ -59,7 +59,9 @@ def configure(speaks: bool = True) -> None:
     # torch's compiler makes a hidden progress bar. In a spawned rank its default lock would be a
     # named semaphore, which Python reports as leaked when the run ends.
     tqdm.set_lock(threading.RLock())
-    logging.getLogger("megatron").setLevel(logging.ERROR)
+    # On a host without a GPU, the second would say that "No CUDA runtime is found".
+    for name in ("megatron", "torch.utils.cpp_extension"):
+        logging.getLogger(name).setLevel(logging.ERROR)
     # Hydra's plugins report what they have submitted, and the best trial of a search.
     for name in ("nemo_like", "hydra_plugins"):
         logger = logging.getLogger(name)

@@ -8,6 +8,7 @@ import multiprocessing
 import os
 import pickle
 import signal
+import socket
 import sys
 import tempfile
 from collections.abc import Callable
@@ -28,7 +29,7 @@ from rich.console import Console
 from nemo_like import heartbeat
 from nemo_like.errors import RunError
 from nemo_like.lifeline import Lifeline, exit_with_parent
-from nemo_like.runtime import console, signals
+from nemo_like.runtime import console, signals, train_log
 from nemo_like.runtime.network import allow_many_sockets
 from nemo_like.runtime.rank import Work, abort, join, work_in_group
 from nemo_like.runtime.world import World, find_world
@@ -58,7 +59,7 @@ def run_ranks(work: Work, size: int) -> None:
                 arguments = pickle.dumps(work), work.device_type, world, Path(folder) / "store"
                 process = context.Process(
                     target=_local_rank,
-                    args=(*arguments, writer, lifeline.child_end),
+                    args=(*arguments, writer, lifeline.child_end, train_log.connection()),
                     name=f"rank {rank}",
                 )
                 process.start()
@@ -144,8 +145,10 @@ def _local_rank(
     store_file: Path,
     failures: Connection,
     lifeline: Connection,
+    log: socket.socket | None,
 ) -> None:
     _take_over_signals()
+    train_log.connect(log)
     console.configure()  # Before unpickling imports the libraries.
     if device_type == "cpu":  # Otherwise torch's optimizer and checkpoints open a CUDA context.
         os.environ["CUDA_VISIBLE_DEVICES"] = ""

@@ -13,6 +13,7 @@ from datetime import timedelta
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
 
 from nemo_like.metrics import Metric
+from nemo_like.runtime import train_log
 
 logger = logging.getLogger(__name__)
 
@@ -39,8 +40,11 @@ class ProgressDisplay:
             text += f"  {timedelta(seconds=round(pace * (self._total - step)))} left"
         else:
             self._started = time.monotonic()
+        line = f"step {step}/{self._total}  {text}"
         if self._bar is None or stays_on_screen:
-            print(f"step {step}/{self._total}  {text}", flush=True)
+            print(line, flush=True)
+        else:
+            train_log.note(line)
         if self._bar is not None:
             self._bar.update(self._task, completed=step, description=text, refresh=True)
         self._warn(row)

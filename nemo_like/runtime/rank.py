@@ -21,7 +21,7 @@ import torch.distributed as dist
 from nemo_like import heartbeat
 from nemo_like.collectives import on_any_rank
 from nemo_like.errors import RunError
-from nemo_like.runtime import console, signals, watchdog
+from nemo_like.runtime import console, signals, train_log, watchdog
 from nemo_like.runtime.devices import check_own_gpus
 from nemo_like.runtime.hardware import claim_share
 from nemo_like.runtime.network import choose_gloo_interface
@@ -50,7 +50,7 @@ def on_abort(action: Callable[[], None]) -> None:
 
 def abort(status: int) -> NoReturn:
     """Exit without Python's shutdown, which would wait on collectives that can never finish."""
-    for action in (*reversed(_on_abort), sys.stdout.flush, sys.stderr.flush):
+    for action in (*reversed(_on_abort), sys.stdout.flush, sys.stderr.flush, train_log.flush):
         with suppress(Exception):
             action()
     os._exit(status)

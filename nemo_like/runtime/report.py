@@ -1,6 +1,6 @@
-"""Where each step's metrics go: metrics.jsonl, wandb and the console.
+"""Where each step's metrics go: metrics.jsonl, the loggers and the console.
 
-All three get the same values from this one place. A step's line is written as soon as the step
+They all get the same values from this one place. A step's line is written as soon as the step
 ends, and its validation is added to that line later, so that a crash in between loses neither.
 """
 
@@ -21,6 +21,7 @@ from nemo_like.config import Config
 from nemo_like.metrics import Metric
 from nemo_like.runtime.durable import replace_text, writing
 from nemo_like.runtime.metrics_file import MetricsFile, Row, json_ready
+from nemo_like.runtime.other_loggers import OtherLoggers
 from nemo_like.runtime.progress import ProgressDisplay
 from nemo_like.runtime.rank import on_abort
 from nemo_like.runtime.run_dir import set_aside
@@ -32,6 +33,8 @@ logger = logging.getLogger(__name__)
 Records = Sequence[Mapping[str, Any]]
 
 ROLLOUTS_TABLE = "rollouts"  # The name under which wandb shows completions.
+# How long a failed run waits for the other loggers. The launcher will not wait much longer.
+_ABORT_WAIT_S = 2
 
 
 def _completion_files(run_dir: Path) -> dict[Path, int]:
@@ -95,12 +98,15 @@ class Reporter:
         state.wandb_id = state.wandb_id or run_id(run_dir)
         self._wandb = start_wandb(config, run_dir, state.wandb_id)
         self._wandb_is_gone = False
+        self._others = OtherLoggers(config, run_dir, self._file.rows())
+        self._others_wait_s = 3 * config.logger.timeout_s
         self._rollouts: Records = []
         self._unshown: Row = {}  # A step that wandb and the console get once it is complete.
         self._progress = ProgressDisplay(state.step, total_steps, [*results, *speeds])
         self._started = time.monotonic()
         self._first: dict[str, float] = {}
         self._last: dict[str, float] = {}
+        self._best_lines: dict[str, str] = {}
         on_abort(lambda: self._close(exit_code=1))
 
     def keep(self, kind: str, step: int, records: Records) -> None:
@@ -136,6 +142,16 @@ class Reporter:
         self._unshown = {name: math.nan if value is None else value for name, value in row.items()}
         self._show(stays_on_screen=True)
 
+    def name_best(self, best: Mapping[str, Any], folder: Path | None) -> None:
+        """For the summary. `best` is that of `RunState`, and `folder` holds its export."""
+        if not self._writes:
+            return
+        self._best_lines["best"] = f"step {best['step']}, {best['metric']} {best['value']:z.4f}"
+        if folder:
+            self._best_lines["best model"] = str(folder)
+        values = {"best/step": best["step"], f"best/{best['metric']}": best["value"]}
+        self._tell_wandb(lambda run: run.summary.update(values))
+
     def finish(self, outcome: str, tokens_per_s: float) -> None:
         if not self._writes:
             return
@@ -148,7 +164,7 @@ class Reporter:
         for name in self._summarised:
             if name in self._last:
                 lines[name] = f"{self._first[name]:z.4f} -> {self._last[name]:z.4f}"
-        lines |= {"metrics": str(self._file.path), "wandb": where}
+        lines |= self._best_lines | {"metrics": str(self._file.path), "wandb": where}
         width = max(12, 1 + max(map(len, lines)))
         summary = [f"  {name:<{width}}{text}" for name, text in lines.items()]
         logger.info("\n".join([outcome, *summary]))
@@ -158,6 +174,7 @@ class Reporter:
         if not row:
             return
         self._tell_wandb(lambda run: run.log(json_ready(row) | self._tables()))
+        self._others.log(json_ready(row))
         self._progress.show(row, stays_on_screen)
         self._first = {**row, **self._first}
         self._last |= row
@@ -170,6 +187,7 @@ class Reporter:
         self._show()
         self._progress.close()
         self._tell_wandb(lambda run: run.finish(exit_code))
+        self._others.close(bool(exit_code), _ABORT_WAIT_S if exit_code else self._others_wait_s)
 
     def _tell_wandb(self, call: Callable[[wandb.Run], None]) -> None:
         """Its service is a process, which dies when a scheduler signals the whole job."""

@@ -1,4 +1,4 @@
-"""Which step of a run is the best by `checkpoint.best`.
+"""Which step of a run is the best by `checkpoint.best`, and its export.
 
 A resume may change the validation data or the rewards, and scores from before and after cannot be
 compared. So the best score is stored together with everything that it depends on.
@@ -6,14 +6,21 @@ compared. So the best score is stored together with everything that it depends o
 
 import logging
 import math
+from pathlib import Path
 from typing import Any
 
+from nemo_like.collectives import from_all_ranks, own_rank
+from nemo_like.config import Config
 from nemo_like.errors import UserError
 from nemo_like.metrics import Metrics
+from nemo_like.runtime.checkpoints import Checkpoints, find_damage
 from nemo_like.runtime.run_state import RunState
+from nemo_like.training.export import export, has_weights_of
 from nemo_like.training.job import Job
 
 logger = logging.getLogger(__name__)
+
+BEST_DIR = "hf-best"
 
 
 class BestStep:
@@ -59,6 +66,22 @@ class BestStep:
             "step": self._state.step,
         }
         return True
+
+
+def export_best(state: RunState, run_dir: Path, config: Config) -> Path | None:
+    """Returns the folder that now holds the best step, if there is one. All ranks call this."""
+    if not (config.checkpoint.best and state.best):
+        return None
+    checkpoint = Checkpoints(run_dir).folder(state.best["step"])
+    folder = run_dir / BEST_DIR
+    if damage := find_damage(checkpoint):
+        if own_rank() == 0:
+            logger.warning("The best step is not exported, as in %s, %s.", checkpoint, damage)
+        return None
+    is_exported = from_all_ranks(has_weights_of(checkpoint, folder))[0]
+    if not is_exported or "export.dtype" in config.given:
+        export(checkpoint, folder, config)
+    return folder
 
 
 def _conditions(job: Job, state: RunState) -> dict[str, Any]:

@@ -47,6 +47,7 @@ from nemo_like.runtime.run_state import RunState, read_state
 from nemo_like.storage.shared_folder import is_edited, read_record, recorded_files, updating
 from nemo_like.training.export_folder import check_contents, check_writable
 from nemo_like.training.inputs import load_source
+from nemo_like.training.model_card import write_model_card
 
 DESCRIPTION = "model"  # A checkpoint's folder of config and tokenizer files.
 
@@ -150,6 +151,8 @@ def _export(checkpoint: Path, folder: Path, config: Config, again: bool) -> None
         )
         if not from_all_ranks(is_current)[0]:
             _write(staging_dir, folder, checkpoint, state, config)
+    if own_rank() == 0:
+        write_model_card(folder, state)
 
 
 def _write(folder: Path, final: Path, checkpoint: Path, state: RunState, config: Config) -> None:

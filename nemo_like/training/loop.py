@@ -21,7 +21,7 @@ from nemo_like.runtime.profiling import profiled
 from nemo_like.runtime.report import Reporter
 from nemo_like.runtime.run_state import RunState
 from nemo_like.servers.fleet import Fleet
-from nemo_like.training.best import BestStep
+from nemo_like.training.best import BestStep, export_best
 from nemo_like.training.collector import Collector
 from nemo_like.training.export import export
 from nemo_like.training.job import Job
@@ -84,6 +84,11 @@ class Loop:
             config, run_dir, state, total_steps, results, SPEED_METRICS, resumes
         )
 
+    @property
+    def is_signalled(self) -> bool:
+        """Once `train` has returned: whether a signal has cut it short."""
+        return self.state.step < self.last_step or self.state.validation_due
+
     def run(self, model_dir: Path) -> None:
         first_step = self.state.step
         try:
@@ -95,6 +100,11 @@ class Loop:
             raise
         self.collector.close()
         outcome = self.finish(model_dir, self.state.step - first_step)
+        if self.config.checkpoint.best and self.state.best:
+            folder = None
+            if not self.is_signalled:  # A scheduler leaves little time.
+                folder = export_best(self.state, self.run_dir, self.config)
+            self.reporter.name_best(self.state.best, folder)
         self.reporter.finish(outcome, self.steps.tokens_per_s)
 
     def train(self) -> None:
@@ -150,7 +160,7 @@ class Loop:
     def finish(self, model_dir: Path, steps_of_this_job: int) -> str:
         """Save, and export if the run is complete. Returns what to tell the user."""
         state = self.state
-        is_signalled = state.step < self.last_step or state.validation_due
+        is_signalled = self.is_signalled
         if is_signalled and own_rank() == 0:
             signals.announce_stop()
         if state.step:

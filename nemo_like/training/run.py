@@ -10,14 +10,17 @@ from pathlib import Path
 
 import torch
 
-from nemo_like.collectives import from_all_ranks, own_rank
+from nemo_like.collectives import from_all_ranks, own_rank, wait_for_all
 from nemo_like.config import Config
 from nemo_like.config.outputs import ExportConfig
 from nemo_like.errors import UserError
-from nemo_like.runtime import signals
+from nemo_like.runtime import signals, train_log
 from nemo_like.runtime.checkpoints import Checkpoints
 from nemo_like.runtime.run_dir import enter_run_dir
-from nemo_like.runtime.run_state import read_state
+from nemo_like.runtime.run_state import RunState, read_state
+from nemo_like.runtime.world import find_world
+from nemo_like.training.best import BEST_DIR, export_best
+from nemo_like.training.config_file import write_config
 from nemo_like.training.export import export, exported_step, has_weights_of
 from nemo_like.training.export_folder import check_destination
 from nemo_like.training.inputs import note_dropout
@@ -43,12 +46,15 @@ def with_saved_defaults(requested: Config, run_dir: Path) -> Config:
     return requested
 
 
-def train(job: Job, check_model: Callable[[torch.device], None], device: torch.device) -> None:
+def train(
+    job: Job, config_text: str, check_model: Callable[[torch.device], None], device: torch.device
+) -> None:
     """All ranks call this. `check_model` runs only if the job has something to compute."""
     config = job.config
     if own_rank() == 0:
         signals.announce_stops()
     run_dir = enter_run_dir(config.run_dir)
+    _begin_log(run_dir)
     model_dir = _model_dir(config.export, run_dir)
     checkpoint = Checkpoints(run_dir).newest()
     has_model = from_all_ranks(exported_step(model_dir))[0] is not None
@@ -60,17 +66,26 @@ def train(job: Job, check_model: Callable[[torch.device], None], device: torch.d
     state = starting_state(job, checkpoint)
     total_steps = job.total_steps(state.step, state.position)
     check_destination(model_dir, state.run_id, checkpoint, job.source)
+    if config.checkpoint.best:
+        _check_best_destination(run_dir / BEST_DIR, model_dir)
+        check_destination(run_dir / BEST_DIR, state.run_id, checkpoint, job.source)
 
     last_step = min(total_steps, config.trainer.stop_after or total_steps)
     if state.step < last_step or state.validation_due:
+        if checkpoint is None and own_rank() == 0:
+            write_config(run_dir, config_text)
         note_dropout(job.source)
         check_model(device)
         if own_rank() == 0:
             trust_code(config.algorithm, state, config.cache_dir)
         with rollout_servers(job, run_dir) as fleet:
-            Loop(job, state, total_steps, run_dir, device, fleet).run(model_dir)
+            loop = Loop(job, state, total_steps, run_dir, device, fleet)
+            if checkpoint is not None and own_rank() == 0:  # Only now is the resume sure to run.
+                write_config(run_dir, config_text)
+            loop.run(model_dir)
     elif state.step < total_steps:
         logger.info("This run has already reached trainer.stop_after. Remove it to go on.")
+        _deliver_best(state, run_dir, config)
     else:
         assert checkpoint is not None
         require_rewards(state)
@@ -83,6 +98,29 @@ def train(job: Job, check_model: Callable[[torch.device], None], device: torch.d
             "trainer.max_steps or trainer.epochs.",
             state.step,
             model_dir,
+        )
+        _deliver_best(state, run_dir, config)
+
+
+def _deliver_best(state: RunState, run_dir: Path, config: Config) -> None:
+    if folder := export_best(state, run_dir, config):
+        logger.info("Its best step, %d, is in %s.", state.best["step"], folder)
+
+
+def _begin_log(run_dir: Path) -> None:
+    """Rank 0 goes first, as its lines begin with the command. Local ranks share its log."""
+    if own_rank() == 0:
+        train_log.write_to(run_dir)
+    wait_for_all()
+    if own_rank() > 0 and find_world():
+        train_log.write_to(run_dir)
+
+
+def _check_best_destination(best_dir: Path, model_dir: Path) -> None:
+    if best_dir.resolve() == model_dir.resolve():
+        raise UserError(
+            f"export.dir={model_dir} is where checkpoint.best puts the best step. Choose another "
+            "folder for the last one."
         )
 
 
