@@ -10,13 +10,19 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoTokenizer
 
 from nemo_like.cli.arguments import with_quotes
+from nemo_like.config.lora import LoraConfig
 from nemo_like.config.model import ModelConfig
 from nemo_like.errors import UserError
-from nemo_like.models.files import edit_json
+from nemo_like.models.adapters import adapter_shapes
+from nemo_like.models.export import write_adapter
+from nemo_like.models.files import copy_files, edit_json, settings_files
+from nemo_like.models.merging import Merger
+from nemo_like.models.peft_export import peft_adapter
 from nemo_like.models.source import open_model
 from nemo_like.models.teacher import require_same_tokens
 from nemo_like.models.tiny import byte_tokenizer
 from nemo_like.servers.fleet import prepare_for_servers
+from nemo_like.training.export_folder import check_contents
 from tests import reference, released
 from tests.harness import compose
 
@@ -213,6 +219,35 @@ def test_an_adapter_brings_its_tokenizer_and_its_resized_tables(base_dir, tmp_pa
         assert source.tokenizer().encode("<|tool|>") == [258]
     assert_same_logits(source, adapted)
     assert opened(tmp_path / "adapter", add_tokens=["<a>"]).architecture.added_tokens == (259,)
+
+
+@pytest.mark.parametrize("tied", [True, False])
+@pytest.mark.parametrize("target", ["attention", "embedding", "head", "experts"])
+def test_our_own_adapter_with_added_tokens_comes_back_as_we_merge_it(tmp_path, target, tied):
+    model_type, changes = ("qwen3_moe", EXPERTS) if target == "experts" else ("llama", {})
+    base = make_base(tmp_path / "base", model_type, tie_word_embeddings=tied, **changes)
+    source = opened(base, add_tokens=TOKENS)
+    model = source.architecture
+    settings = LoraConfig(2, targets=[target], tokens=[5, *model.added_tokens])
+    torch.manual_seed(0)
+    shapes = adapter_shapes(model, settings)
+    adapters = {name: 0.1 * torch.randn(shape) for name, shape in shapes.items()}
+    copy_files(source.folder, settings_files(source.folder), tmp_path / "hf")
+    write_adapter(tmp_path / "hf", *peft_adapter(source, settings, adapters))
+
+    back = opened(tmp_path / "hf/adapter")
+    assert (back.architecture.vocab, back.architecture.tied) == (KNOWN + 3, tied)
+    merger, before, after = Merger(model, settings), source.weights(), back.weights()
+    for name in model.tensor_shapes():
+        expected = merger.merge(name, before.read(name), adapters)
+        torch.testing.assert_close(after.read(name), expected, atol=1e-6, rtol=0, msg=name)
+
+
+def test_a_folder_in_the_way_of_an_exported_base_is_refused_before_training(base_dir, tmp_path):
+    make_adapter(tmp_path / "tuned", reference.load(base_dir), lora())
+    check_contents(tmp_path, "a run", None, opened(base_dir))
+    with pytest.raises(UserError, match=r"base/config\.json was not written by an export"):
+        check_contents(tmp_path, "a run", None, opened(tmp_path / "tuned"))
 
 
 @pytest.mark.parametrize("load", [released.load_whole, reference.load])

@@ -11,8 +11,8 @@ class ModelConfig:
 
     name: str = setting(
         "HuggingFaceTB/SmolLM2-135M-Instruct",
-        "A name on the Hugging Face hub, or a Hugging Face folder. A cached copy is used without "
-        "asking the hub.",
+        "A model or a PEFT adapter, as a name on the Hugging Face hub or as a folder. A cached "
+        "copy is used without asking the hub.",
     )
     revision: str | None = setting(
         None,

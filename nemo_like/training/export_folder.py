@@ -13,7 +13,7 @@ from pathlib import Path
 from nemo_like.collectives import from_all_ranks, own_rank
 from nemo_like.errors import UserError
 from nemo_like.models.description import carried_files
-from nemo_like.models.export import EXPORTED_ADAPTER_CONFIG, EXPORTED_ADAPTER_WEIGHTS
+from nemo_like.models.export import EXPORTED_ADAPTER_CONFIG, EXPORTED_ADAPTER_WEIGHTS, EXPORTED_BASE
 from nemo_like.models.files import (
     ADAPTER_CONFIG,
     CHAT_TEMPLATE,
@@ -160,6 +160,8 @@ def _names_needed(folder: Path, source: ModelSource | None) -> list[str]:
     names = [*_MODEL_FILES, *(path.name for path in folder.glob("model-*-of-*.safetensors"))]
     if (folder / "adapter").is_dir():
         names += [EXPORTED_ADAPTER_CONFIG, EXPORTED_ADAPTER_WEIGHTS]
+    if source is not None and source.merged and (folder / EXPORTED_BASE).is_dir():
+        names.append(f"{EXPORTED_BASE}/{CONFIG}")
     if source is not None and (carried := carried_files(source.folder)):
         names.append(CHAT_TEMPLATE)
         names += [name for name in carried if not is_copy(folder / name, source.folder / name)]

@@ -6,8 +6,6 @@ import sysconfig
 import venv
 from pathlib import Path
 
-import pytest
-
 from tests.cluster.programs import run
 from tests.harness import ROOT, read_jsonl
 from tests.manual import code_blocks

@@ -2,13 +2,14 @@
 
 import json
 import shutil
+import sys
 
 import peft
 import pytest
 import torch
 from transformers import AutoTokenizer
 
-from tests import harness, reference
+from tests import harness, reference, rewards
 from tests.test_derived_models import KNOWN, UNTIED, lora, make_adapter, make_base
 
 TOKENS = "model.add_tokens=[<|user|>,<|bot|>,<|end|>,<|tool|>]"
@@ -130,6 +131,42 @@ def test_an_adapter_of_pefts_teaches_and_is_evaluated(tmp_path, rows):
         tables.append(torch.cat([reference.distributions(model, row)[0] for row in rows[:4]]))
     expected = torch.nn.functional.kl_div(*tables, log_target=True, reduction="batchmean")
     assert evaluated_loss(taught.run_dir) == pytest.approx(expected.item(), rel=1e-4)
+
+
+def _without_peft():
+    sys.modules["peft"] = None
+
+
+def test_a_prepared_adapter_needs_no_peft_and_keeps_its_digits_in_bf16(tmp_path, rows):
+    """Most of this adapter's update is too small to change a bf16 weight."""
+    base = make_base(tmp_path / "base", dtype=torch.bfloat16)
+    adapted = make_adapter(tmp_path / "adapter", reference.load(base), lora(lora_alpha=0.002))
+    harness.write_jsonl(tmp_path / "rows.jsonl", rows[:4])
+    job = [*COMMON, "model.name=adapter", "data.train=rows.jsonl", "trainer.batch_size=4"]
+    job += ["precision=bf16", "optim.lr=0", "trainer.max_steps=1", "parallel.pp=2"]
+    run(tmp_path, *job, "task=prepare")
+    output = harness.start(tmp_path, *job, prepare=_without_peft).finish().output
+    assert "Computing in bf16 rounds the merged weights" in output
+    exported = reference.load(tmp_path / "run/hf", "auto").state_dict()
+    torch.testing.assert_close(exported, adapted.merge_and_unload().state_dict(), atol=1e-8, rtol=0)
+
+
+def test_a_server_starts_on_the_merged_model_with_its_tokens(tmp_path, chats):
+    adapted = make_adapter(tmp_path / "adapter", reference.load(tmp_path / "base"), lora())
+    program = tmp_path / "server"
+    program.write_text(f'#!/bin/sh\nprintf "%s\\n" "$@" >{tmp_path}/arguments\nexit 1\n')
+    program.chmod(0o755)
+    grpo = ["algorithm=grpo", f"algorithm.rewards=[{rewards.__file__}:dense]"]
+    grpo += ["algorithm.max_new_tokens=4", "rollout=sglang", f"rollout.program={program}"]
+    run(tmp_path, *chats[0], "model.name=adapter", *grpo, status=1)
+
+    arguments = (tmp_path / "arguments").read_text().splitlines()
+    served = arguments[arguments.index("--model-path") + 1]
+    assert AutoTokenizer.from_pretrained(served).encode("<|tool|>") == [TOOL]
+    ids = torch.arange(9)[None]
+    logits = reference.load(served)(ids).logits
+    assert logits.size(-1) == KNOWN + 4
+    torch.testing.assert_close(logits[..., :KNOWN], adapted(ids).logits)
 
 
 @pytest.mark.parametrize(
