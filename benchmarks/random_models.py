@@ -44,7 +44,17 @@ LLAMA3_8B = {
     "rms_norm_eps": 1e-5,
     "tie_word_embeddings": False,
 }
-# Laid over either shape in a rehearsal.
+SMOLLM2_135M = LLAMA3_8B | {
+    "vocab_size": 49152,
+    "hidden_size": 576,
+    "intermediate_size": 1536,
+    "num_hidden_layers": 30,
+    "num_attention_heads": 9,
+    "num_key_value_heads": 3,
+    "head_dim": 64,
+    "tie_word_embeddings": True,
+}
+# Laid over any shape in a rehearsal.
 TINY = {
     "vocab_size": 1024,
     "hidden_size": 64,
