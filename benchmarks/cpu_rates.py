@@ -71,12 +71,23 @@ def _seconds(operation: Callable[[], object], repeats: int = 9) -> float:
 
 
 def _matmul_flops_per_s(shape: Shape, dtype: torch.dtype) -> float:
-    """The three products of the MLP's first linear layer, forward and backward."""
-    hidden, width = shape["hidden_size"], 2 * shape["intermediate_size"]
-    inputs, weight = torch.randn(TOKENS, hidden).to(dtype), torch.randn(width, hidden).to(dtype)
-    grad = torch.randn(TOKENS, width).to(dtype)
-    seconds = _seconds(lambda: (inputs @ weight.T, grad @ weight, grad.T @ inputs))
-    return 6 * TOKENS * hidden * width / seconds
+    """The three products of each of a layer's four weights, forward and backward."""
+    hidden, ffn = shape["hidden_size"], shape["intermediate_size"]
+    queries = shape["num_attention_heads"] * shape["head_dim"]
+    keys = shape["num_key_value_heads"] * shape["head_dim"]
+    sizes = [(queries + 2 * keys, hidden), (hidden, queries), (2 * ffn, hidden), (hidden, ffn)]
+    operands = []
+    for rows, columns in sizes:
+        shapes = (rows, columns), (TOKENS, columns), (TOKENS, rows)
+        operands.append([torch.randn(size).to(dtype) for size in shapes])
+
+    def multiply() -> None:
+        for weight, inputs, grad in operands:
+            torch.mm(inputs, weight.T)
+            torch.mm(grad, weight)
+            torch.mm(grad.T, inputs)
+
+    return 6 * TOKENS * sum(rows * columns for rows, columns in sizes) / _seconds(multiply)
 
 
 def _attention_flops_per_s(shape: Shape, dtype: torch.dtype) -> float:

@@ -3,6 +3,7 @@
 import itertools
 import json
 import math
+import re
 import resource
 import shutil
 import time
@@ -161,6 +162,58 @@ def test_layouts_are_ranked_and_fit(estimate, capsys):
     assert "No layout is estimated to fit" in capsys.readouterr().out
 
 
+def test_a_named_gpu_gives_its_memory_and_the_hours_of_the_run(estimate, capsys):
+    found = estimate("dp=2 plan.gpus=2 plan.gpu=a100-40gb trainer.max_steps=7000 plan.steps=2")
+    time = found["time"]
+    assert time["gpu_hours"] == 2 * time["hours"] == pytest.approx(2 * time["step_s"] * 7000 / 3600)
+    output = capsys.readouterr().out
+    assert "Time on 2 x A100 40GB" in output and "fit in 90% of 2 x 40 GB" in output
+    assert f"7,000 step(s) take about {time['hours']:.3g} hours" in output
+    assert "All figures are estimates" in output and "205.9 TFLOP/s" in output
+    assert "splits" not in found and "plan.gpu is not set" not in output
+    assert "plan.gpu is not set" in estimate()["assumptions"][0]
+
+
+def test_open_completions_fill_the_context_and_expected_ones_change_only_the_time(estimate):
+    grpo = "algorithm=grpo algorithm.group_size=2 algorithm.max_new_tokens=null"
+    full, expected = (estimate(f"{grpo} {x}", "7\n90") for x in ("", "plan.completion_tokens=100"))
+    assert samples(full["steps"][0][0]) == [1024] * 4
+    assert (expected["steps"], expected["memory_gb"]) == (full["steps"], full["memory_gb"])
+    assert expected["time"]["generation_s"] < full["time"]["generation_s"] / 4
+
+
+def test_rl_ranks_layouts_by_the_whole_step_and_its_advice_takes_the_time_that_it_says(
+    estimate, capsys
+):
+    job = "algorithm=grpo trainer.batch_size=16 plan.gpus=4 plan.matmul_tflops=0.01"
+    found = estimate(job)
+    output = capsys.readouterr().out
+    assert "decodes about 128 of its 128 sequences at once" in output
+    layouts = found["layouts"]
+    assert layouts == sorted(layouts, key=lambda one: one["step_s"])
+    assert layouts != sorted(layouts, key=lambda one: one["step_s"] - one["generation_s"])
+    splits = found["splits"]
+    assert [one["servers"] * one["server_tp"] for one in splits] == [0, 1, 2, 3]
+    assert all(one["in_turns"]["gpus"] == 4 for one in splits)
+    fastest_s = min(one["overlapped"]["step_s"] for one in splits[1:])
+    advice = re.search("The fastest with overlap, at .* s a step: (.*)", output)[1]
+    followed = estimate(f"{job} {advice}")["time"]
+    assert (followed["step_s"], followed["gpus"]) == (pytest.approx(fastest_s), 4)
+
+
+def test_no_overlap_is_advised_to_an_algorithm_that_refuses_stale_rollouts(estimate, capsys):
+    splits = estimate("algorithm=examples/online_dpo.py:OnlineDpo plan.gpus=2")["splits"]
+    assert [one["overlapped"] for one in splits] == [None, None]
+    assert "with overlap" not in capsys.readouterr().out
+
+
+def test_a_server_that_cannot_hold_the_model_is_not_advised(estimate, capsys):
+    servers = "algorithm=grpo rollout=sglang rollout.options={mem_fraction_static:1e-9}"
+    assert [one["servers"] for one in estimate(f"{servers} plan.gpus=2")["splits"]] == [0]
+    output = capsys.readouterr().out
+    assert "does not fit on a server's GPUs" in output and "No split of these GPUs" in output
+
+
 @pytest.mark.parametrize(
     ("overrides", "lengths", "message"),
     [
@@ -173,7 +226,12 @@ def test_layouts_are_ranked_and_fit(estimate, capsys):
         ("data.max_length=8", "9", "set data.max_length=null"),
         ("packing.max_tokens=8", "9", "Use packing.max_tokens=9"),
         ("pp=6", "9", "Use a value from 1 to 5"),
-        ("plan.gpus=8", "9", "plan.gpus and plan.memory_gb"),
+        ("plan.gpu=h1000 plan.memory_gb=9", "9", "plan.gpu=h1000 is unknown. Use one of: a10, "),
+        ("plan.completion_tokens=5", "9", "algorithm=sft samples none"),
+        ("algorithm=grpo plan.completion_tokens=257", "9", "more than the 256 tokens"),
+        ("algorithm=grpo algorithm.max_new_tokens=null", "1024", "leaves no room"),
+        ("algorithm=grpo rollout=sglang plan.gpus=1", "9", "leaves none of a node's 1 GPU"),
+        ("algorithm=grpo rollout=sglang plan.gpus=12", "9", "does not fill nodes"),
     ],
 )
 def test_refusals(estimate, overrides, lengths, message):

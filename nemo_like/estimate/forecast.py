@@ -1,7 +1,8 @@
 """What a run would do on GPUs that are yet to be booked: the work of task=plan.
 
 It plans the run's first steps with each partition, estimates their time and memory, and ranks the
-other layouts. The results are printed as they come, and then written to the run directory.
+other layouts and the splits between training and servers. The results are printed as they come, and
+then written to the run directory.
 """
 
 import json
@@ -14,39 +15,35 @@ from typing import Any
 
 from nemo_like.config import Config
 from nemo_like.config.parallel import ParallelConfig
-from nemo_like.errors import RunError, UserError
-from nemo_like.estimate import tables
-from nemo_like.estimate.facts import Facts, Machine
-from nemo_like.estimate.layouts import LayoutEstimate, rank_layouts
+from nemo_like.errors import RunError
+from nemo_like.estimate import tables, time_tables
+from nemo_like.estimate.assumptions import assumptions
+from nemo_like.estimate.facts import Facts
+from nemo_like.estimate.gpu import gpu_memory_gb
+from nemo_like.estimate.layouts import fitting_layouts, rank_layouts
 from nemo_like.estimate.memory import PlannedUpdate, estimate_memory
 from nemo_like.estimate.picture import draw_timelines
 from nemo_like.estimate.planner_setup import make_planner
 from nemo_like.estimate.progress import with_progress
 from nemo_like.estimate.resolve import resolve
 from nemo_like.estimate.sizing import memory_advice
-from nemo_like.estimate.steps import DrawnStep, PairLengths, StepLengths
-from nemo_like.estimate.updates import as_items, sampled_updates
+from nemo_like.estimate.splits import rank_splits
+from nemo_like.estimate.step_time import StepTime, time_step
+from nemo_like.estimate.steps import (
+    DrawnStep,
+    PairLengths,
+    StepLengths,
+    with_expected_completions,
+)
+from nemo_like.estimate.updates import as_items, first_minibatch, plan_batch, sampled_updates
 from nemo_like.estimate.worst_case import WorstCase
 from nemo_like.planning.partitions import BY_COUNT
 from nemo_like.planning.planner import Planner
 from nemo_like.planning.workload import BatchLengths, Plan
-from nemo_like.runtime.hardware import has_bf16
 from nemo_like.storage import replace_text
 
-_ASSUMED_MEMORY_GB = 80
 _USABLE = 0.9  # The rest of a GPU is for CUDA, NCCL and fragmentation.
 _PARTITIONS = (*reversed(BY_COUNT), "balanced")  # From the simplest to the best.
-
-
-def target_machine(config: Config) -> Machine:
-    """The GPUs that `plan` describes. Only with device=cpu is the plan for this machine."""
-    plan = config.plan
-    if (plan.gpus is None) != (plan.memory_gb is None):
-        raise UserError("plan.gpus and plan.memory_gb rank the layouts together. Set both.")
-    ranks = plan.gpus or 1
-    if config.device == "cpu":
-        return Machine("cpu", ranks, has_bf16("cpu"), memory_gb=None)
-    return Machine("cuda", ranks, has_bf16=True, memory_gb=plan.memory_gb or _ASSUMED_MEMORY_GB)
 
 
 class Forecast:
@@ -56,6 +53,8 @@ class Forecast:
         self._requested = requested
         self._facts = facts
         self._steps = steps
+        self._expected_steps = with_expected_completions(requested, steps)
+        self._room_gb = _USABLE * gpu_memory_gb(requested.plan)
         self._config = resolve(requested, facts)
         planner = make_planner(self._config, facts.model)
         self._planner, self._heaviest = as_items(self._config, planner, steps.heaviest)
@@ -67,9 +66,14 @@ class Forecast:
         estimates: dict[str, Any] = {
             "partitions": self._compare_partitions(plans),
             "memory_gb": self._estimate_memory(plans[self._planner.partition]),
+            "time": self._estimate_time(),
         }
         if self._config.plan.gpus:
-            estimates["layouts"] = list(map(asdict, self._rank_layouts()))
+            estimates["layouts"] = self._rank_layouts()
+            if self._config.algorithm.needs.sampling and not self._config.rollout.urls:
+                estimates["splits"] = self._rank_splits()
+        estimates["assumptions"] = assumptions(self._config, self._facts)
+        time_tables.show_assumptions(estimates["assumptions"])
         try:
             self._write(run_dir, plans, estimates)
         except OSError as error:
@@ -132,22 +136,36 @@ class Forecast:
             updates.append(PlannedUpdate(self._heaviest, plan, heaviest.lengths))
         return updates
 
-    def _rank_layouts(self) -> list[LayoutEstimate]:
-        """Those that fit, the fastest first. A layout recomputes only if it has to."""
-        gpus, memory_gb = self._config.plan.gpus, self._config.plan.memory_gb
-        assert memory_gb
-        layouts = rank_layouts(self._requested, self._facts, self._steps, _USABLE * memory_gb)
-        fastest: dict[tuple[int, ...], LayoutEstimate] = {}
-        for layout in layouts:
-            if layout.memory_gb <= _USABLE * memory_gb:
-                fastest.setdefault((layout.tp, layout.pp, layout.cp, layout.ep), layout)
-        fitting = list(fastest.values())
-        room = f"{_USABLE:.0%} of {gpus} x {memory_gb:g} GB"
+    def _estimate_time(self) -> dict[str, float]:
+        """The mean over the planned steps."""
+        config, facts, steps = self._config, self._facts, self._expected_steps
+        planner = make_planner(config, facts.model)
+        times = []
+        for step in with_progress(steps.first_steps, "steps' times"):
+            minibatch = plan_batch(config, planner, first_minibatch(config.algorithm.needs, step))
+            times.append(time_step(config, facts, step, minibatch))
+        time = StepTime.mean(times)
+        time_tables.show_time(config, facts, time, steps)
+        return {"steps": steps.steps_in_run, **time.figures(steps)}
+
+    def _rank_layouts(self) -> list[dict[str, Any]]:
+        """Those that fit, the fastest first."""
+        steps = self._expected_steps
+        layouts = rank_layouts(self._requested, self._facts, steps, self._room_gb)
+        fitting = fitting_layouts(layouts, self._room_gb)
+        memory_gb = gpu_memory_gb(self._config.plan)
+        room = f"{_USABLE:.0%} of {self._facts.machine.ranks} x {memory_gb:g} GB"
         if fitting:
-            tables.show_layouts(fitting, room)
+            time_tables.show_layouts(fitting, room, steps)
         else:
             tables.show_that_none_fits(layouts, room)
-        return fitting
+        return [layout.figures(steps) for layout in fitting]
+
+    def _rank_splits(self) -> list[dict[str, Any]]:
+        steps = self._expected_steps
+        splits = rank_splits(self._requested, self._facts, steps, self._room_gb)
+        time_tables.show_splits(splits, steps)
+        return [split.figures(steps) for split in splits]
 
     def _write(
         self, run_dir: Path, plans: dict[str, list[Plan]], estimates: dict[str, Any]

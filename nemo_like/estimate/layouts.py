@@ -1,4 +1,4 @@
-"""Ranking the parallel layouts of a number of GPUs by their estimated step time.
+"""Ranking the parallel layouts of a number of GPUs by the estimated time of a whole step.
 
 Each layout is resolved as a run with it would be, so it is judged with its own microbatch size.
 """
@@ -8,30 +8,25 @@ from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from itertools import product
-from operator import attrgetter
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from nemo_like.config import Config
 from nemo_like.config.dotted import with_settings
 from nemo_like.config.parallel import ParallelConfig
 from nemo_like.errors import UserError
-from nemo_like.estimate.communication import NODE_GPUS, communication_time
 from nemo_like.estimate.facts import Facts
+from nemo_like.estimate.gpu import rates_of, training_ranks
 from nemo_like.estimate.memory import PlannedUpdate, estimate_memory, state_gb
 from nemo_like.estimate.planner_setup import make_planner
 from nemo_like.estimate.progress import with_progress
-from nemo_like.estimate.repeated_work import repeated_share
 from nemo_like.estimate.resolve import resolve
-from nemo_like.estimate.steps import StepLengths
-from nemo_like.estimate.updates import as_items, on_fewer_ranks, sampled_updates
+from nemo_like.estimate.step_time import StepTime, time_step
+from nemo_like.estimate.steps import DrawnStep, StepLengths
+from nemo_like.estimate.updates import PlannedBatch, first_minibatch, plan_batch, sampled_updates
 from nemo_like.estimate.worst_case import WorstCase
 from nemo_like.models.layout import tp_sizes
-from nemo_like.planning.pipeline import forget_schedules
+from nemo_like.planning.pipeline import BACKWARD_COST, forget_schedules
 from nemo_like.planning.planner import Planner
-
-_SEARCH_BUDGET = 0.05  # It is small because there are many layouts.
-_SEARCHED_IN_FULL = 1024  # In samples x stages. A larger step gets no more search than this.
-_RECOMPUTE_SLOWDOWN = 4 / 3
 
 
 @dataclass(frozen=True)
@@ -43,7 +38,14 @@ class LayoutEstimate:
     ep: int
     recompute: bool
     memory_gb: float  # Of the fullest stage.
-    time_over_ideal: float
+    time_over_ideal: float  # The step, over its samples' forward and backward FLOPs as matmuls.
+    time: StepTime  # Of a typical step.
+    config: Config  # Resolved for this layout.
+
+    def figures(self, steps: StepLengths) -> dict[str, Any]:
+        """As estimates.json has them."""
+        names = "tp", "pp", "cp", "dp", "ep", "recompute", "memory_gb", "time_over_ideal"
+        return {name: getattr(self, name) for name in names} | self.time.figures(steps)
 
     @property
     def overrides(self) -> str:
@@ -55,7 +57,7 @@ class LayoutEstimate:
 
 
 class _Simulation(NamedTuple):
-    time_over_ideal: float  # Of computing.
+    minibatch: PlannedBatch  # The first of the typical step.
     updates: list[PlannedUpdate]  # Those that set the memory.
 
 
@@ -66,7 +68,8 @@ def rank_layouts(
 
     Among them are all that fit in `room_gb`, and the smallest.
     """
-    candidates = list(_candidates(facts))
+    candidates = list(_candidates(facts, requested.plan.node_gpus))
+    step = steps.typical
     layouts = []
     smallest_gb = math.inf
     simulations: dict[Planner, _Simulation] = {}
@@ -76,18 +79,27 @@ def rank_layouts(
             forget_schedules()
         candidate = replace(requested, parallel=parallel)
         for config in _resolve_each(candidate, facts, max(room_gb, smallest_gb)):
-            layouts.append(_estimate_layout(config, facts, steps, simulations))
+            layouts.append(_estimate_layout(config, facts, step, steps.heaviest, simulations))
             smallest_gb = min(smallest_gb, layouts[-1].memory_gb)
-    return sorted(layouts, key=attrgetter("time_over_ideal"))
+    return sorted(layouts, key=lambda layout: layout.time.step_s)
 
 
-def _candidates(facts: Facts) -> Iterator[ParallelConfig]:
+def fitting_layouts(ranked: list[LayoutEstimate], room_gb: float) -> list[LayoutEstimate]:
+    """Each in its fastest form that fits, so it recomputes only if that is needed or faster."""
+    fastest: dict[tuple[int, ...], LayoutEstimate] = {}
+    for layout in ranked:
+        if layout.memory_gb <= room_gb:
+            fastest.setdefault((layout.tp, layout.pp, layout.cp, layout.ep), layout)
+    return list(fastest.values())
+
+
+def _candidates(facts: Facts, node_gpus: int) -> Iterator[ParallelConfig]:
     model, gpus = facts.model, facts.machine.ranks
     experts = model.experts or (facts.teacher.experts if facts.teacher else 0)
     divisors = [size for size in range(1, gpus + 1) if gpus % size == 0]
     most_stages = 1 if model.pipeline_obstacle else model.layers
     for tp, pp, cp in product(tp_sizes(model), divisors, divisors):
-        if max(tp, cp) > NODE_GPUS or pp > most_stages or gpus % (tp * pp * cp):
+        if max(tp, cp) > node_gpus or pp > most_stages or gpus % (tp * pp * cp):
             continue
         for ep in divisors:
             if (experts or 1) % ep == 0:
@@ -106,18 +118,20 @@ def _resolve_each(requested: Config, facts: Facts, most_gb: float) -> Iterator[C
 
 
 def _estimate_layout(
-    config: Config, facts: Facts, steps: StepLengths, simulations: dict[Planner, _Simulation]
+    config: Config,
+    facts: Facts,
+    step: DrawnStep,
+    heaviest: DrawnStep,
+    simulations: dict[Planner, _Simulation],
 ) -> LayoutEstimate:
     parallel = config.parallel
     planner = make_planner(config, facts.model)
     if planner not in simulations:
-        simulations[planner] = _simulate(config, planner, steps)
-    time, updates = simulations[planner]
-    _, first_step = as_items(config, planner, steps.first_steps[0])
-    time *= 1 + repeated_share(facts.model, parallel, planner.cost, first_step)
-    if config.trainer.recompute:
-        time *= _RECOMPUTE_SLOWDOWN
-    time += communication_time(config, facts.model, planner, first_step)
+        simulations[planner] = _simulate(config, planner, step, heaviest)
+    minibatch, updates = simulations[planner]
+    time = time_step(config, facts, step, minibatch)
+    flops = (1 + BACKWARD_COST) * sum(map(planner.cost.sample, step.lengths, step.targets))
+    ideal_s = flops / (training_ranks(config) * rates_of(config).matmul)
     rollouts = WorstCase.of(config.algorithm.needs, facts.data).rollouts
     stages = estimate_memory(config, facts.model, planner, updates, rollouts, facts.teacher)
     return LayoutEstimate(
@@ -128,25 +142,18 @@ def _estimate_layout(
         ep=parallel.ep,
         recompute=bool(config.trainer.recompute),
         memory_gb=max(stage.total for stage in stages),
-        time_over_ideal=time,
+        time_over_ideal=time.step_s / ideal_s,
+        time=time,
+        config=config,
     )
 
 
-def _simulate(config: Config, planner: Planner, steps: StepLengths) -> _Simulation:
-    """The first step stands for the usual ones, beside the one with the longest sample."""
+def _simulate(
+    config: Config, planner: Planner, step: DrawnStep, heaviest: DrawnStep
+) -> _Simulation:
     needs = config.algorithm.needs
-    time = ideal_time = 0.0
-    updates = []
-    for whole_step in (steps.first_steps[0], steps.heaviest):
-        stand_in, samples = on_fewer_ranks(needs, planner, whole_step)
-        stand_in, step = as_items(config, stand_in, samples)
-        size = len(step.lengths) * planner.pipeline.pp
-        budget = min(planner.budget, _SEARCH_BUDGET, _SEARCH_BUDGET * _SEARCHED_IN_FULL / size)
-        plan = replace(stand_in, budget=budget).plan(*step)
-        work = stand_in.workload(*step)
-        time += work.step_time(plan)
-        ideal_time += work.ideal_time(sum(work.costs), stand_in.dp)
-        updates.append(PlannedUpdate(step, plan, samples.lengths))
+    minibatch = plan_batch(config, planner, first_minibatch(needs, step))
     if needs.sampling:
-        updates = sampled_updates(config, planner, steps.heaviest)
-    return _Simulation(time / ideal_time, updates)
+        return _Simulation(minibatch, sampled_updates(config, planner, heaviest))
+    with_longest = plan_batch(config, planner, heaviest)
+    return _Simulation(minibatch, [minibatch.as_update, with_longest.as_update])

@@ -1,11 +1,13 @@
 """The sample lengths of the steps that task=plan looks at.
 
 The rows are drawn as training would draw them, so the plan is the one that the run will follow.
-Sampled completions are not known in advance, and each is taken to be as long as it may be.
+Sampled completions are not known in advance. Each is taken to be as long as it may be, except in
+the estimates of time, for which the user can say what to expect.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
+from statistics import NormalDist, fmean
 from typing import NamedTuple
 
 import numpy as np
@@ -19,6 +21,7 @@ from nemo_like.errors import UserError
 from nemo_like.planning.workload import BatchLengths
 
 _MOST_DIGITS = 9
+_BISECTIONS = 40
 
 
 class PairLengths(NamedTuple):
@@ -37,6 +40,13 @@ class StepLengths:
     first_steps: list[DrawnStep]  # As many as plan.steps asks for.
     heaviest: DrawnStep  # It holds the longest row, even if none of the first steps does.
     steps_in_run: int
+    steps_in_epoch: int
+
+    @property
+    def typical(self) -> DrawnStep:
+        """That of the first steps whose number of tokens is nearest to their mean."""
+        mean = fmean(sum(step.lengths) for step in self.first_steps)
+        return min(self.first_steps, key=lambda step: abs(sum(step.lengths) - mean))
 
 
 def draw_steps(
@@ -75,7 +85,8 @@ def draw_steps(
             return _with_completions(lengths[rows], needs.sampling)
         return BatchLengths(lengths[rows].tolist(), target_counts[rows].tolist())
 
-    return StepLengths(list(map(samples_of, rows_by_step)), samples_of(heaviest), steps_in_run)
+    first_steps = list(map(samples_of, rows_by_step))
+    return StepLengths(first_steps, samples_of(heaviest), steps_in_run, order.steps_for(1))
 
 
 def _of_pairs(dataset: Dataset, rows: NDArray) -> PairLengths:
@@ -92,6 +103,49 @@ def _with_completions(prompt_lengths: NDArray, sampling: SamplingNeeds) -> Batch
     prompts = np.repeat(prompt_lengths, sampling.group_size)
     rooms = list(map(sampling.room_after, prompts.tolist()))
     return BatchLengths((prompts + rooms).tolist(), rooms)
+
+
+def with_expected_completions(config: Config, steps: StepLengths) -> StepLengths:
+    """The first steps' completions get the lengths that plan.completion_tokens describes."""
+    mean = config.plan.completion_tokens
+    if mean is None:
+        return steps
+    if config.algorithm.needs.sampling is None:
+        raise UserError(
+            f"plan.completion_tokens is for sampled completions, and algorithm="
+            f"{config.algorithm.name} samples none. Remove it."
+        )
+    most = max(max(step.targets) for step in steps.first_steps)
+    if mean > most:
+        raise UserError(
+            f"plan.completion_tokens={mean} is more than the {most} tokens that a completion may "
+            "have. Lower it, or remove it."
+        )
+    random = np.random.default_rng(0)
+    expected: list[DrawnStep] = []
+    for step in steps.first_steps:
+        rooms = np.array(step.targets)
+        completions = _log_normal_lengths(mean, config.plan.completion_spread, rooms, random)
+        lengths = np.array(step.lengths) - rooms + completions
+        expected.append(BatchLengths(lengths.tolist(), completions.tolist()))
+    return replace(steps, first_steps=expected)
+
+
+def _log_normal_lengths(
+    mean: int, spread: float, rooms: NDArray, random: np.random.Generator
+) -> NDArray:
+    """One from each quantile, shuffled. They have that mean after each is cut to its room."""
+    quantiles = (random.permutation(len(rooms)) + 0.5) / len(rooms)
+    shape = np.exp(spread * np.array(list(map(NormalDist().inv_cdf, quantiles))))
+    low, high = 1 / shape.max(), rooms.max() / shape.min()
+    for _ in range(_BISECTIONS):
+        scale = (low * high) ** 0.5
+        lengths = np.clip(scale * shape, 1, rooms)
+        if lengths.mean() < mean:
+            low = scale
+        else:
+            high = scale
+    return lengths.round().astype(np.int64)
 
 
 def read_lengths(config: Config) -> tuple[NDArray, NDArray]:

@@ -1,4 +1,4 @@
-"""The tables that task=plan prints. estimates.json has the same figures, for programs to read."""
+"""The tables of partitions and memory that task=plan prints. estimates.json has their figures."""
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import astuple, fields
@@ -12,7 +12,6 @@ from nemo_like.config import Config
 from nemo_like.estimate.layouts import LayoutEstimate
 from nemo_like.estimate.memory import StageMemory
 
-_LAYOUTS_SHOWN = 8
 _RANKS_SHOWN = 16
 
 
@@ -36,7 +35,7 @@ def show_partitions(summaries: Mapping[str, Mapping[str, Any]], chosen: str) -> 
             column.append(f"{length:,.0f}")
         columns.append(column)
     title = "Partitions: estimates, as means over the steps (* is in plan.json)"
-    _show(title, header, zip(*columns, strict=True))
+    show_table(title, header, zip(*columns, strict=True))
     if ranks > _RANKS_SHOWN:
         print(f"estimates.json has all {ranks} ranks.")
 
@@ -51,18 +50,7 @@ def show_memory(config: Config, stages: Sequence[StageMemory]) -> None:
         rows.append(row)
     title = f"Memory of one rank: estimates in GB, for {config.precision} on {config.device}"
     parts = [part.name for part in fields(StageMemory)]
-    _show(title, ["stage", "layers", *parts, "total"], rows)
-
-
-def show_layouts(fitting: Sequence[LayoutEstimate], room: str) -> None:
-    rows = []
-    for layout in fitting[:_LAYOUTS_SHOWN]:
-        sizes = [layout.tp, layout.pp, layout.cp, layout.dp, layout.ep]
-        recompute = "yes" if layout.recompute else "no"
-        rows.append([*sizes, recompute, f"{layout.memory_gb:.1f}", f"{layout.time_over_ideal:.2f}"])
-    header = ["tp", "pp", "cp", "dp", "ep", "recompute", "peak GB", "time over ideal"]
-    _show(f"The fastest of {len(fitting)} layouts that fit in {room}: estimates", header, rows)
-    print(f"For the first: {fitting[0].overrides}")
+    show_table(title, ["stage", "layers", *parts, "total"], rows)
 
 
 def show_that_none_fits(layouts: Sequence[LayoutEstimate], room: str) -> None:
@@ -73,7 +61,7 @@ def show_that_none_fits(layouts: Sequence[LayoutEstimate], room: str) -> None:
     print("Use more GPUs, set lora.rank, or shorten the longest samples with data.max_length.")
 
 
-def _show(title: str, header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+def show_table(title: str, header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
     table = Table(box=None, pad_edge=False)
     for name in header:
         table.add_column(name, justify="right" if name else "left")

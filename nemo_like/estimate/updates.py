@@ -1,4 +1,4 @@
-"""The updates on which task=plan estimates memory and compares layouts.
+"""The updates on which task=plan estimates memory and time.
 
 A whole step can be too large to plan once for each layout. And for an algorithm that samples, a
 step is not one update of plain samples: it has minibatches, whose completions share their prompts.
@@ -6,7 +6,9 @@ Pairs are planned whole.
 """
 
 import math
-from dataclasses import replace
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from operator import add, sub
 from typing import Any
 
 from nemo_like.config import Config
@@ -16,24 +18,73 @@ from nemo_like.estimate.planner_setup import keeps_groups_together, shares_prefi
 from nemo_like.estimate.steps import DrawnStep, PairLengths
 from nemo_like.planning.bundles import Bundle, Bundler
 from nemo_like.planning.planner import Planner
-from nemo_like.planning.workload import BatchLengths
+from nemo_like.planning.workload import BatchLengths, Plan
 
 _MANY_SAMPLES = 512
 _FEWEST_RANKS = 2
 _COMPLETION_LENGTHS_TRIED = 4
+_SEARCH_BUDGET = 0.05  # It is small because there are many layouts.
+_SEARCHED_IN_FULL = 1024  # In samples x stages. A larger step gets no more search than this.
+
+
+@dataclass(frozen=True)
+class PlannedBatch:
+    """Samples that are bundled and planned as a run would do it."""
+
+    planner: Planner
+    bundler: Bundler
+    bundles: list[Bundle]  # The plan's items.
+    plan: Plan
+
+    @property
+    def as_update(self) -> PlannedUpdate:
+        return PlannedUpdate(_items_of(self.bundler, self.bundles), self.plan, self.bundler.lengths)
+
+    @property
+    def tokens_per_rank(self) -> float:
+        return sum(self.bundler.lengths) / self.planner.dp
+
+
+def plan_batch(
+    config: Config, planner: Planner, samples: DrawnStep, quick: bool = False
+) -> PlannedBatch:
+    """A large batch is planned on fewer ranks. `quick` skips the search."""
+    planner, samples = on_fewer_ranks(config.algorithm.needs, planner, samples)
+    bundler, bundles = _bundle(config, planner, samples)
+    size = len(bundles) * planner.pipeline.pp
+    budget = min(planner.budget, _SEARCH_BUDGET, _SEARCH_BUDGET * _SEARCHED_IN_FULL / size)
+    planner = replace(planner, packing=bundler.packing_of_bundles, budget=budget)
+    plan = planner.plan(*_items_of(bundler, bundles), quick=quick)
+    return PlannedBatch(planner, bundler, bundles, plan)
+
+
+def first_minibatch(needs: Needs, step: DrawnStep) -> DrawnStep:
+    rows = math.ceil(len(step.lengths) / (needs.samples_per_row * needs.minibatches))
+    return _select(step, range(rows * needs.samples_per_row))
 
 
 def as_items(config: Config, planner: Planner, step: DrawnStep) -> tuple[Planner, BatchLengths]:
-    """The step as a run gives it to the planner: as its samples, or with one item for each pair."""
+    """The step as plan.json shows it: as its samples, or with one item for each pair."""
     if not isinstance(step, PairLengths):
         return planner, step
-    pairs: list[Bundle] = [(start, start + 1) for start in range(0, len(step.lengths), 2)]
-    prefixes = [prefix * shares_prefixes(config) for prefix in step.prefixes]
-    bundler = Bundler(
-        step.lengths, step.targets, prefixes, planner.packing, planner.cost, set(pairs)
-    )
-    pairs = bundler.bundle(pairs, planner.dp, planner.pipeline.pp)
+    bundler, pairs = _bundle(config, planner, step)
     return replace(planner, packing=bundler.packing_of_bundles), _items_of(bundler, pairs)
+
+
+def _bundle(config: Config, planner: Planner, step: DrawnStep) -> tuple[Bundler, list[Bundle]]:
+    """A pair is one bundle. A prompt's completions are one, or several if they must be split."""
+    sampling = config.algorithm.needs.sampling
+    size, prefixes = 1, [0] * len(step.lengths)
+    if isinstance(step, PairLengths):
+        size, prefixes = 2, [prefix * shares_prefixes(config) for prefix in step.prefixes]
+    elif sampling and keeps_groups_together(config):
+        size, prefixes = sampling.group_size, list(map(sub, step.lengths, step.targets))
+    groups = [tuple(range(start, start + size)) for start in range(0, len(step.lengths), size)]
+    unsplittable = set(groups) if isinstance(step, PairLengths) else set()
+    bundler = Bundler(
+        step.lengths, step.targets, prefixes, planner.packing, planner.cost, unsplittable
+    )
+    return bundler, bundler.bundle(groups, planner.dp, planner.pipeline.pp)
 
 
 def _items_of(bundler: Bundler, bundles: list[Bundle]) -> BatchLengths:
@@ -57,8 +108,12 @@ def on_fewer_ranks(needs: Needs, planner: Planner, step: DrawnStep) -> tuple[Pla
     for number in range(kept_rows):
         start = longest_first[number * len(row_starts) // kept_rows]
         kept += range(start, start + samples_per_row)
-    columns: list[Any] = [column and [column[index] for index in kept] for column in step]
-    return replace(planner, dp=ranks), type(step)(*columns)
+    return replace(planner, dp=ranks), _select(step, kept)
+
+
+def _select(step: DrawnStep, samples: Sequence[int]) -> DrawnStep:
+    columns: list[Any] = [column and [column[index] for index in samples] for column in step]
+    return type(step)(*columns)
 
 
 def sampled_updates(config: Config, planner: Planner, step: DrawnStep) -> list[PlannedUpdate]:
@@ -74,23 +129,9 @@ def sampled_updates(config: Config, planner: Planner, step: DrawnStep) -> list[P
     longest_first = sorted(zip(step.lengths, step.targets, strict=True), reverse=True)
     heaviest = longest_first[: groups * group_size]
     prompts = [length - room for length, room in heaviest]
-    bundle_size = group_size if keeps_groups_together(config) else 1
     updates = []
     for halvings in range(_COMPLETION_LENGTHS_TRIED):
         new_tokens = [max(1, room // 2**halvings) for _, room in heaviest]
-        updates.append(_plan_update(planner, prompts, new_tokens, bundle_size))
+        samples = BatchLengths(list(map(add, prompts, new_tokens)), new_tokens)
+        updates.append(plan_batch(config, planner, samples, quick=True).as_update)
     return updates
-
-
-def _plan_update(
-    planner: Planner, prompts: list[int], new_tokens: list[int], bundle_size: int
-) -> PlannedUpdate:
-    """The lists have a length for each sample. Every `bundle_size` samples share a prompt."""
-    lengths = [prompt + new for prompt, new in zip(prompts, new_tokens, strict=True)]
-    bundler = Bundler(lengths, new_tokens, prompts, planner.packing, planner.cost)
-    groups: list[Bundle] = []
-    for start in range(0, len(lengths), bundle_size):
-        groups.append(tuple(range(start, start + bundle_size)))
-    bundles = bundler.bundle(groups, planner.dp, planner.pipeline.pp)
-    items = _items_of(bundler, bundles)
-    return PlannedUpdate(items, planner.plan(*items, quick=True), lengths)

@@ -14,6 +14,7 @@ PAGE_TOKENS = 16
 MOST_ROWS = 1024  # More completions in one pass would not make a GPU's matmuls any faster.
 # The default budget on a CPU. On a GPU it is what the memory estimate leaves room for.
 USUAL_CACHE_BYTES = 4 * 2**30
+SHARE_OF_FREE_MEMORY = 0.75  # A GPU's default budget. The rest is for the activations of prompts.
 
 
 def pages_for(tokens: int) -> int:

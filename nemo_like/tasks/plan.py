@@ -2,8 +2,9 @@
 
 from nemo_like.config import Config
 from nemo_like.estimate.facts import DataFacts, Facts
-from nemo_like.estimate.forecast import Forecast, target_machine
-from nemo_like.estimate.resolve import check_without_data
+from nemo_like.estimate.forecast import Forecast
+from nemo_like.estimate.gpu import target_machine
+from nemo_like.estimate.resolve import check_without_data, with_max_length
 from nemo_like.estimate.steps import draw_steps, read_lengths
 from nemo_like.runtime.run_dir import enter_run_dir
 from nemo_like.runtime.world import is_first_rank
@@ -19,6 +20,7 @@ def run(config: Config) -> TaskFolders | None:
     teacher = load_teacher(config, source)
     teacher_model = teacher.architecture if teacher else None
     check_without_data(config, machine, source.architecture, teacher_model)
+    config = with_max_length(config, source.architecture)
     if config.plan.lengths is None:
         corpus = load_corpus(config, source, teacher)
         steps = draw_steps(config, corpus.train.lengths, corpus.train.target_counts, corpus.train)

@@ -17,12 +17,12 @@ def cache_budget(
     assert parallel.stage_layers
     layer_costs = []
     for index in range(architecture.layers):
-        layer_costs.append(_layer_cost(architecture.layer_sizes(index), parallel.tp, itemsize))
+        layer_costs.append(layer_cost(architecture.layer_sizes(index), parallel.tp, itemsize))
     rank_costs = costs_by_rank(layer_costs, parallel.stage_layers, parallel.pp)
     return CacheBudget(rank_bytes, rank_costs, architecture.rope_switch)
 
 
-def _layer_cost(layer: LayerSizes, tp: int, itemsize: int) -> CacheCost:
+def layer_cost(layer: LayerSizes, tp: int, itemsize: int) -> CacheCost:
     """Every TP rank holds a mixer's whole states."""
     token_values = 0
     if attention := layer.attention:

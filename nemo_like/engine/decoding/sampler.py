@@ -27,13 +27,12 @@ from nemo_like.engine.decoding.trajectories import Finished, share_trajectories
 from nemo_like.engine.interruption import raise_if_interrupted
 from nemo_like.engine.model import MegatronModel
 from nemo_like.interfaces import Episodes, Request, Sampling
-from nemo_like.planning.decoding import USUAL_CACHE_BYTES, CacheSize
+from nemo_like.planning.decoding import SHARE_OF_FREE_MEMORY, USUAL_CACHE_BYTES, CacheSize
 from nemo_like.planning.packing import Packing
 from nemo_like.sample import Trajectory
 
 # A completion that stops inside a burst keeps its row until the burst ends.
 _PASSES_IN_A_BURST = 16
-_SHARE_OF_FREE_MEMORY = 0.75  # The rest is for the activations of prompts.
 
 
 class NativeSampler:
@@ -150,7 +149,7 @@ class NativeSampler:
         if self._topology.has_last_stage:
             vocab = self._model.stages[0].architecture.vocab
             free -= sampling_bytes(rows, vocab, sampling.top_p < 1 and not sampling.top_k)
-        return min(from_all_ranks(max(int(_SHARE_OF_FREE_MEMORY * free), 0)))
+        return min(from_all_ranks(max(int(SHARE_OF_FREE_MEMORY * free), 0)))
 
     @cached_property
     def _has_mixers(self) -> bool:
