@@ -4,6 +4,7 @@ import os
 import shutil
 import socket
 import sys
+from urllib.parse import quote
 
 import pytest
 
@@ -38,6 +39,15 @@ def assert_loggers_agree(run):
     return tracked
 
 
+def _forbid_the_network():
+    def refuse(event, arguments):
+        if event in ("socket.getaddrinfo", "socket.gethostbyname"):
+            print(f"Warning: looked up {arguments[0]}", flush=True)
+            raise OSError("This test allows no network.")
+
+    sys.addaudithook(refuse)
+
+
 def test_both_hold_each_line_of_metrics_jsonl_once(train, rows, tmp_path):
     from tests.scenarios.test_wandb import read_records
 
@@ -45,7 +55,9 @@ def test_both_hold_each_line_of_metrics_jsonl_once(train, rows, tmp_path):
     options = ["logger.also=[tensorboard,mlflow]", f"data.validation={validation}"]
     options += ["checkpoint.every=1", "checkpoint.keep=5", "checkpoint.best=val/loss"]
     env = {"MLFLOW_EXPERIMENT_NAME": "mine", "MLFLOW_TRACKING_URI": None}
-    run = train(*options, "trainer.stop_after=2", env=env)
+    # Any of these would turn MLflow's telemetry off.
+    env |= dict.fromkeys(["MLFLOW_DISABLE_TELEMETRY", "DO_NOT_TRACK", "PYTEST_CURRENT_TEST", "CI"])
+    run = train(*options, "trainer.stop_after=2", env=env, prepare=_forbid_the_network)
     assert "Warning" not in run.output and "INFO" not in run.output
     first = assert_loggers_agree(run)
     assert (first.info.status, first.data.params["optim.lr"]) == ("FINISHED", "0.001")
@@ -63,6 +75,31 @@ def test_both_hold_each_line_of_metrics_jsonl_once(train, rows, tmp_path):
     best = min(run.metrics, key=lambda row: row.get("val/loss", 99))
     expected = {"best/step": best["step"], "best/val/loss": best["val/loss"]}
     assert any(expected.items() <= summary["update"].items() for summary in summaries)
+
+
+def test_mlflow_catches_up_and_drops_steps_that_were_retrained_without_it(tmp_path, monkeypatch):
+    from mlflow import MlflowClient
+
+    from nemo_like.config import Config
+    from nemo_like.runtime.mlflow_run import MlflowRun
+    from nemo_like.runtime.other_loggers import StepValues
+
+    monkeypatch.delenv("MLFLOW_TRACKING_URI", raising=False)
+    run_dir = tmp_path / "a run? 100%"
+    run_dir.mkdir()
+
+    def job(*rows):
+        MlflowRun(Config(), run_dir, [StepValues(n, row, 1.0 + n) for n, row in enumerate(rows)])
+        client = MlflowClient(f"sqlite:///{quote(str(run_dir))}/mlflow.db")
+        [run] = client.search_runs([client.get_experiment_by_name("nemo-like").experiment_id])
+        values = [one.value for one in client.get_metric_history(run.info.run_id, "loss")]
+        assert values == [row["loss"] for row in rows] and run.data.metrics == rows[-1]
+        return run.info.run_id
+
+    first = job({"loss": 3})
+    assert job({"loss": 3, "val": 1}, {"loss": 2, "val": 4}) == first
+    assert job({"loss": 3, "val": 1}, {"loss": 5, "val": 4}, {"loss": 1, "val": 0}) != first
+    assert (run_dir / "mlflow.db").exists() and list(tmp_path.iterdir()) == [run_dir]
 
 
 def test_a_silent_server_and_a_broken_folder_cost_only_warnings(train, tmp_path):
