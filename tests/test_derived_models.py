@@ -23,8 +23,9 @@ from nemo_like.models.teacher import require_same_tokens
 from nemo_like.models.tiny import byte_tokenizer
 from nemo_like.servers.fleet import prepare_for_servers
 from nemo_like.training.export_folder import check_contents
+from nemo_like.training.inputs import load_corpus
 from tests import reference, released
-from tests.harness import compose
+from tests.harness import compose, write_jsonl
 
 KNOWN = 258  # The tokens of the byte tokenizer.
 TOKENS = ["<|tool|>", "[END]", "${x} ü"]
@@ -124,12 +125,21 @@ def test_a_tower_stays_and_the_copy_of_a_table_grows(tmp_path, model_type):
         (["<a>", "<a>"], "'<a>' twice"),
         ([""], "'', which is no token"),
         (["\n"], "which is no token"),
+        (["128000"], "text, not an id"),
         (["Ġ"], "own name for the text ' '"),
     ],
 )
 def test_a_bad_list_of_tokens_is_refused(base_dir, tokens, message):
     with pytest.raises(UserError, match=message):
         opened(base_dir, weights=False, add_tokens=tokens)
+
+
+def test_the_data_cache_tells_lists_of_tokens_apart(base_dir, tmp_path):
+    rows = write_jsonl(tmp_path / "rows.jsonl", [{"text": "<a><b>"}])
+    config = compose(f"data.train={rows}", f"cache_dir={tmp_path}/cache")
+    for tokens, expected in [(["<a>", "<b>"], [258, 259]), (["<b>", "<a>"], [259, 258])]:
+        corpus = load_corpus(config, opened(base_dir, weights=False, add_tokens=tokens))
+        assert corpus.train.sample(0).input_ids[:2].tolist() == expected
 
 
 def test_tokens_need_a_tokenizer_and_a_teacher_that_has_them(base_dir, model_dir, tmp_path):

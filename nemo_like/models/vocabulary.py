@@ -74,6 +74,11 @@ def _check_list(tokens: Sequence[str]) -> None:
                 f"model.add_tokens holds {token!r}, which is no token. Put each in quotes: "
                 """'model.add_tokens=["<|tool|>","[END]"]'."""
             )
+        if token.isdigit():  # As a special token, it would also split every number that holds it.
+            raise UserError(
+                f"model.add_tokens holds the number {token}. Give each token's text, not an id. To "
+                "train the rows of known ids under LoRA, use lora.tokens."
+            )
         if token in seen:
             raise UserError(f"model.add_tokens holds {token!r} twice. Remove one.")
         seen.add(token)

@@ -12,8 +12,9 @@ from transformers import AutoTokenizer
 from tests import harness, reference, rewards
 from tests.test_derived_models import KNOWN, UNTIED, lora, make_adapter, make_base
 
-TOKENS = "model.add_tokens=[<|user|>,<|bot|>,<|end|>,<|tool|>]"
-USER, BOT, END, TOOL = range(KNOWN, KNOWN + 4)
+TOKENS = "model.add_tokens=[<|user|>,<|bot|>,<|end|>,<|tool|>,<|unused|>]"
+GROWN = KNOWN + 5  # It is odd, so TP has to pad the tables.
+USER, BOT, END, TOOL, UNUSED = range(KNOWN, GROWN)
 TEMPLATE = (
     "{% for message in messages %}"
     "{{ ('<|user|>' if message.role == 'user' else '<|bot|>') + message.content + '<|end|>' }}"
@@ -57,30 +58,22 @@ def chats(tmp_path):
 def test_added_tokens_train_as_in_a_model_that_transformers_resized(tmp_path, chats):
     overrides, rows = chats
     overrides += ["parallel.tp=2", "optim.weight_decay=0", "optim.schedule=constant"]
+    overrides += ["optim.betas=[0.9,0.999]", "optim.eps=1e-8"]
     run(tmp_path, *overrides, "trainer.max_steps=2")
     changed = run(tmp_path, *overrides, TOKENS.replace("]", ",<a>]"), status=2)
     assert "model.add_tokens: " in changed.output
     steps = run(tmp_path, *overrides, "trainer.max_steps=3").steps
 
     model = reference.load(tmp_path / "base")
-    model.resize_token_embeddings(KNOWN + 4)
+    model.resize_token_embeddings(GROWN)
     for table in (model.get_input_embeddings(), model.get_output_embeddings()):
         table.weight.data[KNOWN:] = table.weight.data[:KNOWN].mean(0)  # Without the noise.
-    config = harness.compose(*COMMON).optim
-    optimizer = torch.optim.AdamW(model.parameters(), 1e-2, config.betas, config.eps, 0)
-    assert len(steps) == 3
-    for step in steps:
-        optimizer.zero_grad()
-        expected = reference.sft_loss(model, rows)
-        expected.backward()
-        norm = torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
-        optimizer.step()
-        assert step["train/loss"] == pytest.approx(expected.item(), rel=2e-5)
-        assert step["train/grad_norm"] == pytest.approx(norm.item(), rel=2e-5)
+    history = reference.train(model, [rows] * 3, lr=1e-2)
+    reference.assert_same_history(steps, history, tolerance=2e-5)
 
     exported = reference.load(tmp_path / "run/hf")
     tokenizer = AutoTokenizer.from_pretrained(tmp_path / "run/hf")
-    assert exported.config.vocab_size == len(tokenizer) == KNOWN + 4
+    assert exported.config.vocab_size == len(tokenizer) == GROWN
     assert tokenizer.eos_token_id == exported.generation_config.eos_token_id[0] == END
     assert steps[-1]["val/loss"] == loss(exported, rows)
 
@@ -90,7 +83,7 @@ def test_an_adapter_carries_added_tokens_and_is_a_model_to_go_on_from(tmp_path, 
     run(tmp_path, *overrides, "lora.rank=2", "lora.tokens=[7]", "trainer.max_steps=2")
     first = tmp_path / "run/hf/adapter"
     config = json.loads((first / "adapter_config.json").read_text())
-    assert config["trainable_token_indices"]["embed_tokens"] == [7, USER, BOT, END, TOOL]
+    assert config["trainable_token_indices"]["embed_tokens"] == [7, USER, BOT, END, TOOL, UNUSED]
     adapted = peft.AutoPeftModelForCausalLM.from_pretrained(first)
     trained = loss(adapted, rows)
     merged = reference.load(tmp_path / "run/hf")
@@ -165,7 +158,7 @@ def test_a_server_starts_on_the_merged_model_with_its_tokens(tmp_path, chats):
     assert AutoTokenizer.from_pretrained(served).encode("<|tool|>") == [TOOL]
     ids = torch.arange(9)[None]
     logits = reference.load(served)(ids).logits
-    assert logits.size(-1) == KNOWN + 4
+    assert logits.size(-1) == GROWN
     torch.testing.assert_close(logits[..., :KNOWN], adapted(ids).logits)
 
 
