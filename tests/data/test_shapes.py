@@ -60,6 +60,20 @@ def test_named_columns_decide_the_shape(prepare, shown):
         prepare(ROWS, columns=columns)
 
 
+@pytest.mark.parametrize(
+    ("row", "named", "expected"),
+    [
+        ({"question": "Hi", "context": "S", "answer": "Yo"}, {"system": "context"}, "<system S> "),
+        ({"question": "Hi", "context": "Yo"}, {"answer": "context"}, ""),
+        ({"instruction": "Hi", "input": "Yo"}, {"answer": "input"}, ""),
+        ({"system": "Hi", "answer": "Yo"}, {"question": "system"}, ""),
+    ],
+)
+def test_a_named_column_is_not_also_read_under_its_own_name(prepare, shown, row, named, expected):
+    corpus = prepare([row], columns=ColumnsConfig(**named))
+    assert shown(corpus.train) == [f"{expected}<user Hi> <assistant [Yo>]"]
+
+
 def test_a_system_prompt_and_a_suffix(prepare, shown, tiny):
     rows = [
         {"messages": [USER, REPLY, USER, REPLY]},

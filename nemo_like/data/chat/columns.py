@@ -102,10 +102,10 @@ class RowColumns:
 
     def read(self, *names: str) -> Any:
         """The first of these that the row has. If the user named one, only that one is read."""
-        for name in names:
-            if name in self._named:
-                names = (self._named[name],)
-                break
+        if named := [self._named[name] for name in names if name in self._named]:
+            names = (named[0],)
+        elif names[0] in _OPTIONAL:  # A `context` that is named as the system message is only that.
+            names = tuple(name for name in names if name not in self._named.values())
         for name in names:
             if (value := self.peek(name)) is not None:
                 self._unread.discard(name)
