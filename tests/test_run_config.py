@@ -64,6 +64,43 @@ def test_it_gives_the_same_job_and_later_overrides_win(saved, tmp_path):
     assert configs_of(*command)[0].packing.max_tokens == 512
 
 
+OWN_ALGORITHM = """
+import enum
+from dataclasses import dataclass, field
+from nemo_like.algorithms.api import RolloutAlgorithm, RolloutConfig
+
+Mode = enum.StrEnum("Mode", {"SOFT": "s", "HARD": "h"})
+
+@dataclass(frozen=True)
+class Judge:
+    prompt: str = ""
+
+@dataclass(frozen=True)
+class OwnConfig(RolloutConfig):
+    mode: Mode = Mode.SOFT
+    judge: Judge = field(default_factory=Judge)
+    bonus: dict[int, float] = field(default_factory=dict)
+
+class Own(RolloutAlgorithm):
+    Config = OwnConfig
+
+    def update(self, groups, models, trainer): ...
+"""
+OWN_KEYS = r"algorithm.mode=HARD algorithm.judge.prompt='\${x}' +algorithm.bonus={1:0.5}"
+
+
+@pytest.mark.parametrize(
+    "overrides",
+    ["algorithm=dpo", "experiment=distill_smollm2", f"algorithm=HERE/own.py:Own {OWN_KEYS}"],
+    ids=["dpo", "distill", "own"],
+)
+def test_each_kind_of_algorithm_comes_back(saved, tmp_path, overrides):
+    (tmp_path / "own.py").write_text(OWN_ALGORITHM)
+    requested, command = saved(*overrides.replace("HERE", str(tmp_path)).split())
+    [again] = configs_of(*command)
+    assert (again.algorithm, again.data) == (requested.algorithm, requested.data)
+
+
 def test_paths_are_found_from_another_folder(saved, tmp_path):
     (tmp_path / "mine.py").write_text((ROOT / "examples/online_dpo.py").read_text())
     (tmp_path / "start").mkdir()

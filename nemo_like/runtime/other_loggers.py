@@ -66,6 +66,8 @@ class OtherLoggers:
         os.environ.setdefault("MLFLOW_DISABLE_TELEMETRY", "true")
         os.environ.setdefault("MLFLOW_DISABLE_AGENT_HINT", "true")
         os.environ.setdefault("MLFLOW_LOGGING_LEVEL", "ERROR")
+        # Only a user who names a file: store gets one.
+        os.environ.setdefault("MLFLOW_ALLOW_FILE_STORE", "true")
         history = [_step_values(step, row) for step, row in rows.items()]
         for name in dict.fromkeys(config.logger.also):
             thread = _Feeder(name, config, run_dir, history)

@@ -109,7 +109,9 @@ def _through_copier() -> Iterator[socket.socket]:
     ours, theirs = socket.socketpair()
     with theirs:
         command = [sys.executable, "-I", "-S", str(_COPIER), *map(str, readers)]
-        subprocess.run(command, stdin=theirs, pass_fds=readers, start_new_session=True, check=True)
+        subprocess.run(
+            command, stdin=theirs.fileno(), pass_fds=readers, start_new_session=True, check=True
+        )
     os.dup2(channels[0][1], 1)
     os.dup2(channels[-1][1], 2)
     for reader, writer in channels:

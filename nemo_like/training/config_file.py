@@ -8,6 +8,7 @@ import logging
 import math
 import os
 import re
+from enum import Enum
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -72,6 +73,8 @@ def _for_hydra(name: str, value: Any) -> Any:
         return {key: _for_hydra(str(key), item) for key, item in value.items()}
     if isinstance(value, list | tuple):
         return [_for_hydra(name, item) for item in value]
+    if isinstance(value, Enum):
+        return value.name
     if not isinstance(value, str):
         return value
     variables = {secret: variable for variable, secret in secret_variables().items()}
@@ -85,7 +88,7 @@ def _for_hydra(name: str, value: Any) -> Any:
 class _Dumper(yaml.SafeDumper):
     r"""Writes a new line as \x0A, since in a prompt `\n` may begin LaTeX (cli/escapes.py)."""
 
-    ESCAPE_REPLACEMENTS: ClassVar[dict[str, str]] = {'"': '"', "\\": "\\"}  # type: ignore[misc]
+    ESCAPE_REPLACEMENTS: ClassVar[dict[str, str]] = {'"': '"', "\\": "\\"}
 
     def represent_str(self, data: str) -> yaml.ScalarNode:
         is_word = re.fullmatch(r"[A-Za-z_/][\w./-]*", data, re.ASCII)

@@ -102,6 +102,20 @@ def test_mlflow_catches_up_and_drops_steps_that_were_retrained_without_it(tmp_pa
     assert (run_dir / "mlflow.db").exists() and list(tmp_path.iterdir()) == [run_dir]
 
 
+def test_mlflows_variables_choose_the_store_and_the_run(train, tmp_path, monkeypatch):
+    from mlflow import MlflowClient
+
+    monkeypatch.setenv("MLFLOW_ALLOW_FILE_STORE", "true")
+    uri = (tmp_path / "store").as_uri()
+    client = MlflowClient(uri)
+    mine = client.create_run(client.create_experiment("mine")).info.run_id
+    env = {"MLFLOW_TRACKING_URI": uri, "MLFLOW_RUN_ID": mine, "MLFLOW_ALLOW_FILE_STORE": None}
+    run = train("logger.also=[mlflow]", env=env)
+    history = client.get_metric_history(mine, "train/loss")
+    assert [(one.step, one.value) for one in history] == by_name(run.metrics)["train/loss"]
+    assert not (run.run_dir / "mlflow.db").exists()
+
+
 def test_a_silent_server_and_a_broken_folder_cost_only_warnings(train, tmp_path):
     (tmp_path / "run").mkdir()
     (tmp_path / "run/tensorboard").touch()
