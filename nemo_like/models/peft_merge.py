@@ -70,7 +70,7 @@ def _adapted_model(adapter: AdapterFolder, base: "ModelSource") -> tuple[PreTrai
     Our own adapters hold each tensor under the names of both. The spare names are returned too.
     """
     text_model = build_skeleton(base.hf_config)
-    whole = None if text_config(base.hf_config) is base.hf_config else whole_model(base.hf_config)
+    whole = whole_model(base.hf_config, text_model)
     if whole is None:
         return text_model, set()
     if MODEL_FOR_CAUSAL_LM_MAPPING.get(type(base.hf_config), None) is not type(text_model):

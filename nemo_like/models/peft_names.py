@@ -14,7 +14,7 @@ from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, PreTrainedConfig
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import WeightRenaming, apply_renamings
 
-from nemo_like.models.skeleton import build_skeleton, text_config
+from nemo_like.models.skeleton import build_skeleton
 from nemo_like.models.stored_names import text_prefixes, whole_model
 
 
@@ -23,9 +23,7 @@ class PeftNames:
 
     def __init__(self, config: PreTrainedConfig) -> None:
         skeleton = build_skeleton(config)
-        model = skeleton
-        if text_config(config) is not config:
-            model = whole_model(config) or skeleton
+        model = whole_model(config, skeleton) or skeleton
         self._skeleton_prefix, self._model_prefix = text_prefixes(model, skeleton)
         self._ending_counts = _count_endings(name for name, _ in model.named_modules())
         transforms = get_model_conversion_mapping(model)

@@ -71,7 +71,7 @@ class StoredNames:
     def __init__(self, config: PreTrainedConfig, skeleton: PreTrainedModel) -> None:
         self._text_config = skeleton.config
         self._rules = [_LoadingRules(skeleton, skeleton)]
-        if type(config) is not type(skeleton.config) and (whole := whole_model(config)):
+        if whole := whole_model(config, skeleton):
             self._rules.insert(0, _LoadingRules(whole, skeleton))
 
     def destination(self, stored_name: str) -> Destination | None:
@@ -98,8 +98,10 @@ class StoredNames:
         return 0 <= int(layer[1]) - self._text_config.num_hidden_layers < extra_layers
 
 
-def whole_model(config: PreTrainedConfig) -> PreTrainedModel | None:
-    """The model with its towers, on the meta device, if transformers has a class for it."""
+def whole_model(config: PreTrainedConfig, skeleton: PreTrainedModel) -> PreTrainedModel | None:
+    """The model with its towers, on the meta device, if it has any and transformers has a class."""
+    if type(config) is type(skeleton.config):
+        return None
     classes = [getattr(transformers, name, None) for name in config.architectures or []]
     classes.append(transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING.get(type(config), None))
     classes.append(transformers.MODEL_FOR_CAUSAL_LM_MAPPING.get(type(config), None))

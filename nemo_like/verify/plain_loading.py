@@ -22,7 +22,7 @@ _NEEDS_EAGER_ATTENTION = re.compile(r"att(n|ention)_logits?_soft_?cap|^sinks$")
 def load_plain_model(source: ModelSource, dtype: torch.dtype) -> PreTrainedModel:
     config = _dequantising(source.hf_config)
     skeleton = build_skeleton(source.hf_config, dtype)
-    with_towers = None if text_config(config) is config else whole_model(config)
+    with_towers = whole_model(config, skeleton)
     model_class = AutoModelForCausalLM if with_towers is None else type(with_towers)
     try:
         model = model_class.from_pretrained(
