@@ -113,6 +113,15 @@ def test_launches_do_not_grow_with_the_number_of_experts(simulated, base, tmp_pa
     assert counts[0]["_grouped_mm"] == 2 * LAYERS * 6  # Two layers' outputs and both gradients.
 
 
+def test_adapters_of_experts_and_tables_need_no_wait_and_no_loop(simulated, base, tmp_path):
+    lora = ["lora.rank=3", "lora.targets=[experts,embedding,head]", "lora.tokens=[3,60]"]
+    overrides = [*base, *BF16, f"model.name={make('moe', tmp_path, **ALIGNED)}", "parallel.dp=1"]
+    [(_, waits, launches)] = on_ranks(partial(one_more_pair, False), *overrides, *lora)
+    assert not waits
+    # For each of two stacks: its output and one gradient, and each factor's output and two.
+    assert launches["_grouped_mm"] == 2 * LAYERS * 2 * (2 + 2 * 3)
+
+
 def test_a_dense_layer_launches_only_fused_kernels(simulated, base, tmp_path):
     counts = []
     for layers in (1, 2):

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import pytest
 import torch
-from peft import PeftModel
+from peft import AutoPeftModelForCausalLM, PeftModel
 from safetensors.torch import load_file
 from torch.func import functional_call
 
@@ -13,13 +13,15 @@ from nemo_like.config.lora import LoraConfig
 from nemo_like.config.model import ModelConfig
 from nemo_like.engine.state.whole_weights import WholeWeights
 from nemo_like.estimate.parameters import count_parameters
-from nemo_like.models.adapters import initial_adapters
+from nemo_like.models.adapters import adapter_shapes, initial_adapters
+from nemo_like.models.merging import Merger
 from nemo_like.models.peft_export import peft_adapter
 from nemo_like.models.source import open_model
 from tests import harness, reference
 from tests.harness import assemble, each_on_ranks, layout, own_pieces
 from tests.models.families import ADAMW, BATCHES
 from tests.models.test_adapters import write_adapter
+from tests.test_derived_models import EXPERTS, make_base, opened
 from tests.test_generation import GREEDY, PROMPTS, generate_each, tokens_of
 from tests.test_packing_and_loss import as_samples
 
@@ -229,7 +231,8 @@ def test_a_run_resumes_with_other_layers_and_exports_both_forms(train, family, t
     adapter = run.run_dir / "hf" / "adapter"
     adapted = PeftModel.from_pretrained(reference.load(tied.folder), adapter, torch_device="cpu")
     expected = all_logprobs(model, ROWS)
-    for exported in (merged, adapted):
+    as_model_name = open_model(ModelConfig(str(adapter)), tmp_path / "cache", weights=True)
+    for exported in (merged, adapted, reference.load(as_model_name.folder)):
         torch.testing.assert_close(all_logprobs(exported, ROWS), expected, atol=1e-3, rtol=0)
 
 
@@ -237,6 +240,31 @@ def test_verify_passes_distillation_through_an_adapted_head(train, family, disti
     tied = family("qwen3_moe", pad_token_id=PAD)
     options = [*tied.overrides, *distill, *as_overrides(EVERYTHING)]
     train("task=verify", *options, *layout("tp=2"))
+
+
+@pytest.mark.parametrize("is_tied", [True, False], ids=["tied", "untied"])
+@pytest.mark.parametrize("target", ["embedding", "head"])
+def test_an_adapter_with_added_tokens_is_the_merged_model(tmp_path, target, is_tied):
+    folder = make_base(tmp_path / "base", "qwen3_moe", tie_word_embeddings=is_tied, **EXPERTS)
+    source = opened(folder, add_tokens=["<a>", "<b>"])
+    lora = only("experts", target, tokens=[7, *source.architecture.added_tokens])
+    torch.manual_seed(0)
+    shapes = adapter_shapes(source.architecture, lora)
+    adapters = {name: torch.randn(shape) / 10 for name, shape in shapes.items()}
+    merged = reference.load(source.folder).requires_grad_(False)
+    merger = Merger(source.architecture, lora)
+    for name, weight in merged.named_parameters():
+        weight.copy_(merger.merge(name, weight, adapters))
+    ids = torch.tensor([[5, *lora.tokens, 9]])
+
+    place = tmp_path / "adapter"
+    source.tokenizer().save_pretrained(place)
+    write_adapter(source, lora, adapters, place)
+    as_model_name = opened(place)
+    assert as_model_name.architecture.tied == is_tied
+    in_peft = AutoPeftModelForCausalLM.from_pretrained(place)
+    for model in (in_peft, reference.load(as_model_name.folder)):
+        torch.testing.assert_close(model(ids).logits, merged(ids).logits, atol=1e-4, rtol=0)
 
 
 def test_new_adapters_have_pefts_distributions(family, tmp_path):

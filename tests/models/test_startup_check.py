@@ -178,6 +178,7 @@ def test_a_sound_job_passes_with_every_feature(base, grpo, device, tmp_path):
     """There are more replicas than sets of samples, so some run nothing but padding."""
     folder = reference.make_model(tmp_path / "model", "mixtral", num_hidden_layers=2)
     features = [f"model.name={folder}", "lora.rank=2", "trainer.recompute=true", "precision=bf16"]
+    features.append("lora.targets=[attention,experts,embedding,head]")
     assert causes([[*base, *grpo, *features]], "dp=4 ep=2", device, tmp_path) == [None]
 
 

@@ -97,6 +97,7 @@ def test_training_decoding_and_the_reference_equal_peft(base, tmp_path, device, 
         assert tokens_of(greedy[0]) == greedy_reference(model)
 
 
+@pytest.mark.filterwarnings("ignore:Model has `tie_word_embeddings=True`")
 @pytest.mark.parametrize("head", ["tied", "untied", "untied against its config"])
 @pytest.mark.parametrize("target", ["mlp", "embedding", "head"])
 def test_peft_and_the_merge_give_the_same_model(tmp_path, head, target):
