@@ -116,7 +116,7 @@ def _load(
 
 def _require_known_settings(adapter: AdapterFolder) -> None:
     """PEFT would ignore those that a later version of it has written."""
-    known = vars(PeftConfig.from_pretrained(adapter.folder))
+    known = vars(PeftConfig.from_pretrained(str(adapter.folder)))
     for key, value in adapter.settings.items():
         if value and key not in known:
             raise adapter.refusal(

@@ -170,7 +170,7 @@ def open_model(
         return source
     source = opened(*add_tokens(source, config.add_tokens, weights))
     assert source.shared_tokenizer is not None
-    ids = source.shared_tokenizer.convert_tokens_to_ids(config.add_tokens)
+    ids = as_id_list(source.shared_tokenizer.convert_tokens_to_ids(config.add_tokens))
     return replace(source, architecture=replace(source.architecture, added_tokens=tuple(ids)))
 
 

@@ -117,8 +117,8 @@ def _within_run(config: Config) -> tuple[Config, EvaluatedModel]:
         return config, replace(model, adapters=checkpoint)
 
     folder = _exported(checkpoint, saved.step, run_dir, config).absolute()
-    model_keys = {"model.name": str(folder), "model.revision": None, "model.add_tokens": []}
-    config = with_settings(config, model_keys)
+    exported_model = replace(config.model, name=str(folder), revision=None, add_tokens=[])
+    config = replace(config, model=exported_model)
     if "data.template" not in config.given:  # The export has it, and its file may be gone.
         config = with_settings(config, {"data.template": None})
     return config, model

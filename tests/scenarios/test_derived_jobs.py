@@ -107,6 +107,8 @@ def test_an_adapter_carries_added_tokens_and_is_a_model_to_go_on_from(tmp_path, 
         second = peft.AutoPeftModelForCausalLM.from_pretrained(tmp_path / folder / "adapter")
         assert steps[-1]["val/loss"] == loss(second, rows)
         assert steps[-1]["val/loss"] == loss(reference.load(tmp_path / folder), rows)
+        for path in (tmp_path / folder).rglob("*.*"):
+            assert not path.is_symlink() and bytes(tmp_path / "cache") not in path.read_bytes()
 
 
 def test_an_adapter_of_pefts_teaches_and_is_evaluated(tmp_path, rows):
