@@ -17,4 +17,5 @@ On the way out, description.py writes everything but the weights into each check
 of the source's tensors (tensor_list.py). stored_layout.py makes those tensors from the trained
 ones, and export.py writes them. adapters.py defines LoRA's tensors, and files.py names the files of
 a folder. lora_targets.py finds the layers that get adapters, and peft_names.py their names in PEFT.
+merging.py adds trained adapters to the base's tensors, and peft_export.py gives them PEFT's form.
 """

@@ -104,14 +104,13 @@ def check_targets(model: Architecture, lora: LoraConfig) -> None:
             "lora.targets lists experts, and this model has no routed experts that can take an "
             "adapter. Remove experts from the list."
         )
-    if adapter_shapes(model, lora):
-        return
-    if "attention" in lora.targets:
+    if "attention" in lora.targets and not adapted_linears(model, lora):
         raise UserError(
             "lora.targets finds no plain linear layer in this model. Set lora.rank=0 to train "
             "all its weights."
         )
-    raise UserError("lora.targets=[mlp] finds no dense MLP in this model. Add attention.")
+    if not adapter_shapes(model, lora):
+        raise UserError("lora.targets=[mlp] finds no dense MLP in this model. Add attention.")
 
 
 def adapted_linears(model: Architecture, lora: LoraConfig) -> Shapes:

@@ -12,12 +12,14 @@ from transformers import AutoModelForCausalLM, AutoModelForImageTextToText
 
 from nemo_like.config.lora import LoraConfig
 from nemo_like.config.model import ModelConfig
-from nemo_like.models.adapters import adapter_shapes, initial_adapters
+from nemo_like.errors import UserError
+from nemo_like.models.adapters import adapter_shapes, check_targets, initial_adapters
 from nemo_like.models.merging import Merger
 from nemo_like.models.peft_export import peft_adapter
 from nemo_like.models.source import open_model
 from nemo_like.models.structure import read_structure
 from nemo_like.verify.plain_loading import load_plain_model
+from scripts.model_types import tiny_models
 from tests import harness, reference
 from tests.harness import layout
 from tests.models.small import TOWERS, save_small, small_config
@@ -52,6 +54,13 @@ def test_attention_includes_mixers_but_no_weight_that_a_kernel_may_read():
     delta_net = within("linear_attn", "in_proj_qkvz in_proj_ba out_proj")
     assert adapted("qwen3_next", "attention") == attention | delta_net
     assert adapted("jamba", "attention") == attention | within("mamba", "in_proj x_proj")
+
+
+def test_an_adapter_on_the_head_does_not_hide_that_the_layers_get_none():
+    gpt2 = read_structure(small_config("gpt2"))
+    check_targets(gpt2, LoraConfig(rank=2, targets=["head"]))
+    with pytest.raises(UserError, match="no plain linear layer"):
+        check_targets(gpt2, LoraConfig(rank=2, targets=["attention", "mlp", "head"]))
 
 
 def write_adapter(source, lora, adapters, folder):
@@ -97,6 +106,21 @@ def test_peft_gives_the_merged_models_logits(model_type, more_targets, tmp_path)
         tied_copies = 2 if more_targets and source.architecture.tied else 0
         assert len(factors) == sum(".lora_" in name for name in shapes) + tied_copies
         torch.testing.assert_close(model(input_ids=IDS).logits, expected, atol=1e-4, rtol=0)
+
+
+@pytest.mark.filterwarnings("ignore:Found unexpected adapter keys")  # The other class's.
+def test_a_text_config_that_has_no_auto_class_is_still_found_within_its_model(tmp_path):
+    tiny_models.write_tiny_model("emu3", tmp_path)
+    source = open_model(ModelConfig(str(tmp_path)), tmp_path, weights=True)
+    whole = tiny_models.load_plain_model(tmp_path)
+    plain = load_plain_model(source, torch.float32)
+    torch.testing.assert_close(plain(IDS).logits, whole(IDS).logits, atol=1e-4, rtol=0)
+
+    lora = LoraConfig(rank=2, targets=["embedding"])
+    shapes = adapter_shapes(source.architecture, lora)
+    write_adapter(source, lora, {name: torch.ones(size) for name, size in shapes.items()}, tmp_path)
+    loaded = PeftModel.from_pretrained(whole, tmp_path, torch_device="cpu")
+    assert loaded.get_input_embeddings().lora_embedding_A["default"].all()
 
 
 def test_a_run_trains_as_peft_does_and_exports_both_forms(train, rows, tmp_path):
