@@ -24,7 +24,9 @@ ARG PIP_EXTRA_INDEX_URL
 COPY pyproject.toml constraints.txt /opt/nemo-like/
 RUN --mount=type=cache,target=/root/.cache/pip cd /opt/nemo-like \
     && python3 -c 'import tomllib; \
-print(*tomllib.load(open("pyproject.toml", "rb"))["project"]["dependencies"], sep="\n")' \
+project = tomllib.load(open("pyproject.toml", "rb"))["project"]; \
+extras = project["optional-dependencies"]; \
+print(*project["dependencies"], *extras["mlflow"], *extras["peft"], *extras["tensorboard"], sep="\n")' \
         > requirements.txt \
     && /opt/venv/bin/pip install --constraint constraints.txt --requirement requirements.txt
 

@@ -7,6 +7,7 @@ import shutil
 import subprocess
 import sys
 from contextlib import contextmanager, suppress
+from importlib.metadata import version
 from pathlib import Path
 
 import psutil
@@ -169,6 +170,12 @@ def test_the_image_can_build_what_triton_needs(image):
     check = "echo '#include <Python.h>' | gcc $(python3-config --includes) -E -x c -"
     run_in = "run", "--isolation=chroot", image.container(), "--"
     assert "PyObject" in image.buildah(*run_in, "sh", "-c", check)
+
+
+def test_the_image_has_the_extras(image):
+    check = "import alembic, mlflow, peft, tensorboard; print(peft.__version__)"
+    run_in = "run", "--isolation=chroot", "--env=MLFLOW_DISABLE_TELEMETRY=true", image.container()
+    assert version("peft") in image.buildah(*run_in, "--", "python", "-c", check)
 
 
 def test_change_to_the_code_keeps_the_dependency_layer(image):
