@@ -49,6 +49,10 @@ def test_completions_fill_the_context_and_a_resume_keeps_it(train, grpo, tmp_pat
     got = [(row["train/loss"], row["train/grad_norm"]) for row in run.steps]
     np.testing.assert_allclose(got, history, rtol=1e-4, atol=1e-6)
 
+    fewer_prompts = ["algorithm.max_new_tokens=8", "data.overlong=drop"]
+    refusal = train(*options, *fewer_prompts, *layout("dp=1"), status=2).output
+    assert "is not the data" in refusal and "algorithm.max_new_tokens: None -> 8" in refusal
+
 
 def evaluate(train, *overrides):
     run = train(*overrides, OPEN, "data.max_length=24", "task=eval", *layout("dp=1"))

@@ -47,7 +47,7 @@ def may_have_moved(saved: RunState, fresh: RunState) -> bool:
 
 def is_respelled(key: str, saved: RunState, fresh: RunState) -> bool:
     r"""The same command now gives a new line, where format 1 recorded the two characters `\n`."""
-    before = repr(saved.settings[key]).replace("\\\\", "\\")
+    before = repr(saved.settings.get(key)).replace("\\\\", "\\")
     now = repr(fresh.settings[key]).replace("\\\\", "\\")
     return before == now
 

@@ -33,6 +33,11 @@ logger = logging.getLogger(__name__)
 
 # The other `data` keys decide what the training samples are.
 _FREE_DATA_KEYS = ("data.shuffle", "data.workers", "data.validation", "data.bad_rows")
+# So do these. The length of a completion decides which prompts are too long.
+_ALGORITHM_DATA_KEYS = (
+    *("algorithm.name", "algorithm.tools", "algorithm.environment"),
+    *("algorithm.on_policy", "algorithm.max_new_tokens"),
+)
 
 
 @dataclass(frozen=True)
@@ -129,9 +134,7 @@ def _require_same_tensors(job: Job, comparison: _Comparison) -> None:
 def _require_same_rows(job: Job, comparison: _Comparison) -> None:
     """The tokens differ. Only a run of format 1 may go on then, if its rows are the same."""
     saved, fresh = comparison.saved, comparison.fresh
-    changed = comparison.changed_keys(
-        "data.", "algorithm.name", "algorithm.tools", "algorithm.environment", "algorithm.on_policy"
-    )
+    changed = comparison.changed_keys("data.", *_ALGORITHM_DATA_KEYS)
     changed = [key for key in changed if key not in _FREE_DATA_KEYS]
     cause = "its content has changed"
     if saved.data_files_digest == fresh.data_files_digest:
@@ -177,6 +180,8 @@ def _changes(saved: RunState, fresh: RunState) -> dict[str, str]:
     for key, value in fresh.settings.items():
         if saved.settings.get(key, value) != value:
             changes[key] = f"{key}: {saved.settings[key]} -> {value}"
+        elif key not in saved.settings and key in fresh.given and value is not None:
+            changes[key] = f"{key}: unset -> {value}"  # The key is newer than the run.
     for spec, code in fresh.reward_code.items():
         if saved.reward_code.get(spec, code) != code:
             changes[f"code of {spec}"] = f"the code of the reward {spec}"

@@ -42,7 +42,9 @@ def test_a_run_goes_on_as_it_would_have_under_its_own_defaults(resume, tmp_path,
 
 
 def test_a_key_that_the_user_now_sets_takes_effect(resume):
-    assert resume("grpo", "optim.lr=1e-6").steps[-1]["train/lr"] == 1e-6
+    run = resume("grpo", "optim.lr=1e-6", "algorithm.baseline=leave_one_out")
+    assert run.steps[-1]["train/lr"] == 1e-6
+    assert "Changed algorithm.baseline: unset -> leave_one_out" in run.output
 
 
 def test_rows_that_now_make_several_samples_finish_their_epoch(resume, tmp_path):
@@ -64,7 +66,10 @@ def test_rows_that_now_make_several_samples_finish_their_epoch(resume, tmp_path)
 
 
 def test_other_data_is_still_refused(resume, tmp_path):
-    assert "is not the data" in resume("retokenised", "data.prompt_suffix=x", status=2).output
+    newer_key = 'data.prompt_format="Q: {prompt}"'
+    output = resume("retokenised", "data.prompt_suffix=x", newer_key, status=2).output
+    assert "is not the data" in output
+    assert "data.prompt_format: unset -> Q: {prompt}; data.prompt_suffix: " in output
     harness.write_jsonl(tmp_path / "turns.jsonl", read_jsonl(tmp_path / "turns.jsonl")[1:])
     assert "turns.jsonl was written later" in resume("retokenised", status=2).output
 
