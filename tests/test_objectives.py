@@ -214,6 +214,13 @@ def test_a_leave_one_out_baseline_is_made_of_the_other_scored_completions():
             np.testing.assert_allclose(got, np.insert(expected.numpy(), 1, 0), atol=1e-12)
 
 
+@pytest.mark.parametrize("nearly", [0.1 + 0.2, np.float32(0.3)])
+def test_rounding_among_the_others_does_not_blow_up_a_leave_one_out_advantage(nearly):
+    got = group_advantages(np.array([1, 0.3, 0.3, nearly]), True, "leave_one_out")
+    expected = group_advantages(np.array([1, 0.3, 0.3, 0.3]), True, "leave_one_out")
+    np.testing.assert_allclose(got, expected, rtol=1e-6)
+
+
 @pytest.mark.parametrize("ratio", ["token", "sequence"])
 @pytest.mark.parametrize("weight", [0.0, 1.0])
 @pytest.mark.parametrize("gap", [100.0, -100.0])

@@ -9,6 +9,7 @@ from nemo_like.algorithms.grpo.config import GrpoConfig
 from nemo_like.rollout.groups import Group, Scores, rewards_differ
 
 _EPSILON = 1e-4  # As in TRL. It bounds the advantage when rewards barely differ.
+_ROUNDING = 1e-5  # Of an advantage. Rewards that are computed in fp32 differ by less.
 
 
 def advantages_of(config: GrpoConfig, group: Group) -> Scores:
@@ -38,8 +39,12 @@ def group_advantages(rewards: Scores, scale: bool = True, baseline: str = "mean"
 
 
 def _compared(rewards: Scores, peers: Scores, scale: bool) -> Scores:
-    """As in NeMo RL, a lone winner among equal peers is not divided by their deviation of 0."""
+    """The advantages of `rewards` over the mean of `peers`.
+
+    Equal peers have no deviation to divide by, so as in NeMo RL the advantage stays unscaled. Nor
+    may a rounding error, as between 0.1 + 0.2 and 0.3, make it 1 / `_EPSILON` times as large.
+    """
     advantages = rewards - peers.mean()
-    if scale and rewards_differ(peers):
+    if scale and np.ptp(peers) > _ROUNDING * np.abs(advantages).max():
         return advantages / (peers.std(ddof=1) + _EPSILON)
     return advantages
