@@ -1,20 +1,22 @@
 """The rates of one CPU rank, as the `plan` keys that describe any device.
 
-Each comes from one operation by itself, and none from a training step. All ranks measure at once,
-because in a job they also share the cores and the memory's bandwidth.
+Each times one kind of work by itself, and none comes from the jobs that are then estimated. All
+ranks measure at once, because in a job they also share the cores and the memory's bandwidth.
 """
 
 import os
 import tempfile
 import time
 from collections.abc import Callable
+from pathlib import Path
 from statistics import median
 from typing import Any
 
 import torch
 import torch.distributed as dist
-from random_models import TINY
-from transformers import LlamaConfig, LlamaModel
+from gpu_workloads import GrpoWorkload
+from harness import run_ours
+from random_models import SMOLLM2_135M, TINY, write_model
 
 from nemo_like.engine.layers.attention.portable import portable_attention
 from nemo_like.engine.layers.attention.sequences import AttentionOptions, PackedSequences
@@ -24,7 +26,7 @@ Shape = dict[str, Any]
 
 TOKENS = 2048  # A microbatch on a CPU.
 SAMPLE_TOKENS = 256
-LARGE = 2**25  # Numbers in a tensor that no cache holds.
+LARGE = 2**26  # Numbers in a tensor that no cache holds.
 
 
 def measure_rates(shape: Shape, precision: str, ranks: int) -> dict[str, float]:
@@ -32,7 +34,8 @@ def measure_rates(shape: Shape, precision: str, ranks: int) -> dict[str, float]:
     with tempfile.TemporaryDirectory() as folder:
         arguments = ranks, f"file://{folder}/store", shape, precision, results
         torch.multiprocessing.spawn(_measure_on_rank, arguments, nprocs=ranks)
-    return results.get()
+    # The host is the device here, so `layer_us` has the time of its launches too.
+    return results.get() | {"layer_us": _layer_seconds(precision, ranks) * 1e6, "launch_us": 0}
 
 
 def _measure_on_rank(
@@ -46,8 +49,6 @@ def _measure_on_rank(
         "matmul_tflops": _matmul_flops_per_s(shape, dtype) / 1e12,
         "attention_tflops": _attention_flops_per_s(shape, dtype) / 1e12,
         "memory_gb_per_s": _memory_bytes_per_s() / 1e9,
-        "layer_us": _layer_seconds(dtype) * 1e6,
-        "launch_us": 0,  # The host is the device here, so `layer_us` has that time too.
     }
     if ranks > 1:
         large, small = torch.zeros(LARGE), torch.zeros(ranks)
@@ -59,7 +60,7 @@ def _measure_on_rank(
     dist.destroy_process_group()
 
 
-def _seconds(operation: Callable[[], object], repeats: int = 9) -> float:
+def _seconds(operation: Callable[[], object], repeats: int = 7) -> float:
     operation()
     dist.barrier()
     times = []
@@ -109,14 +110,17 @@ def _attention_flops_per_s(shape: Shape, dtype: torch.dtype) -> float:
 
 
 def _memory_bytes_per_s() -> float:
-    source, target = torch.ones(LARGE), torch.ones(LARGE)
-    return 3 * source.nbytes / _seconds(lambda: target.add_(source))
+    """One row times a large matrix, which is how decoding reads a weight."""
+    weight, row = torch.randn(LARGE // 1024, 1024), torch.randn(1024)
+    return weight.nbytes / _seconds(lambda: torch.mv(weight, row))
 
 
-@torch.no_grad()
-def _layer_seconds(dtype: torch.dtype) -> float:
-    """One token through transformers' layers, which are too narrow to take time to multiply."""
-    layers = 16
-    config = LlamaConfig(**TINY | {"num_hidden_layers": layers}, attn_implementation="eager")
-    model, token = LlamaModel(config).to(dtype), torch.zeros(1, 1, dtype=torch.int64)
-    return _seconds(lambda: model(token), repeats=50) / layers
+def _layer_seconds(precision: str, ranks: int) -> float:
+    """Our sampler's pass through a layer that is too narrow to take any time to multiply."""
+    layers, new_tokens = 32, 32
+    shape = SMOLLM2_135M | TINY | {"num_hidden_layers": layers}
+    job = GrpoWorkload(shape, ranks, 2, 8, new_tokens, timed_steps=3, warmup_steps=1)
+    overrides = [*job.overrides(), f"parallel.dp={ranks}", f"precision={precision}", "device=cpu"]
+    with tempfile.TemporaryDirectory() as folder:
+        steps = run_ours(job.rows(), overrides, write_model(shape, Path(folder)))
+    return median(row["time/generate_s"] for row in steps[1:]) / (layers * new_tokens)

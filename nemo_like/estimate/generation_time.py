@@ -118,9 +118,9 @@ class GenerationTimer:
         return seconds + rows * (cache_bytes / rates.memory + token_s)
 
     def _matmul_seconds(self, products: NDArray, weights: NDArray | float) -> NDArray:
-        """With few rows, reading the weights takes longer than multiplying by them."""
+        """The slower of reading the weights and multiplying by them hides most of the other."""
         reading = self._itemsize * weights / self.rates.memory
-        return np.maximum(2 * products / self.rates.matmul, reading)
+        return np.hypot(2 * products / self.rates.matmul, reading)
 
     def _prefill_seconds(self, prompts: NDArray) -> float:
         """Each prompt is computed once for its whole group."""
