@@ -48,6 +48,22 @@ def test_a_recipe_for_transformers_layers_fits(name, settings, billions, gpus, l
     assert planned_peak_gb(name, tmp_path, gpus, length) < 0.8 * 80
 
 
+@pytest.mark.parametrize("name", ["qwen3_8b_grpo_16k", "qwen3_8b_grpo_16k_servers"])
+def test_grpo_at_16k_fits_one_node_with_every_completion_at_full_length(name, tmp_path):
+    (family, *sizes), _ = RECIPES["qwen3_8b_sft_32k"]
+    shape = dict(zip(KEYS, sizes, strict=True))
+    AutoConfig.for_model(family, max_position_embeddings=40960, **shape).save_pretrained(tmp_path)
+    (tmp_path / "lengths").write_text("200\n2000\n" * 32)
+    options = [f"experiment={name}", f"model.name={tmp_path}", "plan.lengths=lengths"]
+    run = harness.start(tmp_path, "task=plan", "run_dir=run", "plan.gpus=8", *options).finish()
+    found = json.loads((run.run_dir / "estimates.json").read_text())
+    assert max(stage["total"] for stage in found["memory_gb"]) < 0.8 * 80
+    assert found["time"]["gpus"] == 8 and found["time"]["decoding_at_once"] > 16
+    assert "does not fit" not in run.output
+    (step,) = json.loads((run.run_dir / "plan.json").read_text())["steps"]
+    assert {length for rank in step for microbatch in rank for length in microbatch} == {16384}
+
+
 def planned_peak_gb(name, tmp_path, gpus, length):
     config = harness.compose(f"experiment={name}")
     (tmp_path / "lengths").write_text(

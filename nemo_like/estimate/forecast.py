@@ -20,7 +20,7 @@ from nemo_like.estimate import tables, time_tables
 from nemo_like.estimate.assumptions import assumptions
 from nemo_like.estimate.facts import Facts
 from nemo_like.estimate.gpu import gpu_memory_gb
-from nemo_like.estimate.layouts import fitting_layouts, rank_layouts
+from nemo_like.estimate.layouts import LayoutEstimate, fitting_layouts, rank_layouts
 from nemo_like.estimate.memory import PlannedUpdate, estimate_memory
 from nemo_like.estimate.picture import draw_timelines
 from nemo_like.estimate.planner_setup import make_planner
@@ -69,9 +69,10 @@ class Forecast:
             "time": self._estimate_time(),
         }
         if self._config.plan.gpus:
-            estimates["layouts"] = self._rank_layouts()
+            layouts = self._rank_layouts()
+            estimates["layouts"] = [layout.figures(self._expected_steps) for layout in layouts]
             if self._config.algorithm.needs.sampling and not self._config.rollout.urls:
-                estimates["splits"] = self._rank_splits()
+                estimates["splits"] = self._rank_splits(layouts)
         estimates["assumptions"] = assumptions(self._config, self._facts)
         time_tables.show_assumptions(estimates["assumptions"])
         try:
@@ -148,7 +149,7 @@ class Forecast:
         time_tables.show_time(config, facts, time, steps)
         return {"steps": steps.steps_in_run, **time.figures(steps)}
 
-    def _rank_layouts(self) -> list[dict[str, Any]]:
+    def _rank_layouts(self) -> list[LayoutEstimate]:
         """Those that fit, the fastest first."""
         steps = self._expected_steps
         layouts = rank_layouts(self._requested, self._facts, steps, self._room_gb)
@@ -159,11 +160,11 @@ class Forecast:
             time_tables.show_layouts(fitting, room, steps)
         else:
             tables.show_that_none_fits(layouts, room)
-        return [layout.figures(steps) for layout in fitting]
+        return fitting
 
-    def _rank_splits(self) -> list[dict[str, Any]]:
+    def _rank_splits(self, layouts: list[LayoutEstimate]) -> list[dict[str, Any]]:
         steps = self._expected_steps
-        splits = rank_splits(self._requested, self._facts, steps, self._room_gb)
+        splits = rank_splits(self._requested, self._facts, steps, self._room_gb, layouts)
         time_tables.show_splits(splits, steps)
         return [split.figures(steps) for split in splits]
 

@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from itertools import product
+from operator import attrgetter
 from typing import Any, NamedTuple
 
 from nemo_like.config import Config
@@ -27,6 +28,8 @@ from nemo_like.estimate.worst_case import WorstCase
 from nemo_like.models.layout import tp_sizes
 from nemo_like.planning.pipeline import BACKWARD_COST, forget_schedules
 from nemo_like.planning.planner import Planner
+
+_SMALL_REPLICA = 4  # As a multiple of the smallest that fits.
 
 
 @dataclass(frozen=True)
@@ -62,18 +65,23 @@ class _Simulation(NamedTuple):
 
 
 def rank_layouts(
-    requested: Config, facts: Facts, steps: StepLengths, room_gb: float
+    requested: Config, facts: Facts, steps: StepLengths, room_gb: float, only_small: bool = False
 ) -> list[LayoutEstimate]:
     """Layouts of the machine's ranks, with and without recomputation, the fastest first.
 
-    Among them are all that fit in `room_gb`, and the smallest.
+    Among them are all that fit in `room_gb`, and the smallest. `only_small` saves time: it leaves
+    out those whose replicas are far larger than they need to be, which rarely train fastest.
     """
-    candidates = list(_candidates(facts, requested.plan.node_gpus))
+    candidates = sorted(
+        _candidates(facts, requested.plan.node_gpus), key=attrgetter("replica_size")
+    )
     step = steps.typical
     layouts = []
-    smallest_gb = math.inf
+    smallest_gb = largest_replica = math.inf
     simulations: dict[Planner, _Simulation] = {}
     for parallel in with_progress(candidates, "layouts"):
+        if parallel.replica_size > largest_replica:
+            break
         if parallel.ep == 1:  # Only the layouts that differ in EP alone can share a simulation.
             simulations.clear()
             forget_schedules()
@@ -81,7 +89,10 @@ def rank_layouts(
         for config in _resolve_each(candidate, facts, max(room_gb, smallest_gb)):
             layouts.append(_estimate_layout(config, facts, step, steps.heaviest, simulations))
             smallest_gb = min(smallest_gb, layouts[-1].memory_gb)
-    return sorted(layouts, key=lambda layout: layout.time.step_s)
+        if only_small and smallest_gb <= room_gb:
+            largest_replica = min(largest_replica, _SMALL_REPLICA * parallel.replica_size)
+    # While servers set the pace, many layouts have the same step time.
+    return sorted(layouts, key=attrgetter("time.step_s", "time.trainer_s"))
 
 
 def fitting_layouts(ranked: list[LayoutEstimate], room_gb: float) -> list[LayoutEstimate]:

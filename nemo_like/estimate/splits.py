@@ -16,6 +16,7 @@ from nemo_like.errors import UserError
 from nemo_like.estimate.decoders import decoders_of
 from nemo_like.estimate.facts import Facts
 from nemo_like.estimate.layouts import LayoutEstimate, fitting_layouts, rank_layouts
+from nemo_like.estimate.progress import with_progress
 from nemo_like.estimate.step_time import StepTime, with_generation
 from nemo_like.estimate.steps import StepLengths
 from nemo_like.models.layout import tp_sizes
@@ -54,17 +55,27 @@ class SplitEstimate:
 
 
 def rank_splits(
-    requested: Config, facts: Facts, steps: StepLengths, room_gb: float
+    requested: Config,
+    facts: Facts,
+    steps: StepLengths,
+    room_gb: float,
+    own_layouts: list[LayoutEstimate],
 ) -> list[SplitEstimate]:
-    """Those that fit, in the order of their servers' GPUs. The first may have no servers."""
+    """Those that fit, in the order of their servers' GPUs. The first may have no servers.
+
+    `own_layouts` are those that fit with the requested sampler, the fastest first.
+    """
     gpus = requested.plan.gpus
     assert gpus
     on_a_node = min(gpus, requested.plan.node_gpus)
 
     def fastest_layout(rollout: SamplerConfig) -> LayoutEstimate | None:
+        if rollout == requested.rollout:
+            return next(iter(own_layouts), None)
         ranks = gpus - gpus // on_a_node * rollout.gpus_per_node
         on_ranks = replace(facts, machine=replace(facts.machine, ranks=ranks))
-        layouts = rank_layouts(replace(requested, rollout=rollout), on_ranks, steps, room_gb)
+        config = replace(requested, rollout=rollout)
+        layouts = rank_layouts(config, on_ranks, steps, room_gb, only_small=rollout.uses_servers)
         return next(iter(fitting_layouts(layouts, room_gb)), None)
 
     splits = []
@@ -72,7 +83,7 @@ def rank_splits(
         splits.append(SplitEstimate(layout, 0, 1, layout.time, overlapped=None))
     if gpus % on_a_node:  # Every node would start the same servers.
         return splits
-    for server_gpus in range(1, on_a_node):
+    for server_gpus in with_progress(range(1, on_a_node), "splits"):
         rollout = SamplerConfig("sglang", servers=server_gpus, options=requested.rollout.options)
         if layout := fastest_layout(rollout):
             sizes = _with_each_server_size(layout, facts, steps, _staleness(requested))

@@ -22,6 +22,8 @@ from nemo_like.planning.workload import BatchLengths, Plan
 
 _MANY_SAMPLES = 512
 _FEWEST_RANKS = 2
+_AMPLE_MICROBATCHES = 32  # For each PP rank. The bubble is then 3% of the time.
+_MICROBATCHES_FOR_MEMORY = 3  # For each PP rank. A pipeline holds at most two at once.
 _COMPLETION_LENGTHS_TRIED = 4
 _SEARCH_BUDGET = 0.05  # It is small because there are many layouts.
 _SEARCHED_IN_FULL = 1024  # In samples x stages. A larger step gets no more search than this.
@@ -49,7 +51,7 @@ def plan_batch(
     config: Config, planner: Planner, samples: DrawnStep, quick: bool = False
 ) -> PlannedBatch:
     """A large batch is planned on fewer ranks. `quick` skips the search."""
-    planner, samples = on_fewer_ranks(config.algorithm.needs, planner, samples)
+    planner, samples = _stand_in(config.algorithm.needs, planner, samples)
     bundler, bundles = _bundle(config, planner, samples)
     size = len(bundles) * planner.pipeline.pp
     budget = min(planner.budget, _SEARCH_BUDGET, _SEARCH_BUDGET * _SEARCHED_IN_FULL / size)
@@ -95,15 +97,21 @@ def _items_of(bundler: Bundler, bundles: list[Bundle]) -> BatchLengths:
     )
 
 
-def on_fewer_ranks(needs: Needs, planner: Planner, step: DrawnStep) -> tuple[Planner, DrawnStep]:
-    """A large step's stand-in: some of its DP ranks, with their share of rows of every length."""
+def _stand_in(needs: Needs, planner: Planner, step: DrawnStep) -> tuple[Planner, DrawnStep]:
+    """For a large step: some of its DP ranks, with rows of every length.
+
+    They get their share of the rows, but no more than it takes to make a pipeline's bubble small.
+    """
     ranks = max(_FEWEST_RANKS, planner.dp * _MANY_SAMPLES // len(step.lengths))
-    if ranks >= planner.dp:
-        return planner, step
+    ranks = min(ranks, planner.dp)
+    ample_tokens = _AMPLE_MICROBATCHES * planner.pipeline.pp * planner.packing.max_tokens
+    ample_share = max(ranks * ample_tokens / sum(step.lengths), _MANY_SAMPLES / len(step.lengths))
     samples_per_row = needs.samples_per_row
     row_starts = range(0, len(step.lengths), samples_per_row)
+    kept_rows = math.ceil(min(len(row_starts) * ranks / planner.dp, len(row_starts) * ample_share))
+    if ranks == planner.dp and kept_rows == len(row_starts):
+        return planner, step
     longest_first = sorted(row_starts, key=step.lengths.__getitem__, reverse=True)
-    kept_rows = math.ceil(len(row_starts) * ranks / planner.dp)
     kept: list[int] = []
     for number in range(kept_rows):
         start = longest_first[number * len(row_starts) // kept_rows]
@@ -123,15 +131,24 @@ def sampled_updates(config: Config, planner: Planner, step: DrawnStep) -> list[P
     """
     needs = config.algorithm.needs
     assert needs.sampling
-    planner, step = on_fewer_ranks(needs, planner, step)
+    planner, step = _stand_in(needs, planner, step)
     group_size = needs.sampling.group_size
     groups = math.ceil(len(step.lengths) / (group_size * needs.minibatches))
     longest_first = sorted(zip(step.lengths, step.targets, strict=True), reverse=True)
     heaviest = longest_first[: groups * group_size]
     prompts = [length - room for length, room in heaviest]
+    microbatches = _MICROBATCHES_FOR_MEMORY * planner.pipeline.pp * planner.dp
+    ample_tokens = microbatches * planner.packing.max_tokens
+    if needs.teacher and config.device == "cpu":  # It holds the teacher's states of a whole batch.
+        ample_tokens = sum(step.lengths)
     updates = []
     for halvings in range(_COMPLETION_LENGTHS_TRIED):
         new_tokens = [max(1, room // 2**halvings) for _, room in heaviest]
-        samples = BatchLengths(list(map(add, prompts, new_tokens)), new_tokens)
+        # A group computes its prompt at least once, and all its completions.
+        kept = tokens = 0
+        while kept < len(heaviest) and tokens < ample_tokens:
+            tokens += prompts[kept] + group_size * new_tokens[kept]
+            kept += group_size
+        samples = BatchLengths(list(map(add, prompts, new_tokens))[:kept], new_tokens[:kept])
         updates.append(plan_batch(config, planner, samples, quick=True).as_update)
     return updates
