@@ -188,6 +188,7 @@ def test_rl_ranks_layouts_by_the_whole_step_and_its_advice_takes_the_time_that_i
     job = "algorithm=grpo trainer.batch_size=16 plan.gpus=4 plan.matmul_tflops=0.01"
     found = estimate(job)
     output = capsys.readouterr().out
+    assert "This layout trains on 1 GPU(s), while plan.gpus has 4" in output
     assert "decodes about 128 of its 128 sequences at once" in output
     layouts = found["layouts"]
     assert layouts == sorted(layouts, key=lambda one: one["step_s"])

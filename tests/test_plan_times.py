@@ -13,6 +13,7 @@ from torch.utils.flop_counter import FlopCounterMode
 from nemo_like.config.dotted import with_settings
 from nemo_like.config.model import ModelConfig
 from nemo_like.config.parallel import ParallelConfig
+from nemo_like.estimate import updates
 from nemo_like.estimate.facts import Facts
 from nemo_like.estimate.gpu import target_machine
 from nemo_like.estimate.layer_work import weights_read
@@ -89,12 +90,12 @@ def test_training_has_the_flops_that_torch_counts(model_dir):
     expected = attention / 2 * 3.5 / 3
     assert planned(architecture, only_attention, lengths).step_s == pytest.approx(expected, 0.01)
 
-    model.gradient_checkpointing_enable({"use_reentrant": True})
+    model.activation_checkpointing_enable({"use_reentrant": True})
     model.train()
     recomputing = planned(architecture, f"{ONLY_MATMULS} trainer.recompute=true", lengths)
     assert recomputing.step_s == pytest.approx(counted(step)[0], rel=1e-6)
 
-    model.gradient_checkpointing_disable()
+    model.activation_checkpointing_disable()
     model.requires_grad_(False).enable_input_require_grads()
     frozen = planned(architecture, f"{ONLY_MATMULS} lora.rank=1", lengths)
     assert frozen.step_s == pytest.approx(counted(step)[0], rel=1e-6)
@@ -222,6 +223,14 @@ def test_expected_completions_have_their_mean_and_keep_to_their_room(sampling_co
     assert list(np.subtract(step.lengths, step.targets)) == list(np.arange(1, 33).repeat(8))
 
 
+def test_a_part_of_a_large_step_stands_for_the_whole(monkeypatch):
+    text = f"{GRPO} dp=4 pp=2 algorithm.max_new_tokens=8000 plan.completion_tokens=5000"
+    part = planned(QWEN3_SMALL, text, range(100, 356))
+    monkeypatch.setattr(updates, "_MANY_SAMPLES", 2048)
+    whole = planned(QWEN3_SMALL, text, range(100, 356))
+    assert part.training_s != whole.training_s == pytest.approx(part.training_s, rel=0.05)
+
+
 def test_the_longest_completion_sets_the_number_of_passes():
     text = f"{GRPO} algorithm.max_new_tokens=4000 plan.completion_tokens=500"
     text += " plan.matmul_tflops=1e9 plan.memory_gb_per_s=1e12 plan.layer_us=1000"
@@ -250,7 +259,6 @@ def log_normal_rows():
 def test_steps_are_near_those_of_the_h100_in_the_manual(model, text, rows, tokens_per_s):
     tokens = sum(drawn(configured(text, len(rows)), rows).typical.lengths)
     time = planned(model, f"plan.gpu=h100 {text}", rows)
-    print("H100", time, time.step_s, tokens / tokens_per_s)
     assert time.step_s == pytest.approx(tokens / tokens_per_s, rel=0.15)
 
 
@@ -268,5 +276,4 @@ def test_steps_are_near_those_of_the_h100_in_the_manual(model, text, rows, token
 def test_decoding_is_near_that_of_the_h100_in_the_manual(prompts, group, new_tokens, seconds):
     text = f"plan.gpu=h100 {ON_POLICY} lora.rank=1 algorithm.group_size={group}"
     time = planned(LLAMA3_8B, f"{text} algorithm.max_new_tokens={new_tokens}", prompts)
-    print("H100", time.generation_s, seconds)
     assert time.generation_s == pytest.approx(seconds, rel=0.3)

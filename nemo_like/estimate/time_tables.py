@@ -7,6 +7,7 @@ from nemo_like.config import Config
 from nemo_like.estimate.assumptions import gpu_name
 from nemo_like.estimate.decoders import decoders_of
 from nemo_like.estimate.facts import Facts
+from nemo_like.estimate.gpu import training_ranks
 from nemo_like.estimate.layouts import LayoutEstimate
 from nemo_like.estimate.memory import GB
 from nemo_like.estimate.splits import SplitEstimate
@@ -38,6 +39,11 @@ def show_time(config: Config, facts: Facts, time: StepTime, steps: StepLengths) 
         f"The run's {steps.steps_in_run:,} step(s) take about {_number(hours)} hours, or "
         f"{_number(hours * time.gpus)} GPU-hours."
     )
+    if config.plan.gpus and training_ranks(config) != facts.machine.ranks:
+        print(
+            f"This layout trains on {training_ranks(config):,} GPU(s), while plan.gpus has "
+            f"{facts.machine.ranks:,} for training."
+        )
     if config.algorithm.needs.sampling:
         _show_decoding(config, facts, time)
 
