@@ -37,7 +37,8 @@ class BestStep:
         best = self._state.best
         if self._metric is None:
             return False
-        if best and any(best.get(name) != value for name, value in self._conditions.items()):
+        before = {name: best.get(name) for name in self._conditions}
+        if best and _without_folders(before) != _without_folders(self._conditions):
             logger.info(
                 "The metric, its data or its rewards have changed, so the comparison for "
                 "checkpoint.best starts again. Step %d, the best so far, is kept.",
@@ -82,6 +83,17 @@ def export_best(state: RunState, run_dir: Path, config: Config) -> Path | None:
     if not is_exported or "export.dtype" in config.given:
         export(checkpoint, folder, config)
     return folder
+
+
+def _without_folders(value: Any) -> Any:
+    """A `path/file.py:name` stays the same code when it is named from another folder."""
+    if isinstance(value, dict):
+        return sorted((_without_folders([*item]) for item in value.items()), key=str)
+    if isinstance(value, list):
+        return [_without_folders(item) for item in value]
+    if isinstance(value, str) and ".py:" in value:
+        return Path(value).name
+    return value
 
 
 def _conditions(job: Job, state: RunState) -> dict[str, Any]:
