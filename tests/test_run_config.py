@@ -128,9 +128,11 @@ def test_secrets_are_left_out(saved, tmp_path, monkeypatch, capsys):
 
 def test_secrets_are_hidden_in_text(monkeypatch):
     monkeypatch.setenv("HF_TOKEN", "hf_0123456789")
+    monkeypatch.setenv("SIGNING_KEY", "its first line\nits second line")
     config = with_settings(Config(), {"rollout.options": {"api_key": "abc", "eos_token": "end"}})
     hidden = {
         "Bearer hf_0123456789.": "Bearer ***.",
+        "its second line": "***",
         "{api_key:abc,eos_token:end} abc": "{***,eos_token:end} abc",
         "mysql://ann:pw@db https://token@host/a@b": "mysql://***@db https://***@host/a@b",
     }
@@ -139,8 +141,9 @@ def test_secrets_are_hidden_in_text(monkeypatch):
 
 def test_a_config_of_the_users_is_not_written_over(tmp_path):
     (tmp_path / "config.yaml").write_text("seed: 1\n")
-    write_config(tmp_path, "ours")
-    assert [path.read_text() for path in sorted(tmp_path.iterdir())] == ["seed: 1\n", "ours"]
+    write_config(tmp_path, "# --config-name config")
+    texts = [path.read_text() for path in sorted(tmp_path.iterdir())]
+    assert texts == ["seed: 1\n", "# --config-name run-config"]
 
 
 PIECES = ["\\", "${", "}", "\n", "\t", "eq", "n", "boxed", '"', "'", "é", "\x1b", "# ", "1e5", "no"]

@@ -10,7 +10,7 @@ from typing import Any
 
 from hydra.core.default_element import ConfigDefault, GroupDefault, InputDefault
 from hydra.plugins.config_source import ConfigResult
-from omegaconf import OmegaConf
+from omegaconf import MISSING, OmegaConf
 
 from nemo_like.algorithms.table import ALGORITHMS
 from nemo_like.cli import schemas
@@ -94,6 +94,8 @@ def _located(key: str, value: Any, work_dir: Path) -> Any:
     """The value with its paths as seen from here."""
     from nemo_like.training.saved_paths import locate_data  # Only these configs wait for it.
 
+    if value == MISSING:  # A secret that was left out.
+        return value
     if key in _DATA_KEYS:
         return locate_data(value, work_dir)
     if isinstance(value, list):

@@ -9,5 +9,5 @@
   other_loggers.py (tensorboard_run.py, mlflow_run.py). console.py prints messages, and profiling.py
   traces a step.
 - train.log: train_log.py leads all output through log_copier.py, after a heading from versions.py.
-  redaction.py finds the secrets that neither it nor config.yaml may hold.
+  redaction.py finds the secrets that no record of a run may hold.
 """

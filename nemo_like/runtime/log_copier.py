@@ -35,9 +35,14 @@ class Log:
         self._secrets = re.compile(secrets)
 
     def open(self, path: str) -> None:
-        if self._file is None:
-            with suppress(OSError):  # The job reports a run directory that cannot be written.
-                self._file = os.open(path, os.O_WRONLY | os.O_APPEND | os.O_CREAT, 0o666)
+        if self._file is not None:
+            return
+        with suppress(OSError):  # The job reports a run directory that cannot be written.
+            self._file = os.open(path, os.O_WRONLY | os.O_APPEND | os.O_CREAT, 0o666)
+            # After `> RUN/train.log` the console is this file, and a copy would garble it.
+            if any(os.path.sameopenfile(self._file, console) for console in (1, 2)):
+                self._unwritten.clear()
+                self._is_closed = True
 
     def note(self, text: str) -> None:
         if self._is_closed:

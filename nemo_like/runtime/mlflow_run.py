@@ -98,7 +98,7 @@ class MlflowRun:
         """MLflow never changes a parameter, so a setting that a resume has changed is a tag."""
         params, tags = [], []
         for key, value, _ in settings(self._config):
-            text = without_secrets(f"{key}={value}", self._config).removeprefix(f"{key}=")
+            text = str(without_secrets(value, self._config, key))
             if key not in run.data.params:
                 params.append(Param(key, text))
             elif run.data.params[key] != text or f"changed.{key}" in run.data.tags:

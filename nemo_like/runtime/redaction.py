@@ -39,17 +39,37 @@ def is_secret(name: str, text: str) -> bool:
 
 def secrets_pattern(config: Config) -> str:
     """A regular expression that finds the job's secrets in any text."""
-    patterns = [re.escape(secret) for secret in secret_variables().values()]
+    secrets = list(secret_variables().values())
+    patterns = []
     for name, secret in _secret_settings("", as_tree(config)):
         if len(secret) >= _SHORTEST_SECRET:
-            patterns.append(re.escape(secret))
+            secrets.append(secret)
         else:  # It is hidden only after its name, as in the command line.
             patterns.append(rf"{re.escape(name)}\W+{re.escape(secret)}")
+    for secret in secrets:  # The log is filtered line by line, and a private key has several.
+        lines = [line for line in secret.splitlines() if len(line) >= _SHORTEST_SECRET]
+        patterns += map(re.escape, {secret, *lines})
     return "|".join([*sorted(patterns, key=len, reverse=True), _URL_PASSWORD])
 
 
-def without_secrets(text: str, config: Config) -> str:
-    return re.sub(secrets_pattern(config), "***", text)
+def without_secrets(value: Any, config: Config, key: str = "") -> Any:
+    """Text, or the value of the setting `key`, or a tree of settings, with *** for each secret."""
+    pattern = secrets_pattern(config)
+
+    def hide(name: str, item: Any) -> Any:
+        if isinstance(item, dict):
+            return {inner: hide(str(inner), item[inner]) for inner in item}
+        if isinstance(item, list):
+            return [hide(name, entry) for entry in item]
+        if not (isinstance(item, str) and item):
+            return item
+        return "***" if _SECRET_SETTING.search(name) else re.sub(pattern, "***", item)
+
+    return hide(key.rpartition(".")[2], value)
+
+
+def holds_secret(key: str, value: Any, config: Config) -> bool:
+    return without_secrets(value, config, key) != value
 
 
 def _secret_settings(name: str, value: Any) -> Iterator[tuple[str, str]]:

@@ -7,6 +7,7 @@ own settings decide whatever the `logger` keys leave open.
 import logging
 import os
 import secrets
+import sys
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -19,6 +20,7 @@ from nemo_like.config.fields import as_tree
 from nemo_like.config.outputs import LoggerConfig
 from nemo_like.errors import UserError
 from nemo_like.runtime.durable import replace_text
+from nemo_like.runtime.redaction import without_secrets
 
 logger = logging.getLogger(__name__)
 
@@ -90,18 +92,23 @@ def _start(config: Config, run_dir: Path, identity: str, mode: Any) -> wandb.Run
     if mode != "offline":
         settings.init_timeout = config.logger.timeout_s
         settings.finish_timeout = 3 * config.logger.timeout_s
-    run = wandb.init(
-        dir=run_dir,
-        mode=mode,
-        id=identity,
-        resume="allow",  # Offline too, so that `wandb sync` appends each job's part of the run.
-        project=config.logger.project or users_settings.project or "nemo-like",
-        entity=config.logger.entity,
-        name=config.logger.name or users_settings.run_name or run_dir.name,
-        config=as_tree(config),
-        allow_val_change=True,
-        settings=settings,
-    )
+    command = sys.argv
+    sys.argv = without_secrets(command, config)  # wandb uploads it, and has no setting for it.
+    try:
+        run = wandb.init(
+            dir=run_dir,
+            mode=mode,
+            id=identity,
+            resume="allow",  # Offline too, so that `wandb sync` appends each job's part of the run.
+            project=config.logger.project or users_settings.project or "nemo-like",
+            entity=config.logger.entity,
+            name=config.logger.name or users_settings.run_name or run_dir.name,
+            config=without_secrets(as_tree(config), config),
+            allow_val_change=True,
+            settings=settings,
+        )
+    finally:
+        sys.argv = command
     # wandb's own counter cannot go back, as a resumed run's steps may.
     run.define_metric("*", step_metric="step")
     return run

@@ -58,6 +58,7 @@ def write_config(run_dir: Path, text: str) -> None:
     path = run_dir / "config.yaml"
     if path.exists() and f"\n{ORIGINS}:".encode() not in path.read_bytes():
         path = run_dir / "run-config.yaml"
+        text = text.replace("--config-name config", "--config-name run-config", 1)
         logger.info("The run_dir has a config.yaml of yours, so the run's own is %s.", path)
     replace_text(path, text)
 

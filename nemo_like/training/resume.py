@@ -12,12 +12,14 @@ from pathlib import Path
 from typing import Any
 
 from nemo_like.collectives import from_all_ranks, own_rank
+from nemo_like.config import Config
 from nemo_like.config.fields import settings
 from nemo_like.data.store.order import EpochOrder
 from nemo_like.engine.state.checkpoint import SavedWeights
 from nemo_like.errors import UserError
 from nemo_like.models.adapters import adapter_shapes
 from nemo_like.rewards.digests import code_digests
+from nemo_like.runtime.redaction import holds_secret
 from nemo_like.runtime.run_state import RunState, read_state
 from nemo_like.training.format_1_data import (
     has_cached_rows,
@@ -166,13 +168,23 @@ def _fresh_state(job: Job) -> RunState:
         model_commit=job.source.commit,
         teacher_fingerprint=job.teacher.fingerprint() if job.teacher else None,
         teacher_commit=job.teacher.commit if job.teacher else None,
-        settings={key: value for key, value, _ in settings(config) if key != "run_dir"},
+        settings=_settings_to_save(config),
         given=sorted(config.given),
         work_dir=os.getcwd(),
         reward_code=code_digests(config.algorithm.user_functions),
         algorithm_code=code_digests([algorithm_name]).get(algorithm_name),
         run_id=secrets.token_hex(8),
     )
+
+
+def _settings_to_save(config: Config) -> dict[str, Any]:
+    """Checkpoints get shared, so an algorithm's or a server's setting with a secret is left out."""
+    saved = {}
+    for key, value, _ in settings(config):
+        may_be_secret = key.startswith(("algorithm.", "rollout.")) and key != "algorithm.name"
+        if key != "run_dir" and not (may_be_secret and holds_secret(key, value, config)):
+            saved[key] = value
+    return saved
 
 
 def _changes(saved: RunState, fresh: RunState) -> dict[str, str]:

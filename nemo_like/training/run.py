@@ -59,9 +59,10 @@ def train(
     checkpoint = Checkpoints(run_dir).newest()
     has_model = from_all_ranks(exported_step(model_dir))[0] is not None
     if checkpoint is None and has_model:
+        key = "export.dir" if config.export.dir else "run_dir"
         raise UserError(
             f"{model_dir} holds a trained model, and there is no checkpoint to resume from. "
-            "Choose another run_dir, or move the model."
+            f"Choose another {key}, or move the model."
         )
     state = starting_state(job, checkpoint)
     total_steps = job.total_steps(state.step, state.position)

@@ -14,6 +14,7 @@ from nemo_like.config import Config
 from nemo_like.config.algorithm import AlgorithmConfig, algorithm_keys
 from nemo_like.config.dotted import with_settings
 from nemo_like.config.fields import settings
+from nemo_like.errors import UserError
 from nemo_like.runtime.run_state import RunState
 
 # The defaults that decide what is learnt, and that follow from the job or the release.
@@ -61,6 +62,12 @@ def for_evaluation(requested: Config, saved: RunState) -> Config:
     inherited = {}
     if is_algorithm_of(saved, requested.algorithm.name):
         inherited = algorithm_settings(requested.algorithm, saved.settings)
+        for key in sorted(set(saved.given) - saved.settings.keys() - chosen):
+            if key.startswith("algorithm."):
+                raise UserError(
+                    f"The run's {key} holds a secret, so its checkpoints leave it out. Add "
+                    f"algorithm={requested.algorithm.name}, and give {key} again."
+                )
     algorithm = requested.algorithm.for_evaluation(inherited, algorithm_keys(chosen))
     config = replace(with_settings(requested, kept), algorithm=algorithm)
     return _with_teachers_commit(config, saved)

@@ -44,6 +44,7 @@ def test_the_config_runs_the_run_again_from_another_folder(tmp_path):
     overrides = ["model=tiny", "algorithm=dr_grpo", "data.train=rows.jsonl", "logger=none"]
     overrides += ["algorithm.rewards=[by_file.py:noisy,by_module:noisy]", "algorithm.group_size=2"]
     overrides += ["algorithm.max_new_tokens=3", "trainer.batch_size=2", "precision=fp32"]
+    overrides += ["data.validation=rows.jsonl", "checkpoint.best=val/reward"]
     run = harness.start(first, *overrides, "run_dir=run", env=env).finish()
     saved = yaml.safe_load((run.run_dir / "config.yaml").read_text())
     assert (saved["device"], saved["parallel"]["dp"], saved["optim"]["lr"]) == ("cpu", 1, 1e-6)
@@ -58,6 +59,37 @@ def test_the_config_runs_the_run_again_from_another_folder(tmp_path):
     assert log[0].startswith("Command: train.py model=tiny algorithm=dr_grpo ")
     assert log[2].startswith("Code: nemo-like 0.") and f"torch {torch.__version__}" in log[3]
     assert SECRET in run.output and log[4:] == run.output.replace(SECRET, "***").splitlines()
+
+    # The rewards now have other paths, and the best step must not lose its place for that.
+    resumed = harness.start(elsewhere, *config, "trainer.max_steps=3", env=env).finish()
+    assert "Resuming from step 2" in resumed.output and "starts again" not in resumed.output
+
+
+JUDGED = """
+from dataclasses import dataclass
+from nemo_like.algorithms.sft import Sft
+
+@dataclass(frozen=True)
+class JudgedConfig(Sft.Config):
+    api_key: str = ""
+    header: str = ""
+
+class Judged(Sft):
+    Config = JudgedConfig
+"""
+
+
+def test_no_file_of_a_run_holds_a_secret(train, tmp_path):
+    (tmp_path / "judged.py").write_text(JUDGED)
+    options = [f"algorithm={tmp_path}/judged.py:Judged", "algorithm.api_key=typed-here"]
+    options += ["algorithm.header=Bearer ${oc.env:JUDGE_TOKEN}", "logger=offline"]
+    run = train(*options, env={"JUDGE_TOKEN": SECRET})
+    [sent] = run.run_dir.glob("wandb/offline-run-*/*.wandb")
+    assert b"Bearer ***" in sent.read_bytes() and b"api_key=***" in sent.read_bytes()
+    for path in filter(Path.is_file, run.run_dir.rglob("*")):
+        assert not re.search(f"typed-here|{SECRET}".encode(), path.read_bytes()), path
+    scoring = harness.start(tmp_path, "task=eval", f"run_dir={run.run_dir}").finish(2)
+    assert "give algorithm.api_key again" in scoring.output
 
 
 def test_the_best_step_is_exported_across_resumes(train, model_dir, rows, tmp_path):
@@ -130,6 +162,24 @@ def test_a_terminal_stays_one_and_a_crash_loses_nothing(tmp_path):
     os.close(screen)
     assert shown.endswith(b"bar 2\r\x1b[2Kkept \xff hunter2\r\nlast words")
     assert log_of(tmp_path) == ["before the folder True 123", r"kept \xff ***", "last words"]
+
+
+REDIRECTED = """
+import pathlib, sys
+from nemo_like.runtime import train_log
+
+with train_log.recording("hunter2"):
+    print("one", flush=True)
+    train_log.write_to(pathlib.Path(sys.argv[1]))
+    print("two")
+"""
+
+
+def test_a_console_that_is_the_log_is_not_garbled(tmp_path):
+    with (tmp_path / "train.log").open("w") as console:
+        command = [sys.executable, "-c", REDIRECTED, tmp_path]
+        subprocess.run(command, cwd=harness.ROOT, stdout=console, check=True)
+    assert (tmp_path / "train.log").read_text() == "one\ntwo\n"
 
 
 def _fail_on_rank_1():
