@@ -91,8 +91,11 @@ OWN_KEYS = r"algorithm.mode=HARD algorithm.judge.prompt='\${x}' +algorithm.bonus
 
 @pytest.mark.parametrize(
     "overrides",
-    ["algorithm=dpo", "experiment=distill_smollm2", f"algorithm=HERE/own.py:Own {OWN_KEYS}"],
-    ids=["dpo", "distill", "own"],
+    [
+        *("model=tiny", "algorithm=dpo", "experiment=distill_smollm2"),
+        f"algorithm=HERE/own.py:Own {OWN_KEYS}",
+    ],
+    ids=["sft on the demo rows", "dpo", "distill", "own"],
 )
 def test_each_kind_of_algorithm_comes_back(saved, tmp_path, overrides):
     (tmp_path / "own.py").write_text(OWN_ALGORITHM)

@@ -43,6 +43,7 @@ def adapt(main: ConfigResult, base: ConfigResult, overridden: set[str]) -> None:
     if "algorithm" in overridden:  # As if the first command had named that algorithm.
         values = tree["algorithm"].items()
         tree["algorithm"] = {name: value for name, value in values if f"algorithm.{name}" in given}
+    given.add("data.train")  # The demo rows are its default only with a `model=` preset.
     defaults = schemas.default_values(algorithm)
     for key, default in defaults.items():
         section, name = _place_of(key, tree)
