@@ -57,13 +57,10 @@ def train(
     _begin_log(run_dir)
     model_dir = _model_dir(config.export, run_dir)
     checkpoint = Checkpoints(run_dir).newest()
-    has_model = from_all_ranks(exported_step(model_dir))[0] is not None
-    if checkpoint is None and has_model:
-        key = "export.dir" if config.export.dir else "run_dir"
-        raise UserError(
-            f"{model_dir} holds a trained model, and there is no checkpoint to resume from. "
-            f"Choose another {key}, or move the model."
-        )
+    if checkpoint is None:
+        _refuse_earlier_model(model_dir, "export.dir" if config.export.dir else "run_dir")
+        if config.checkpoint.best:
+            _refuse_earlier_model(run_dir / BEST_DIR, "run_dir")
     state = starting_state(job, checkpoint)
     total_steps = job.total_steps(state.step, state.position)
     check_destination(model_dir, state.run_id, checkpoint, job.source)
@@ -101,6 +98,15 @@ def train(
             model_dir,
         )
         _deliver_best(state, run_dir, config)
+
+
+def _refuse_earlier_model(folder: Path, key: str) -> None:
+    """`key` is the setting that chose the folder."""
+    if from_all_ranks(exported_step(folder))[0] is not None:
+        raise UserError(
+            f"{folder} holds a trained model, and there is no checkpoint to resume from. "
+            f"Choose another {key}, or move the model."
+        )
 
 
 def _deliver_best(state: RunState, run_dir: Path, config: Config) -> None:

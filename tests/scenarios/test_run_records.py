@@ -122,6 +122,10 @@ def test_the_best_step_is_exported_across_resumes(train, model_dir, rows, tmp_pa
     assert "already finished" in train(*options, "trainer.max_steps=4").output
     assert json.loads((best / "nemo_like.json").read_text())["step"] == row["step"]
 
+    for name in ("checkpoints", "hf"):
+        shutil.rmtree(run.run_dir / name)
+    assert "Choose another run_dir, or move the model" in train(*options, status=2).output
+
 
 def loss_of(folder, rows):
     model = reference.load(folder)
