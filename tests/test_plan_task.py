@@ -202,6 +202,33 @@ def test_rl_ranks_layouts_by_the_whole_step_and_its_advice_takes_the_time_that_i
     assert (followed["step_s"], followed["gpus"]) == (pytest.approx(fastest_s), 4)
 
 
+@pytest.mark.parametrize(
+    "job",
+    [
+        "algorithm.kv_cache_gb=1 pp=2 vpp=2 sp=false parallel.stage_layers=[2,1,1,1]",
+        "rollout=sglang rollout.max_staleness=2 rollout.program=x rollout.options={a:1}",
+    ],
+)
+def test_advice_undoes_the_settings_that_it_contradicts(estimate, capsys, job):
+    job = f"algorithm=grpo plan.gpus=2 {job}"
+    estimate(job)
+    advised = re.findall("The fastest with .*, at (.*) s a step: (.*)", capsys.readouterr().out)
+    assert ["rollout=native" in advice for _, advice in advised] == [True, False]
+    for seconds, advice in advised:
+        assert estimate(f"{job} {advice}")["time"]["step_s"] == pytest.approx(float(seconds), 0.01)
+
+
+def test_it_says_what_would_make_the_real_job_slower(estimate, capsys):
+    estimate("algorithm=dapo trainer.batch_size=64 plan.gpus=3 plan.node_gpus=2", "7\n9")
+    output = capsys.readouterr().out
+    assert "only the 2 row(s) that there are" in output and "A step samples once" in output
+    assert "Servers are compared only on whole nodes" in output
+    estimate("algorithm=grpo trainer.batch_size=2 plan.gpu=a100-40", "7\n9")
+    output = capsys.readouterr().out
+    assert "row(s) that there are" not in output and "A step samples once" not in output
+    assert "Each GPU has 80 GB" in output
+
+
 def test_no_overlap_is_advised_to_an_algorithm_that_refuses_stale_rollouts(estimate, capsys):
     splits = estimate("algorithm=examples/online_dpo.py:OnlineDpo plan.gpus=2")["splits"]
     assert [one["overlapped"] for one in splits] == [None, None]

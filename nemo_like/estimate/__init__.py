@@ -6,7 +6,7 @@
 - planner_setup.py makes the planner for a resolved config.
 - forecast.py is task=plan. It simulates the run's first steps (steps.py, updates.py), ranks other
   layouts (layouts.py) and splits between training and servers (splits.py), and shows the results
-  (tables.py, time_tables.py, assumptions.py, picture.py).
+  (tables.py, time_tables.py, overrides.py, assumptions.py, picture.py).
 - step_time.py gives the seconds of a step on the GPU of gpu.py. It adds training_time.py and
   generation_time.py (with decoders.py), which count FLOPs, bytes (layer_work.py), exchanges
   (communication.py) and repeated_work.py.

@@ -4,7 +4,7 @@ from nemo_like.config import Config
 from nemo_like.config.planning import PlanConfig
 from nemo_like.estimate.decoders import decoders_of
 from nemo_like.estimate.facts import Facts
-from nemo_like.estimate.gpu import named_gpu, rates_of
+from nemo_like.estimate.gpu import gpu_memory_gb, named_gpu, rates_of
 
 
 def gpu_name(plan: PlanConfig) -> str:
@@ -22,6 +22,7 @@ def assumptions(config: Config, facts: Facts) -> list[str]:
             f"{named_gpu(plan).name}."
         )
     sentences += [
+        f"Each GPU has {gpu_memory_gb(plan):g} GB of memory (plan.memory_gb).",
         f"In {config.precision}, each GPU reaches {rates.matmul / 1e12:.4g} TFLOP/s in matmuls and "
         f"{rates.attention / 1e12:.4g} in attention, and {rates.memory / 1e9:,.4g} GB/s in its "
         "memory (plan.matmul_tflops, plan.attention_tflops, plan.memory_gb_per_s).",
@@ -52,6 +53,12 @@ def _about_sampling(config: Config, facts: Facts) -> list[str]:
             "plan.completion_spread). The memory is that of the longest allowed."
         )
     sentences = [lengths, "Every completion is trained on. Rewards and tools take no time."]
+    sampling = config.algorithm.needs.sampling
+    if sampling and sampling.calls != 1:
+        sentences.append(
+            "A step samples once. This algorithm may sample again, as it does with "
+            "algorithm.resample_rounds, and each round can take as long as the first."
+        )
     if config.rollout.uses_servers or plan.gpus:
         sentences.append("A server's kernels are as fast as those of the built-in sampler.")
     if config.rollout.urls:

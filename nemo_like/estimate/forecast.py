@@ -165,7 +165,7 @@ class Forecast:
     def _rank_splits(self, layouts: list[LayoutEstimate]) -> list[dict[str, Any]]:
         steps = self._expected_steps
         splits = rank_splits(self._requested, self._facts, steps, self._room_gb, layouts)
-        time_tables.show_splits(splits, steps)
+        time_tables.show_splits(self._requested, splits, steps)
         return [split.figures(steps) for split in splits]
 
     def _write(

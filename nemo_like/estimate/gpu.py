@@ -46,8 +46,9 @@ def named_gpu(plan: PlanConfig) -> Gpu:
     if gpu is None:
         names = ", ".join(sorted(known.name.lower().replace(" ", "-") for known in GPUS))
         raise UserError(
-            f"plan.gpu={plan.gpu} is unknown. Use one of: {names}. For another GPU, give its "
-            "plan.memory_gb, plan.matmul_tflops and plan.memory_gb_per_s (docs/cost.md#gpus)."
+            f"plan.gpu={plan.gpu} is unknown. Use one of: {names}. For another GPU, remove "
+            "plan.gpu, and give its plan.memory_gb, plan.matmul_tflops and plan.memory_gb_per_s "
+            "(docs/cost.md#gpus)."
         )
     return gpu
 

@@ -15,6 +15,7 @@ from nemo_like.config import Config
 from nemo_like.config.dotted import with_settings
 from nemo_like.config.parallel import ParallelConfig
 from nemo_like.errors import UserError
+from nemo_like.estimate import overrides
 from nemo_like.estimate.facts import Facts
 from nemo_like.estimate.gpu import rates_of, training_ranks
 from nemo_like.estimate.memory import PlannedUpdate, estimate_memory, state_gb
@@ -44,6 +45,7 @@ class LayoutEstimate:
     time_over_ideal: float  # The step, over its samples' forward and backward FLOPs as matmuls.
     time: StepTime  # Of a typical step.
     config: Config  # Resolved for this layout.
+    requested: ParallelConfig  # The user's own layout.
 
     def figures(self, steps: StepLengths) -> dict[str, Any]:
         """As estimates.json has them."""
@@ -52,11 +54,7 @@ class LayoutEstimate:
 
     @property
     def overrides(self) -> str:
-        return (
-            f"parallel.tp={self.tp} parallel.pp={self.pp} parallel.cp={self.cp} "
-            f"parallel.dp={self.dp} parallel.ep={self.ep} "
-            f"trainer.recompute={str(self.recompute).lower()}"
-        )
+        return overrides.for_layout(self.requested, self.config)
 
 
 class _Simulation(NamedTuple):
@@ -75,7 +73,6 @@ def rank_layouts(
     candidates = sorted(
         _candidates(facts, requested.plan.node_gpus), key=attrgetter("replica_size")
     )
-    step = steps.typical
     layouts = []
     smallest_gb = largest_replica = math.inf
     simulations: dict[Planner, _Simulation] = {}
@@ -87,7 +84,7 @@ def rank_layouts(
             forget_schedules()
         candidate = replace(requested, parallel=parallel)
         for config in _resolve_each(candidate, facts, max(room_gb, smallest_gb)):
-            layouts.append(_estimate_layout(config, facts, step, steps.heaviest, simulations))
+            layouts.append(_estimate_layout(requested.parallel, config, facts, steps, simulations))
             smallest_gb = min(smallest_gb, layouts[-1].memory_gb)
         if only_small and smallest_gb <= room_gb:
             largest_replica = min(largest_replica, _SMALL_REPLICA * parallel.replica_size)
@@ -129,16 +126,16 @@ def _resolve_each(requested: Config, facts: Facts, most_gb: float) -> Iterator[C
 
 
 def _estimate_layout(
+    requested: ParallelConfig,
     config: Config,
     facts: Facts,
-    step: DrawnStep,
-    heaviest: DrawnStep,
+    steps: StepLengths,
     simulations: dict[Planner, _Simulation],
 ) -> LayoutEstimate:
-    parallel = config.parallel
+    parallel, step = config.parallel, steps.typical
     planner = make_planner(config, facts.model)
     if planner not in simulations:
-        simulations[planner] = _simulate(config, planner, step, heaviest)
+        simulations[planner] = _simulate(config, planner, step, steps.heaviest)
     minibatch, updates = simulations[planner]
     time = time_step(config, facts, step, minibatch)
     flops = (1 + BACKWARD_COST) * sum(map(planner.cost.sample, step.lengths, step.targets))
@@ -156,6 +153,7 @@ def _estimate_layout(
         time_over_ideal=time.step_s / ideal_s,
         time=time,
         config=config,
+        requested=requested,
     )
 
 

@@ -13,6 +13,7 @@ from nemo_like.config import Config
 from nemo_like.config.algorithm import algorithm_keys
 from nemo_like.config.sampler import SamplerConfig
 from nemo_like.errors import UserError
+from nemo_like.estimate import overrides
 from nemo_like.estimate.decoders import decoders_of
 from nemo_like.estimate.facts import Facts
 from nemo_like.estimate.layouts import LayoutEstimate, fitting_layouts, rank_layouts
@@ -44,14 +45,13 @@ class SplitEstimate:
             "overlapped": self.overlapped.figures(steps) if self.overlapped else None,
         }
 
-    def overrides(self, time: StepTime) -> str:
+    def overrides(self, requested: Config, time: StepTime) -> str:
         """For one of its two times."""
-        if not self.servers:
-            return f"rollout=native {self.layout.overrides}"
-        return (
-            f"rollout=sglang rollout.servers={self.servers} rollout.tp={self.server_tp} "
-            f"rollout.max_staleness={time.staleness} {self.layout.overrides}"
-        )
+        if self.servers:
+            sampler = overrides.for_servers(requested, self.servers, self.server_tp, time.staleness)
+        else:
+            sampler = overrides.for_built_in_sampler(requested)
+        return f"{sampler} {self.layout.overrides}"
 
 
 def rank_splits(

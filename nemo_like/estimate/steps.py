@@ -6,6 +6,7 @@ the estimates of time, for which the user can say what to expect.
 """
 
 from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path
 from statistics import NormalDist, fmean
 from typing import NamedTuple
@@ -42,7 +43,7 @@ class StepLengths:
     steps_in_run: int
     steps_in_epoch: int
 
-    @property
+    @cached_property
     def typical(self) -> DrawnStep:
         """That of the first steps whose number of tokens is nearest to their mean."""
         mean = fmean(sum(step.lengths) for step in self.first_steps)

@@ -39,6 +39,12 @@ def show_time(config: Config, facts: Facts, time: StepTime, steps: StepLengths) 
         f"The run's {steps.steps_in_run:,} step(s) take about {_number(hours)} hours, or "
         f"{_number(hours * time.gpus)} GPU-hours."
     )
+    step_rows = len(facts.data.longest_rows)
+    if step_rows < config.trainer.batch_size:
+        print(
+            f"A step has only the {step_rows:,} row(s) that there are, and not "
+            f"trainer.batch_size={config.trainer.batch_size}. Plan with all of the job's rows."
+        )
     if config.plan.gpus and training_ranks(config) != facts.machine.ranks:
         print(
             f"This layout trains on {training_ranks(config):,} GPU(s), while plan.gpus has "
@@ -80,7 +86,12 @@ def show_layouts(fitting: Sequence[LayoutEstimate], room: str, steps: StepLength
     print(f"For the first: {fitting[0].overrides}")
 
 
-def show_splits(splits: Sequence[SplitEstimate], steps: StepLengths) -> None:
+def show_splits(requested: Config, splits: Sequence[SplitEstimate], steps: StepLengths) -> None:
+    gpus, node_gpus = requested.plan.gpus, requested.plan.node_gpus
+    assert gpus
+    if gpus > node_gpus and gpus % node_gpus:
+        print(f"\nServers are compared only on whole nodes, of plan.node_gpus={node_gpus}.")
+        return
     if not any(split.servers for split in splits):
         print("\nNo split of these GPUs between training and servers is estimated to fit.")
         return
@@ -97,14 +108,19 @@ def show_splits(splits: Sequence[SplitEstimate], steps: StepLengths) -> None:
         rows.append(row)
     title = "Dividing the GPUs between training and servers: estimates of a typical step"
     show_table(title, header, rows)
-    _advise("with fresh rollouts", [(split, split.in_turns) for split in splits])
-    _advise("with overlap", [(split, split.overlapped) for split in splits if split.overlapped])
+    in_turns = [(split, split.in_turns) for split in splits]
+    overlapped = [(split, split.overlapped) for split in splits if split.overlapped]
+    _advise(requested, "with fresh rollouts", in_turns)
+    _advise(requested, "with overlap", overlapped)
 
 
-def _advise(kind: str, choices: Sequence[tuple[SplitEstimate, StepTime]]) -> None:
+def _advise(
+    requested: Config, kind: str, choices: Sequence[tuple[SplitEstimate, StepTime]]
+) -> None:
     if choices:
         split, time = min(choices, key=lambda choice: choice[1].step_s)
-        print(f"The fastest {kind}, at {_number(time.step_s)} s a step: {split.overrides(time)}")
+        overrides = split.overrides(requested, time)
+        print(f"The fastest {kind}, at {_number(time.step_s)} s a step: {overrides}")
 
 
 def show_assumptions(assumptions: Sequence[str]) -> None:

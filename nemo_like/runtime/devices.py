@@ -13,6 +13,7 @@ import torch
 from nemo_like.collectives import from_all_ranks
 from nemo_like.config.parallel import ParallelConfig
 from nemo_like.errors import UserError
+from nemo_like.planning.gpus import find_gpu
 from nemo_like.runtime.world import World, started_by_srun
 
 logger = logging.getLogger(__name__)
@@ -20,21 +21,6 @@ logger = logging.getLogger(__name__)
 # A scheduler or the user sets one of these to give a job GPUs.
 _GRANTS = ("SLURM_STEP_GPUS", "SLURM_JOB_GPUS", "SLURM_GPUS_PER_TASK", "CUDA_VISIBLE_DEVICES")
 _OLDEST_DRIVER = {"12": 525, "13": 580}  # By CUDA's major version.
-# Dense bf16 TFLOP/s with fp32 sums, from NVIDIA's data sheets. The first name that matches counts.
-_PEAK_TFLOPS = {
-    "GB200": 2500,
-    "B200": 2250,
-    "GH200": 989,
-    "H200 NVL": 835,
-    "H200": 989,
-    "H100 NVL": 835,
-    "H100 PCIe": 756,
-    "H100": 989,
-    "A100": 312,
-    "L40S": 362,
-    "A10": 125,
-    "L4": 121,
-}
 
 
 def choose_device(
@@ -170,8 +156,5 @@ def peak_tflops(device: torch.device) -> float | None:
     """None for a CPU, and for a GPU that is not listed here."""
     if device.type != "cuda":
         return None
-    words = f" {torch.cuda.get_device_name(device).replace('-', ' ')} "
-    for name, peak in _PEAK_TFLOPS.items():
-        if f" {name} " in words:  # Whole words only, as an A100 is no A10.
-            return peak
-    return None
+    gpu = find_gpu(torch.cuda.get_device_name(device))
+    return gpu.bf16_tflops if gpu else None
