@@ -208,6 +208,24 @@ def test_servers_take_turns_with_the_trainer_or_overlap_with_it():
     assert time("rollout.urls=[http://127.0.0.1:1,http://127.0.0.1:2]").gpus == 4
 
 
+@pytest.mark.parametrize(
+    ("job", "crosses_nodes"),
+    [
+        ("tp=4 dp=1 rollout.tp=2", False),  # One node has it all.
+        ("tp=4 dp=2 rollout.tp=4", False),
+        ("tp=4 dp=3 rollout.tp=2", True),  # Of six ranks a node, the second group has two on each.
+        ("tp=8 dp=1 rollout.tp=4", True),
+    ],
+)
+def test_tp_uses_the_network_where_servers_leave_a_node_too_few_gpus(job, crosses_nodes):
+    job = f"{GRPO} rollout=sglang {job}"
+    slow, usual = (
+        planned(LLAMA3_8B, f"{job} plan.network_gb_per_s={rate}", [200] * 24) for rate in (10, 40)
+    )
+    assert (slow.training_s > usual.training_s) == crosses_nodes
+    assert slow.generation_s == usual.generation_s
+
+
 @pytest.fixture(scope="module")
 def sampling_config():
     return configured(f"{GRPO} algorithm.max_new_tokens=4000", 32)

@@ -32,11 +32,11 @@ class Rates:
     latency_s: float
     layer_s: float
     launch_s: float
-    node_gpus: int
+    node_ranks: int | None  # The ranks on each node, or None if one node has them all.
 
     def between(self, span: int) -> float:
-        """The bytes a second between ranks that are spread over this many neighbouring GPUs."""
-        if span <= self.node_gpus:
+        """The bytes a second in the slowest of the groups of this many neighbouring ranks."""
+        if self.node_ranks is None or self.node_ranks % span == 0:
             return self.link
         return min(self.link, self.network)
 
@@ -69,7 +69,7 @@ def rates_of(config: Config) -> Rates:
         latency_s=1e-6 * plan.latency_us,
         layer_s=1e-6 * plan.layer_us,
         launch_s=1e-6 * plan.launch_us,
-        node_gpus=plan.node_gpus,
+        node_ranks=_node_ranks(config) if node_count(config) > 1 else None,
     )
 
 
@@ -112,5 +112,8 @@ def training_ranks(config: Config) -> int:
 
 def node_count(config: Config) -> int:
     """The nodes that a resolved config's ranks fill, beside its own servers."""
-    ranks_on_a_node = config.plan.node_gpus - config.rollout.gpus_per_node
-    return math.ceil(training_ranks(config) / ranks_on_a_node)
+    return math.ceil(training_ranks(config) / _node_ranks(config))
+
+
+def _node_ranks(config: Config) -> int:
+    return config.plan.node_gpus - config.rollout.gpus_per_node

@@ -99,13 +99,15 @@ def _time_trainer(
 def with_generation(time: StepTime, config: Config, facts: Facts, step: DrawnStep) -> StepTime:
     """The trainer's times stay. All else becomes that of this config's sampler."""
     rates, decoders = rates_of(config), decoders_of(config, facts)
-    generation = GenerationTimer(config, facts.model, decoders, rates).estimate(step)
     gpus, weight_update_s = training_ranks(config), 0.0
     if config.rollout.uses_servers:
         gpus += decoders.count * decoders.parallel.tp
         weight_update_s = model_bytes(config, facts.model) * _seconds_a_byte(
             config, decoders, rates
         )
+        # A server keeps to one node if it can, wherever the training ranks lie.
+        rates = replace(rates, node_ranks=min(decoders.parallel.tp, config.plan.node_gpus))
+    generation = GenerationTimer(config, facts.model, decoders, rates).estimate(step)
     return replace(
         time,
         gpus=gpus,
