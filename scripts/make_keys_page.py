@@ -82,7 +82,7 @@ def algorithm_sections() -> list[str]:
 
 def added_fields(schema: type, inherited: Iterable[Field]) -> list[Field]:
     """A field that the schema declares anew, as with another default, counts as added."""
-    return [item for item in fields(schema) if item not in inherited]
+    return [item for item in fields(schema) if is_setting(item) and item not in inherited]
 
 
 def render_section(title: str, schema: type, prefix: str, keys: list[Field]) -> str:
