@@ -68,9 +68,10 @@ def test_the_demo_rows_are_the_default_only_for_the_presets(run, arguments, has_
     assert train.endswith("demo_train.jsonl") if has_demo_rows else train is None
 
 
-def test_no_recipe_limits_the_length(run):
+def test_a_recipe_limits_the_length_only_to_bound_its_completions(run):
     for path in cli.CONF.glob("experiment/*.yaml"):
-        assert run(f"experiment={path.stem}").data.max_length is None
+        limit = 16384 if "grpo_16k" in path.stem else None
+        assert run(f"experiment={path.stem}").data.max_length == limit
 
 
 LATEX = r"\boxed{a \neq b \times \nabla \text{c} \nu \rho \ne 1 \not\in} \\ x\\y"

@@ -93,7 +93,7 @@ def test_accuracy_follows_the_first_reward_alone(grpo):
 def test_a_model_never_looks_better_for_being_unscorable(grpo, reward):
     run = grpo([reward], "algorithm.pass_at=1")
     wrong = run.validate("1", "-1", "-1", "-1")
-    garbage = run.validate("1", "x", "x", "x")
+    garbage = run.validate("1", "xx", "xx", "xx")
     assert garbage["val/accuracy"] == garbage["val/pass@1"] == 0.25
     assert garbage == wrong | {"val/unscored": 0.75}
 
