@@ -193,6 +193,16 @@ def test_each_rate_counts(slower):
     assert slow.step_s > 1.001 * usual.step_s
 
 
+@pytest.mark.parametrize(
+    ("tp", "dp", "gb_per_s"), [(1, 8, 100), (1, 16, 80), (1, 12, 40), (4, 4, 20), (8, 2, 10)]
+)
+def test_gradients_cross_nodes_through_the_ports_of_all_their_ranks(tp, dp, gb_per_s):
+    text = f"tp={tp} dp={dp} plan.memory_gb_per_s=1e12"
+    time = planned(LLAMA3_8B, f"{text} plan.link_gb_per_s=100 plan.network_gb_per_s=10", [64] * 16)
+    sent_gb = (4 + 2) * 8.03 / tp * (dp - 1) / dp
+    assert time.optimizer_s == pytest.approx(sent_gb / gb_per_s, rel=0.001)
+
+
 def test_servers_take_turns_with_the_trainer_or_overlap_with_it():
     def time(more):
         return planned(QWEN3_SMALL, f"{GRPO} rollout=sglang dp=2 {more}", [200] * 256)

@@ -40,6 +40,16 @@ class Rates:
             return self.link
         return min(self.link, self.network)
 
+    def around_ring(self, span: int, stride: int) -> float:
+        """The same for a reduction among every `stride`-th of those ranks.
+
+        Its data leaves each node once, through the ports of all its ranks on that node.
+        """
+        if self.node_ranks is None or self.node_ranks % span == 0:
+            return self.link
+        ports = max(1, math.gcd(self.node_ranks, span) // stride)
+        return min(self.link, ports * self.network)
+
 
 def named_gpu(plan: PlanConfig) -> Gpu:
     gpu = find_gpu(_ASSUMED_GPU if plan.gpu is None else plan.gpu)

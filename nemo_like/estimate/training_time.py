@@ -79,7 +79,8 @@ class TrainingTimer:
     def optimizer_seconds(self) -> float:
         """One update: reducing the gradients, AdamW, and gathering the new weights."""
         parallel, rates = self.config.parallel, self.rates
-        link = rates.between(parallel.tp * parallel.cp * (parallel.dp or 1))
+        stage_ranks = parallel.tp * parallel.cp * (parallel.dp or 1)
+        link = rates.around_ring(stage_ranks, stride=max(parallel.tp, parallel.ep))
         by_stage = []
         for counts in count_parameters(self.config, self.model):
             seconds = (4 * counts.trained + _OPTIMIZER_BYTES * counts.optimized) / rates.memory
