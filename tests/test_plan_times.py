@@ -218,6 +218,14 @@ def test_servers_take_turns_with_the_trainer_or_overlap_with_it():
     assert time("rollout.urls=[http://127.0.0.1:1,http://127.0.0.1:2]").gpus == 4
 
 
+@pytest.mark.parametrize(("new_tokens", "server_gpus"), [(30_000, 1), (36_000, 2)])
+def test_a_running_server_has_the_gpus_to_hold_the_longest_sample(new_tokens, server_gpus):
+    # Beside the weights, one L4 has 4.17 GB for its cache, which holds 34,000 tokens.
+    text = f"{GRPO} plan.gpu=l4 rollout=sglang rollout.urls=[http://127.0.0.1:1]"
+    time = planned(LLAMA3_8B, f"{text} algorithm.max_new_tokens={new_tokens}", [200])
+    assert time.gpus == 1 + server_gpus
+
+
 @pytest.mark.parametrize(
     ("job", "crosses_nodes"),
     [

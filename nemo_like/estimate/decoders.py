@@ -8,6 +8,7 @@ from dataclasses import dataclass
 
 from nemo_like.config import Config
 from nemo_like.config.parallel import ParallelConfig
+from nemo_like.engine.decoding.budget import cache_budget
 from nemo_like.engine.decoding.sampling import sampling_bytes
 from nemo_like.estimate.facts import Facts
 from nemo_like.estimate.gpu import gpu_memory_gb, node_count
@@ -27,20 +28,19 @@ _SERVER_MEMORY_SHARE = 0.85  # For weights and cache, unless `mem_fraction_stati
 class Decoders:
     count: int  # Replicas, or servers.
     parallel: ParallelConfig  # Of one of them.
-    cache_bytes: float  # On each GPU. Below zero if a server's weights alone do not fit.
+    cache_bytes: float  # On each GPU.
     has_graphs: bool
+    has_room: bool = True  # False for a server that cannot hold the model and the longest sample.
 
 
 def decoders_of(config: Config, facts: Facts) -> Decoders:
     """For a resolved config whose algorithm samples."""
     rollout = config.rollout
     if rollout.starts_servers:
-        return _servers(config, facts.model, node_count(config) * rollout.servers, rollout.tp)
+        return _servers(config, facts, node_count(config) * rollout.servers, rollout.tp)
     if rollout.uses_servers:  # Their size is not known, so each gets the fewest GPUs that will do.
-        sizes = [
-            _servers(config, facts.model, len(rollout.urls), tp) for tp in tp_sizes(facts.model)
-        ]
-        return next((servers for servers in sizes if servers.cache_bytes > 0), sizes[-1])
+        sizes = [_servers(config, facts, len(rollout.urls), tp) for tp in tp_sizes(facts.model)]
+        return next((servers for servers in sizes if servers.has_room), sizes[-1])
     parallel = config.parallel
     assert parallel.dp
     suits_graphs = parallel.tp == parallel.ep == 1 and config.precision == "bf16"
@@ -59,14 +59,18 @@ def model_bytes(config: Config, model: Architecture) -> int:
     return bytes_per_number(config.precision) * weights
 
 
-def _servers(config: Config, model: Architecture, count: int, tp: int) -> Decoders:
+def _servers(config: Config, facts: Facts, count: int, tp: int) -> Decoders:
+    model = facts.model
     share = (config.rollout.options or {}).get("mem_fraction_static")
     if not isinstance(share, float):
         share = _SERVER_MEMORY_SHARE
     cache_bytes = share * gpu_memory_gb(config.plan) * GB - model_bytes(config, model) / tp
     # A server's TP splits the experts too, as our EP does.
     parallel = ParallelConfig(tp=tp, ep=tp if model.experts else 1, stage_layers=[model.layers])
-    return Decoders(count, parallel, cache_bytes, has_graphs=True)
+    (cost,) = cache_budget(0, model, parallel, bytes_per_number(config.precision)).rank_costs
+    longest = config.algorithm.needs.longest_sample(facts.data.longest_rows[0])
+    has_room = cache_bytes >= longest * cost.token + cost.completion
+    return Decoders(count, parallel, cache_bytes, has_graphs=True, has_room=has_room)
 
 
 def _own_cache_bytes(config: Config, facts: Facts) -> float:

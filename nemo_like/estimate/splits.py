@@ -94,14 +94,14 @@ def rank_splits(
 def _with_each_server_size(
     layout: LayoutEstimate, facts: Facts, steps: StepLengths, staleness: int
 ) -> Iterator[SplitEstimate]:
-    """Those sizes that have room for the model."""
+    """Those sizes that have room for the model and the longest sample."""
     rollout = layout.config.rollout
     for tp in tp_sizes(facts.model):
         servers, spare = divmod(rollout.gpus_per_node, tp)
         if spare:
             continue
         config = replace(layout.config, rollout=replace(rollout, servers=servers, tp=tp))
-        if decoders_of(config, facts).cache_bytes > 0:
+        if decoders_of(config, facts).has_room:
             in_turns = with_generation(layout.time, config, facts, steps.typical)
             overlapped = replace(in_turns, staleness=staleness) if staleness else None
             yield SplitEstimate(layout, servers, tp, in_turns, overlapped)

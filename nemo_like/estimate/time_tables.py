@@ -56,8 +56,11 @@ def show_time(config: Config, facts: Facts, time: StepTime, steps: StepLengths) 
 
 def _show_decoding(config: Config, facts: Facts, time: StepTime) -> None:
     decoders = decoders_of(config, facts)
-    if decoders.cache_bytes < 0:
-        print("The model does not fit on a server's GPUs, so these times fail. Raise rollout.tp.")
+    if not decoders.has_room:
+        print(
+            "The model with the KV cache of the longest sample does not fit on a server's GPUs, "
+            "so these times fail. Raise rollout.tp."
+        )
         return
     kind = "server(s)" if config.rollout.uses_servers else "replica(s)"
     print(
