@@ -215,6 +215,7 @@ def test_servers_take_turns_with_the_trainer_or_overlap_with_it():
     assert stale.step_s == one.weight_update_s / 2 + max(one.generation_s, one.trainer_s)
     smaller = time("rollout.options={mem_fraction_static:0.1}")
     assert smaller.decoding_at_once < one.decoding_at_once / 2
+    assert time("rollout.options={mem-fraction-static:0.1}") == smaller
     assert time("rollout.urls=[http://127.0.0.1:1,http://127.0.0.1:2]").gpus == 4
 
 

@@ -61,16 +61,22 @@ def model_bytes(config: Config, model: Architecture) -> int:
 
 def _servers(config: Config, facts: Facts, count: int, tp: int) -> Decoders:
     model = facts.model
-    share = (config.rollout.options or {}).get("mem_fraction_static")
-    if not isinstance(share, float):
-        share = _SERVER_MEMORY_SHARE
-    cache_bytes = share * gpu_memory_gb(config.plan) * GB - model_bytes(config, model) / tp
+    usable_gb = _server_memory_share(config) * gpu_memory_gb(config.plan)
+    cache_bytes = usable_gb * GB - model_bytes(config, model) / tp
     # A server's TP splits the experts too, as our EP does.
     parallel = ParallelConfig(tp=tp, ep=tp if model.experts else 1, stage_layers=[model.layers])
     (cost,) = cache_budget(0, model, parallel, bytes_per_number(config.precision)).rank_costs
     longest = config.algorithm.needs.longest_sample(facts.data.longest_rows[0])
     has_room = cache_bytes >= longest * cost.token + cost.completion
     return Decoders(count, parallel, cache_bytes, has_graphs=True, has_room=has_room)
+
+
+def _server_memory_share(config: Config) -> float:
+    for name, value in (config.rollout.options or {}).items():
+        is_share = str(name).replace("-", "_").lstrip("_") == "mem_fraction_static"
+        if is_share and isinstance(value, int | float):
+            return value
+    return _SERVER_MEMORY_SHARE
 
 
 def _own_cache_bytes(config: Config, facts: Facts) -> float:
