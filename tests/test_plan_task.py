@@ -260,6 +260,7 @@ def test_a_server_that_cannot_hold_the_model_is_not_advised(estimate, capsys):
         ("algorithm=grpo algorithm.max_new_tokens=null", "1024", "leaves no room"),
         ("algorithm=grpo rollout=sglang plan.gpus=1", "9", "leaves none of a node's 1 GPU"),
         ("algorithm=grpo rollout=sglang plan.gpus=12", "9", "does not fill nodes"),
+        ("algorithm=grpo rollout=sglang rollout.tp=3", "9", "rollout.tp=3 does not divide"),
     ],
 )
 def test_refusals(estimate, overrides, lengths, message):

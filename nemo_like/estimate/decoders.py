@@ -10,6 +10,7 @@ from nemo_like.config import Config
 from nemo_like.config.parallel import ParallelConfig
 from nemo_like.engine.decoding.budget import cache_budget
 from nemo_like.engine.decoding.sampling import sampling_bytes
+from nemo_like.errors import UserError
 from nemo_like.estimate.facts import Facts
 from nemo_like.estimate.gpu import gpu_memory_gb, node_count
 from nemo_like.estimate.memory import GB, bytes_per_number, state_gb
@@ -31,6 +32,16 @@ class Decoders:
     cache_bytes: float  # On each GPU.
     has_graphs: bool
     has_room: bool = True  # False for a server that cannot hold the model and the longest sample.
+
+
+def check_server_size(config: Config, model: Architecture) -> None:
+    """Refuse a rollout.tp with which no server could start."""
+    tp = config.rollout.tp
+    if config.rollout.starts_servers and model.heads % tp:
+        raise UserError(
+            f"rollout.tp={tp} does not divide this model's {model.heads} attention heads, so no "
+            f"server could start. Use one of: {', '.join(map(str, tp_sizes(model)))}."
+        )
 
 
 def decoders_of(config: Config, facts: Facts) -> Decoders:

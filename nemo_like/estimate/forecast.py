@@ -18,6 +18,7 @@ from nemo_like.config.parallel import ParallelConfig
 from nemo_like.errors import RunError
 from nemo_like.estimate import tables, time_tables
 from nemo_like.estimate.assumptions import assumptions
+from nemo_like.estimate.decoders import check_server_size
 from nemo_like.estimate.facts import Facts
 from nemo_like.estimate.gpu import gpu_memory_gb
 from nemo_like.estimate.layouts import LayoutEstimate, fitting_layouts, rank_layouts
@@ -50,6 +51,7 @@ class Forecast:
     """Making one refuses the settings that a run would refuse. `report` does the slow work."""
 
     def __init__(self, requested: Config, facts: Facts, steps: StepLengths) -> None:
+        check_server_size(requested, facts.model)
         self._requested = requested
         self._facts = facts
         self._steps = steps
