@@ -194,12 +194,21 @@ def test_rl_ranks_layouts_by_the_whole_step_and_its_advice_takes_the_time_that_i
     assert layouts == sorted(layouts, key=lambda one: one["step_s"])
     assert layouts != sorted(layouts, key=lambda one: one["step_s"] - one["generation_s"])
     splits = found["splits"]
-    assert [one["servers"] * one["server_tp"] for one in splits] == [0, 1, 2, 3]
+    assert {one["servers"] * one["server_tp"] for one in splits} == {0, 1, 2, 3}
     assert all(one["in_turns"]["gpus"] == 4 for one in splits)
     fastest_s = min(one["overlapped"]["step_s"] for one in splits[1:])
     advice = re.search("The fastest with overlap, at .* s a step: (.*)", output)[1]
     followed = estimate(f"{job} {advice}")["time"]
     assert (followed["step_s"], followed["gpus"]) == (pytest.approx(fastest_s), 4)
+
+
+def test_a_split_has_the_fastest_server_size_with_overlap_and_also_in_turns(estimate):
+    # Training sets the pace. One large server gets its weights sooner, and two decode faster.
+    job = "algorithm=grpo algorithm.epochs=200 plan.gpus=3"
+    one, two = estimate(job)["splits"][-2:]
+    assert (one["servers"], two["servers"]) == (1, 2)
+    assert one["overlapped"]["step_s"] < two["overlapped"]["step_s"]
+    assert two["in_turns"]["step_s"] < one["in_turns"]["step_s"]
 
 
 @pytest.mark.parametrize(

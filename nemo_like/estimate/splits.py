@@ -86,9 +86,18 @@ def rank_splits(
     for server_gpus in with_progress(range(1, on_a_node), "splits"):
         rollout = SamplerConfig("sglang", servers=server_gpus, options=requested.rollout.options)
         if layout := fastest_layout(rollout):
-            sizes = _with_each_server_size(layout, facts, steps, _staleness(requested))
-            splits += sorted(sizes, key=lambda split: split.best.step_s)[:1]
+            sizes = list(_with_each_server_size(layout, facts, steps, _staleness(requested)))
+            splits += _fastest_sizes(sizes)
     return splits
+
+
+def _fastest_sizes(sizes: list[SplitEstimate]) -> list[SplitEstimate]:
+    """Overlap can hide a slower server, so the fastest size in turns may be a second one."""
+    if not sizes:
+        return []
+    best = min(sizes, key=lambda split: split.best.step_s)
+    in_turns = min(sizes, key=lambda split: split.in_turns.step_s)
+    return [best] if in_turns is best else [best, in_turns]
 
 
 def _with_each_server_size(
