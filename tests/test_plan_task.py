@@ -185,7 +185,7 @@ def test_open_completions_fill_the_context_and_expected_ones_change_only_the_tim
 def test_rl_ranks_layouts_by_the_whole_step_and_its_advice_takes_the_time_that_it_says(
     estimate, capsys
 ):
-    job = "algorithm=grpo trainer.batch_size=16 plan.gpus=4 plan.matmul_tflops=0.01"
+    job = "algorithm=grpo trainer.batch_size=16 plan.gpus=4 plan.matmul_tflops=0.1"
     found = estimate(job)
     output = capsys.readouterr().out
     assert "This layout trains on 1 GPU(s), while plan.gpus has 4" in output
@@ -236,6 +236,13 @@ def test_it_says_what_would_make_the_real_job_slower(estimate, capsys):
     output = capsys.readouterr().out
     assert "row(s) that there are" not in output and "A step samples once" not in output
     assert "Each GPU has 80 GB" in output
+
+
+def test_overlap_is_not_advised_where_it_is_slower(estimate, capsys):
+    native, served = estimate("algorithm=grpo plan.gpus=2 plan.matmul_tflops=0.001")["splits"]
+    assert native["in_turns"]["step_s"] < served["overlapped"]["step_s"]
+    output = capsys.readouterr().out
+    assert "would be no faster" in output and "rollout=sglang" not in output
 
 
 def test_no_overlap_is_advised_to_an_algorithm_that_refuses_stale_rollouts(estimate, capsys):

@@ -111,19 +111,18 @@ def show_splits(requested: Config, splits: Sequence[SplitEstimate], steps: StepL
         rows.append(row)
     title = "Dividing the GPUs between training and servers: estimates of a typical step"
     show_table(title, header, rows)
-    in_turns = [(split, split.in_turns) for split in splits]
-    overlapped = [(split, split.overlapped) for split in splits if split.overlapped]
-    _advise(requested, "with fresh rollouts", in_turns)
-    _advise(requested, "with overlap", overlapped)
+    fresh = min(splits, key=lambda split: split.in_turns.step_s)
+    _advise(requested, "with fresh rollouts", fresh, fresh.in_turns)
+    fastest = min(splits, key=lambda split: split.best.step_s)
+    if fastest.overlapped:
+        _advise(requested, "with overlap", fastest, fastest.overlapped)
+    elif any(split.overlapped for split in splits):
+        print("Servers that overlap with training would be no faster.")
 
 
-def _advise(
-    requested: Config, kind: str, choices: Sequence[tuple[SplitEstimate, StepTime]]
-) -> None:
-    if choices:
-        split, time = min(choices, key=lambda choice: choice[1].step_s)
-        overrides = split.overrides(requested, time)
-        print(f"The fastest {kind}, at {_number(time.step_s)} s a step: {overrides}")
+def _advise(requested: Config, kind: str, split: SplitEstimate, time: StepTime) -> None:
+    overrides = split.overrides(requested, time)
+    print(f"The fastest {kind}, at {_number(time.step_s)} s a step: {overrides}")
 
 
 def show_assumptions(assumptions: Sequence[str]) -> None:
