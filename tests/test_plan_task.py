@@ -235,7 +235,7 @@ def test_it_says_what_would_make_the_real_job_slower(estimate, capsys):
     estimate("algorithm=grpo trainer.batch_size=2 plan.gpu=a100-40", "7\n9")
     output = capsys.readouterr().out
     assert "row(s) that there are" not in output and "A step samples once" not in output
-    assert "Each GPU has 80 GB" in output
+    assert "Each GPU has 40 GB" in output
 
 
 def test_overlap_is_not_advised_where_it_is_slower(estimate, capsys):

@@ -51,4 +51,6 @@ def find_gpu(name: str) -> Gpu | None:
 
 
 def _words(name: str) -> set[str]:
-    return set(re.findall(r"[a-z0-9]+", name.lower()))
+    """A size loses its unit, so that 40, 40G and 40 GB name the same card as 40GB."""
+    words = re.findall(r"[a-z0-9]+", name.lower())
+    return {re.sub(r"^(\d+)g(i?b)?$", r"\1", word) for word in words}
