@@ -22,7 +22,7 @@ _NEEDS_EAGER_ATTENTION = re.compile(r"att(n|ention)_logits?_soft_?cap|^sinks$")
 def load_plain_model(source: ModelSource, dtype: torch.dtype) -> PreTrainedModel:
     config = _dequantising(source.hf_config)
     skeleton = build_skeleton(source.hf_config, dtype)
-    with_towers = whole_model(config, skeleton)
+    with_towers = None if _is_saved_alone(config, skeleton) else whole_model(config, skeleton)
     model_class = AutoModelForCausalLM if with_towers is None else type(with_towers)
     try:
         model = model_class.from_pretrained(
@@ -38,6 +38,11 @@ def load_plain_model(source: ModelSource, dtype: torch.dtype) -> PreTrainedModel
             f"compare with ({one_line(error)}). verify.shrink=true needs no weights."
         ) from None
     return model if with_towers is None else _text_part(model, skeleton)
+
+
+def _is_saved_alone(config: PreTrainedConfig, skeleton: PreTrainedModel) -> bool:
+    """Some text models keep the whole config when saved. The whole model would load no weights."""
+    return text_config(config) is config and config.architectures == [type(skeleton).__name__]
 
 
 def _dequantising(config: PreTrainedConfig) -> PreTrainedConfig:

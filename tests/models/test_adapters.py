@@ -16,6 +16,7 @@ from nemo_like.errors import UserError
 from nemo_like.models.adapters import adapter_shapes, check_targets, initial_adapters
 from nemo_like.models.merging import Merger
 from nemo_like.models.peft_export import peft_adapter
+from nemo_like.models.shrink import random_model, shrunk_config, write_random_model
 from nemo_like.models.source import open_model
 from nemo_like.models.structure import read_structure
 from nemo_like.verify.plain_loading import load_plain_model
@@ -121,6 +122,15 @@ def test_a_text_config_that_has_no_auto_class_is_still_found_within_its_model(tm
     write_adapter(source, lora, {name: torch.ones(size) for name, size in shapes.items()}, tmp_path)
     loaded = PeftModel.from_pretrained(whole, tmp_path, torch_device="cpu")
     assert loaded.get_input_embeddings().lora_embedding_A["default"].all()
+
+
+@pytest.mark.parametrize("model_type", ["emu3", "mllama"])
+def test_the_reference_has_the_weights_of_a_text_model_saved_alone(model_type, tmp_path):
+    config = shrunk_config(tiny_models.default_config(model_type), layers=4, tp=1)
+    write_random_model(config, tmp_path)
+    source = open_model(ModelConfig(str(tmp_path)), tmp_path, weights=True)
+    loaded = load_plain_model(source, torch.float32)
+    torch.testing.assert_close(loaded.state_dict(), random_model(config, seed=0).state_dict())
 
 
 def test_a_run_trains_as_peft_does_and_exports_both_forms(train, rows, tmp_path):

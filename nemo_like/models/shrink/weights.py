@@ -84,7 +84,9 @@ def write_random_model(config: PreTrainedConfig, folder: Path, seed: int = 0) ->
         vars(model)["should_save_on_this_rank"] = lambda *_: True  # By itself, only rank 0 would.
         model.save_pretrained(folder)
     if type(model.config) is not type(config):  # Some text models load only by the whole config.
-        config.save_pretrained(folder)
+        whole_config = copy.deepcopy(config)
+        whole_config.architectures = [type(model).__name__]
+        whole_config.save_pretrained(folder)
 
 
 def write_shrunk(source: ModelSource, layers: int, tp: int, folder: Path, seed: int = 0) -> None:
