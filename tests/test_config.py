@@ -23,6 +23,8 @@ def _forbid_loading():
         ("algorithm.group_size=4", "Add algorithm=distill or algorithm=grpo"),
         ("partition=fancy", "round_robin"),
         ("trainer.batch_size=many", "trainer.batch_size: Value 'many'"),
+        ("model.add_tokens=<|tool|>", "single item in brackets: 'model.add_tokens=[ITEM]'"),
+        ("lora.rank=2 lora.targets=head", "lora.targets takes a list"),
         ("trainer.batch_size=0", "trainer.batch_size=0 is out of range. Use a value of at least 1"),
         ("optim.lr=nan", "optim.lr=nan is out of range"),
         ("optim.schedule=step", "Use one of: constant, linear, cosine"),

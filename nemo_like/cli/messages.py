@@ -25,6 +25,8 @@ def explain(error: BaseException, algorithm: str | None = None) -> str:
         return text
     if isinstance(cause, MissingMandatoryValue):
         return f"{key} has no default. Give it a value."
+    if "is not a ListConfig" in text:
+        return f"{key} takes a list. Put even a single item in brackets: '{key}=[ITEM]'."
     if " not in " in text:
         return _explain_unknown_key(key, algorithm)
     return f"{key}: {text.splitlines()[0]}. See docs/keys.md."
