@@ -10,7 +10,7 @@ import torch
 from transformers import AutoTokenizer
 
 from tests import harness, reference, rewards
-from tests.test_derived_models import KNOWN, UNTIED, lora, make_adapter, make_base
+from tests.test_derived_models import EXPERTS, KNOWN, UNTIED, lora, make_adapter, make_base
 
 TOKENS = "model.add_tokens=[<|user|>,<|bot|>,<|end|>,<|tool|>,<|unused|>]"
 GROWN = KNOWN + 5  # It is odd, so TP has to pad the tables.
@@ -171,3 +171,18 @@ def test_the_other_tasks_take_an_adapter_with_added_tokens(tmp_path, chats, task
     make_adapter(tmp_path / "adapter", reference.load(tmp_path / "base"), lora())
     output = run(tmp_path, *chats[0], "model.name=adapter", "lora.rank=2", *task.split()).output
     assert ("Merging adapter into" in output) == (task == "task=verify")
+
+
+def test_grpo_on_every_target_starts_at_its_reference_and_resumes_elsewhere(tmp_path, chats):
+    make_base(tmp_path / "moe", "qwen3_moe", **EXPERTS, **UNTIED)
+    job = [*chats[0], "model.name=moe", "trainer.max_steps=2", "data.max_length=24"]
+    job += ["lora.rank=3", "lora.targets=[attention,experts,embedding,head]"]
+    job += ["algorithm=grpo", f"algorithm.rewards=[{rewards.__file__}:dense]"]
+    job += ["algorithm.kl_coef=0.1", "algorithm.max_new_tokens=null"]
+    whole = run(tmp_path, *job, "run_dir=whole").steps
+    assert whole[0]["train/kl"] == pytest.approx(0, abs=1e-9) and whole[1]["train/kl"] > 1e-3
+
+    run(tmp_path, *job, "parallel.tp=2", "parallel.ep=2", "trainer.stop_after=1")
+    resumed = run(tmp_path, *job, "parallel.pp=2").steps
+    for name in ("train/kl", "train/grad_norm", "val/reward"):
+        assert resumed[1][name] == pytest.approx(whole[1][name], rel=1e-4)
