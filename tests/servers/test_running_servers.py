@@ -29,6 +29,9 @@ from tests.servers.running import (
 from tests.test_grpo import PROMPTS, TEMPERATURE, PlainGrpo, as_row, recorded_steps
 
 ALL_ROWS = [[0, 1, 2], [3, 4, 5], [6, 7, 8]]
+# A server draws other completions in each run, so now and then a weight's gradient cancels down to
+# rounding noise. With the default eps, Adam would make a full step of that noise.
+EPS = 1e-5
 
 
 @pytest.fixture(scope="module")
@@ -48,7 +51,7 @@ def server(servers):
 @pytest.fixture
 def start(start, grpo):
     def start_with_key(*overrides, env=WITH_KEY, **options):
-        return start(*grpo, *overrides, env=env, **options)
+        return start(*grpo, f"optim.eps={EPS}", *overrides, env=env, **options)
 
     return start_with_key
 
@@ -59,7 +62,8 @@ def validation(tmp_path):
     return f"data.validation={write_jsonl(tmp_path / 'validation.jsonl', rows)}"
 
 
-def assert_history(run, history):
+def assert_history(run, model_dir, steps, loss):
+    history = reference.train(reference.load(model_dir), steps, 1e-3, loss, eps=EPS)
     got = [(row["train/loss"], row["train/grad_norm"]) for row in run.steps]
     np.testing.assert_allclose(got, history, rtol=1e-4, atol=1e-6)
 
@@ -105,9 +109,7 @@ def test_updates_equal_plain_torch_and_groups_stay_whole(train, servers, model_d
         run = train(*sampling_on(first, second), "algorithm.kl_coef=0.3", *layout("pp=2 dp=2"))
     assert sizes == ([4] * 6, [4] * 3)
     loss = PlainGrpo(model_dir, 0.3)
-    assert_history(
-        run, reference.train(reference.load(model_dir), recorded_steps(tmp_path), 1e-3, loss)
-    )
+    assert_history(run, model_dir, recorded_steps(tmp_path), loss)
 
 
 @pytest.mark.parametrize("staleness", [0, 1])
@@ -118,14 +120,14 @@ def test_on_policy_distillation_equals_plain_torch(
     options = ["algorithm.on_policy=true", "algorithm.group_size=3", "algorithm.max_new_tokens=8"]
     options += [f"data.train={tmp_path / 'validation.jsonl'}", validation, *layout("tp=2 dp=2")]
     options += ["trainer.batch_size=2", "trainer.max_steps=3", "logger.rollouts_every=1"]
-    options.append(f"rollout.max_staleness={staleness}")
+    options += [f"rollout.max_staleness={staleness}", f"optim.eps={EPS}"]
     run = harness.start(tmp_path, *base, *distill, *sampling_on(server), *options, env=WITH_KEY)
     steps = []
     for path in sorted(run.finish().run_dir.glob("completions/train-*.jsonl")):
         steps.append([as_row(x["row"], json.loads(x["completion"])) for x in read_jsonl(path)])
     assert [len(step) for step in steps] == [6, 3, 6]
     loss = partial(reference.distill_loss, reference.load(teacher_dir))
-    assert_history(run, reference.train(reference.load(model_dir), steps, 1e-3, loss))
+    assert_history(run, model_dir, steps, loss)
     assert [row["rollout/staleness"] for row in run.steps] == [0, staleness, staleness]
 
 
@@ -165,10 +167,7 @@ def test_stale_rollouts_are_corrected(
     first, last = run.steps[0], run.steps[-1]
     assert first["time/trainer_idle_s"] > 0.5 * first["time/generate_s"] > 0
     assert last["time/sampler_idle_s"] >= last["time/train_s"]
-    steps = recorded_steps(tmp_path)
-    assert_history(
-        run, reference.train(reference.load(model_dir), steps, 1e-3, StaleGrpo(staleness))
-    )
+    assert_history(run, model_dir, recorded_steps(tmp_path), StaleGrpo(staleness))
 
 
 def test_validation_scores_the_present_weights_as_the_built_in_sampler_does(
@@ -388,6 +387,4 @@ def test_a_killed_server_s_requests_go_to_another(train, servers, model_dir, tmp
         run = train(*sampling_on(servers[0], front), *layout("tp=2 pp=2"))
     assert_went_on_without(run, front, "does not answer", tmp_path)
     loss = PlainGrpo(model_dir, 0)
-    assert_history(
-        run, reference.train(reference.load(model_dir), recorded_steps(tmp_path), 1e-3, loss)
-    )
+    assert_history(run, model_dir, recorded_steps(tmp_path), loss)
