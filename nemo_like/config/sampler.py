@@ -104,6 +104,11 @@ class SamplerConfig:
         return [key for key in keys if among is None or key in among]
 
 
+def option_name(name: str) -> str:
+    """A key of rollout.options as a server's command line spells it, without the leading dashes."""
+    return str(name).replace("_", "-").lstrip("-")
+
+
 def _check_url(url: str) -> None:
     if "@" in url:
         raise UserError(

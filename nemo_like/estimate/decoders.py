@@ -8,6 +8,7 @@ from dataclasses import dataclass
 
 from nemo_like.config import Config
 from nemo_like.config.parallel import ParallelConfig
+from nemo_like.config.sampler import option_name
 from nemo_like.engine.decoding.budget import cache_budget
 from nemo_like.engine.decoding.sampling import sampling_bytes
 from nemo_like.errors import UserError
@@ -84,8 +85,7 @@ def _servers(config: Config, facts: Facts, count: int, tp: int) -> Decoders:
 
 def _server_memory_share(config: Config) -> float:
     for name, value in (config.rollout.options or {}).items():
-        is_share = str(name).replace("-", "_").lstrip("_") == "mem_fraction_static"
-        if is_share and isinstance(value, int | float):
+        if option_name(name) == "mem-fraction-static" and isinstance(value, int | float):
             return value
     return _SERVER_MEMORY_SHARE
 

@@ -36,9 +36,7 @@ class Rates:
 
     def between(self, span: int) -> float:
         """The bytes a second in the slowest of the groups of this many neighbouring ranks."""
-        if self.node_ranks is None or self.node_ranks % span == 0:
-            return self.link
-        return min(self.link, self.network)
+        return self.around_ring(span, stride=span)  # Through one port.
 
     def around_ring(self, span: int, stride: int) -> float:
         """The same for a reduction among every `stride`-th of those ranks.

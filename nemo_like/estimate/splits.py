@@ -16,6 +16,7 @@ from nemo_like.errors import UserError
 from nemo_like.estimate import overrides
 from nemo_like.estimate.decoders import decoders_of
 from nemo_like.estimate.facts import Facts
+from nemo_like.estimate.gpu import target_machine
 from nemo_like.estimate.layouts import LayoutEstimate, fitting_layouts, rank_layouts
 from nemo_like.estimate.progress import with_progress
 from nemo_like.estimate.step_time import StepTime, with_generation
@@ -72,9 +73,8 @@ def rank_splits(
     def fastest_layout(rollout: SamplerConfig) -> LayoutEstimate | None:
         if rollout == requested.rollout:
             return next(iter(own_layouts), None)
-        ranks = gpus - gpus // on_a_node * rollout.gpus_per_node
-        on_ranks = replace(facts, machine=replace(facts.machine, ranks=ranks))
         config = replace(requested, rollout=rollout)
+        on_ranks = replace(facts, machine=target_machine(config))
         layouts = rank_layouts(config, on_ranks, steps, room_gb, only_small=rollout.uses_servers)
         return next(iter(fitting_layouts(layouts, room_gb)), None)
 

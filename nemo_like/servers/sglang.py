@@ -18,6 +18,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torch.distributed import PrefixStore, Store
 
+from nemo_like.config.sampler import option_name
 from nemo_like.errors import UserError
 from nemo_like.interfaces import Sampling
 from nemo_like.sample import Tokens
@@ -47,7 +48,7 @@ class SglangServer:
     @staticmethod
     def check_options(options: Mapping[str, Any]) -> None:
         for name in options:
-            if _option_name(name) in _OWN_OPTIONS:
+            if option_name(name) in _OWN_OPTIONS:
                 raise UserError(
                     f"rollout.options cannot set {name}, because the job does. Remove it. "
                     "rollout.servers and rollout.tp set the numbers of servers and of their GPUs."
@@ -81,7 +82,7 @@ class SglangServer:
         if context and fills_context:  # No token will lie beyond the model's own context.
             options["context-length"] = setup.longest_sample + _CONTEXT_MARGIN
             environment["SGLANG_ALLOW_OVERWRITE_LONGER_CONTEXT_LEN"] = "1"
-        options |= {_option_name(name): value for name, value in setup.options.items()}
+        options |= {option_name(name): value for name, value in setup.options.items()}
         arguments = ["serve"]
         for name, value in options.items():
             if value is True:
@@ -267,10 +268,6 @@ def _reading(route: str) -> Iterator[None]:
         yield
     except (LookupError, TypeError, ValueError) as error:
         raise ServerError(f"did not answer {route} as SGLang 1.0 does ({error!r})") from None
-
-
-def _option_name(name: str) -> str:
-    return str(name).replace("_", "-").lstrip("-")
 
 
 @cache
