@@ -66,6 +66,17 @@ def test_workers_end_with_their_parent(save, tmp_path, number, status):
     assert len(workers) == 2 and not list(tmp_path.glob("cache/data/*/about.json"))
 
 
+def _interrupt_each_fork():
+    os.register_at_fork(after_in_child=lambda: signal.raise_signal(signal.SIGINT))
+
+
+def test_a_worker_ignores_ctrl_c_from_its_first_moment(save, tmp_path):
+    overrides = "task=preview", "model=tiny", f"data.train={save(numbered(5_000))}"
+    settings = "data.workers=2", "cache_dir=cache"
+    run = harness.start(tmp_path, *overrides, *settings, prepare=_interrupt_each_fork)
+    assert "KeyboardInterrupt" not in run.finish().output
+
+
 def test_a_large_file_is_hashed_again_only_after_a_change(save, tmp_path, monkeypatch):
     monkeypatch.setattr("nemo_like.storage.file_memo.SETTLED_S", -1)
     path = Path(save("a" * 2**20))

@@ -23,6 +23,7 @@ Result = TypeVar("Result")
 
 _MOST_BY_DEFAULT = 16  # One process reads the files for all of them.
 _FEW_ITEMS = 4  # Fewer items than this are done sooner than processes start.
+_PARENTS_SIGNALS = (signal.SIGINT, signal.SIGUSR1, signal.SIGUSR2)  # Workers ignore these.
 
 _function: Callable[[Any], Any]  # In a worker.
 
@@ -47,7 +48,7 @@ def parallel_map(
     pending: deque[Future[Result]] = deque()
     try:
         for item in items:
-            pending.append(pool.submit(_call, item))
+            pending.append(_submit(pool, item))
             if len(pending) > 2 * workers:
                 yield pending.popleft().result()
         while pending:
@@ -61,11 +62,21 @@ def parallel_map(
         lifeline.cut()
 
 
+def _submit(pool: ProcessPoolExecutor, item: Any) -> Future[Any]:
+    """This may fork the workers. They start with these signals blocked, until they ignore them."""
+    before = signal.pthread_sigmask(signal.SIG_BLOCK, _PARENTS_SIGNALS)
+    try:
+        return pool.submit(_call, item)
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, before)
+
+
 def _start(function: Callable[[Any], Any], lifeline: Connection) -> None:
     global _function
     _function = function
-    for number in (signal.SIGINT, signal.SIGUSR1, signal.SIGUSR2):  # The parent handles these.
+    for number in _PARENTS_SIGNALS:
         signal.signal(number, signal.SIG_IGN)
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, _PARENTS_SIGNALS)
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
     exit_with_parent(lifeline)
 
